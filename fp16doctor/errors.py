@@ -1,0 +1,41 @@
+"""The exceptions that users meet."""
+
+import contextlib
+import difflib
+from collections.abc import Iterable, Iterator
+
+
+class InputError(ValueError):
+    """A file, map or option that cannot be used. The message says why."""
+
+
+class UserCodeError(InputError):
+    """The user's own code raised; `__cause__` holds its exception."""
+
+
+class TrainingFault(RuntimeError):
+    """`catch` stopped the run. The message names the place."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Torch's CPU allocator raises a plain RuntimeError.
+    named = type(error).__name__ == "OutOfMemoryError"
+    return named or isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+
+
+@contextlib.contextmanager
+def user_code(what: str) -> Iterator[None]:
+    """Tell the user's exceptions from ours, so that they are shown with the user's frames."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

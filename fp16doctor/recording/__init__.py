@@ -1,0 +1,1 @@
+"""Sees what modules and ops do while a step runs."""

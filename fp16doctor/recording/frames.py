@@ -1,0 +1,41 @@
+"""Finds the user's line: the innermost frame outside torch."""
+
+import contextlib
+import functools
+import sys
+import traceback
+from pathlib import Path
+from types import FrameType
+
+import torch
+
+_OURS = Path(__file__).parents[1]
+# These run in the middle of the user's code; the rest of the package only calls it.
+_SEEN_THROUGH = [Path(torch.__file__).parent, _OURS / "numerics", _OURS / "recording", _OURS / "runtime"]
+_SEEN_THROUGH += [_OURS / "watch" / "probes", _OURS / "profiling" / "modes", Path(contextlib.__file__)]
+
+Line = tuple[str, int] | tuple[None, None]
+
+
+@functools.cache
+def _role(filename: str) -> str:
+    path = Path(filename)
+    if any(path.is_relative_to(each) for each in _SEEN_THROUGH) or filename.startswith("<frozen"):
+        return "through"
+    return "ours" if path.is_relative_to(_OURS) else "user"
+
+
+def calling_line() -> Line:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (role := _role(frame.f_code.co_filename)) != "ours":
+        if role == "user":
+            return frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+    return None, None
+
+
+def raising_line(error: BaseException) -> Line:
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if _role(frame.f_code.co_filename) == "user":
+            return frame.f_code.co_filename, line
+    return None, None

@@ -1,0 +1,195 @@
+"""The thorough recorder: reruns each FP16 op in FP32, to find the op that made a bad value."""
+
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fp16doctor.limits import FP16_MAX
+from fp16doctor.numerics import private
+from fp16doctor.numerics.private import Op
+from fp16doctor.numerics.trees import map_tensors, tensors_in, widen
+from fp16doctor.records.profile import Signal, Site
+from fp16doctor.recording import hazards
+from fp16doctor.recording.hazards import Hazard
+from fp16doctor.recording.ops import CASTS, PRODUCTS, OpInfo, OpRecorder, extremes, first_output, has_values, storage_key
+from fp16doctor.recording.peaks import Peak, keep_largest, peak_without_masks
+from fp16doctor.recording.tracker import ModuleTracker
+
+# Their slope is infinite at zero.
+_SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
+_LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
+# Of a gradient's norm: less than this lost in one op is the ordinary cost of FP16.
+_NOTABLE_LOSS = 0.2
+
+
+class Lineage(NamedTuple):
+    """What is known of a tensor from the op that wrote it."""
+
+    site: Site
+    peak: float = 0.0
+    hazards: tuple[Hazard, ...] = ()
+    # If it is non-finite, the cause.
+    origin: Signal | None = None
+    # Dropout's mask, which only rescales what it multiplies.
+    noise: bool = False
+    # Whether it depends on the batch, as opposed to being a weight's FP16 copy.
+    activation: bool = True
+
+
+class Tracer(OpRecorder):
+    """With `repair`, an overflowed result goes on in FP32, as a cure would leave it, so later sites show too.
+
+    `excused` are sites that are non-finite in FP32 as well. `live` leaves the user's own step untouched.
+    """
+
+    def __init__(self, tracker: ModuleTracker, live: bool = False, repair: bool = False, excused: Collection[Site] = ()):
+        super().__init__(tracker, equal_draws=not live)
+        self.signals: list[Signal] = []
+        self.peaks: dict[Site, Peak] = {}
+        self.node_sites: dict[int, Site] = {}
+        # Nodes at a zero that FP16 had no part in: FP32's slope is infinite there too.
+        self.singular_nodes: set[int] = set()
+        self.last_op: str | None = None
+        self._repair, self._excused, self._widened = repair, excused, False
+        self._lineage: WeakKeyDictionary[torch.UntypedStorage, Lineage] = WeakKeyDictionary()
+
+    def origin_of(self, tensor: Tensor) -> Signal | None:
+        lineage = self._lineage.get(storage_key(tensor)) if has_values(tensor) else None
+        return lineage.origin if lineage else None
+
+    def site(self, info: OpInfo) -> Site:
+        node = private.running_node() if self.phase == "backward" and not self.recomputing else None
+        known = self.node_sites.get(private.node_number(node)) if node is not None else None
+        return known or super().site(info)
+
+    def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        site, self.last_op = self.site(info), info.name
+        if self.phase == "forward" or self.recomputing:
+            self.node_sites.setdefault(private.latest_node_number(), site)
+        inputs = [each for each in tensors_in((args, kwargs)) if has_values(each)]
+        if self._widened and info.name in PRODUCTS and any(each.dtype == torch.float32 for each in inputs):
+            # Autocast asked for FP16, and a repair has since put FP32 there.
+            args = map_tensors(widen, args)
+        # An in-place op destroys the evidence.
+        before = map_tensors(torch.clone, args) if info.mutates else args
+        result = self.run(op, info, args, kwargs)
+        output = first_output(result)
+        if self.recomputing or not has_values(output) or "out" in kwargs:
+            self.last_op = None
+            return result
+        exact = self._exact(op, info, before, kwargs, output)
+        replacement = self._inspect(site, info, before, inputs, output, exact)
+        self.last_op = None
+        return result if replacement is None or result is not output else replacement
+
+    def _exact(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
+        if output.dtype != torch.float16 or info.once_only:
+            return None
+        wide = map_tensors(lambda each: widen(each).clone() if info.mutates else widen(each), args)
+        options = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") == torch.float16 else kwargs
+        try:
+            exact = first_output(op(*wide, **map_tensors(widen, options)))
+        except RuntimeError:
+            # A few ops, such as softmax's backward, name their dtype in an argument of their own.
+            return None
+        return exact if has_values(exact) and exact.dtype == torch.float32 else None
+
+    def _inspect(
+        self, site: Site, info: OpInfo, args: Any, inputs: list[Tensor], output: Tensor, exact: Tensor | None
+    ) -> Tensor | None:
+        known = [self._lineage[key] for key in map(storage_key, inputs) if key in self._lineage]
+        carried = [] if info.name in PRODUCTS else [hazard for each in known for hazard in each.hazards]
+        low, high = map(float, extremes(output))
+        origin = replacement = None
+        if not (math.isfinite(low) and math.isfinite(high)):
+            overflow = self._overflow(site, known, output, exact)
+            if overflow is not None and overflow.kind == "mask-overflow":
+                carried.append(Hazard(overflow.kind, site, overflow.values))
+            else:
+                origin = overflow or self._birth(site, args, known, output, hazards.passed_on(carried))
+                replacement = self._repaired(info, origin, output, exact)
+                if replacement is not None:
+                    output, origin, (low, high) = replacement, None, map(float, extremes(replacement))
+        elif exact is not None:
+            carried += self._roundings(site, args, output, exact)
+        if info.name in _SINGULAR and not carried and any((each == 0).any() for each in inputs[-1:]):
+            self.singular_nodes.add(private.latest_node_number())
+
+        peak = peak_without_masks(info.name, low, high)
+        if self.phase == "forward" and output.dtype == torch.float16:
+            halves = (self._lineage.get(storage_key(each)) for each in inputs if each.dtype == torch.float16)
+            keep_largest(self.peaks, site, Peak(peak, max((each.peak for each in halves if each), default=0.0)))
+        noise = info.name == "bernoulli" or (info.mutates and len(inputs) == 1 and any(each.noise for each in known))
+        activation = info.name not in CASTS or not any(isinstance(each, torch.nn.Parameter) for each in inputs)
+        lineage = Lineage(site, peak, hazards.passed_on(carried), origin, noise, activation)
+        self._lineage[storage_key(output)] = lineage
+        return replacement
+
+    def _roundings(self, site: Site, args: Any, output: Tensor, exact: Tensor) -> list[Hazard]:
+        if self.phase == "forward":
+            hazard = hazards.find(site, args, output, exact)
+            return [hazard] if hazard else []
+        lost = float((output - exact).double().norm() / exact.double().norm())
+        if lost > _NOTABLE_LOSS and float(exact.abs().max()) < 1:
+            self._emit("flushed", site, {"peak": float(exact.abs().max()), "share": lost})
+        return []
+
+    def _overflow(self, site: Site, known: list[Lineage], output: Tensor, exact: Tensor | None) -> Signal | None:
+        if exact is None:
+            return None
+        lost = exact[exact.isfinite() & ~output.isfinite()]
+        if not lost.numel():
+            return None
+        peak = float(lost.abs().max())
+        if self.phase == "forward" and peak_without_masks(site.op, float(lost.min()), float(exact.max())) < peak:
+            return Signal("mask-overflow", site, {"peak": peak})
+        if any(each.noise for each in known):
+            site = max(known, key=lambda each: each.peak).site
+        activations = sum(each.activation for each in known)
+        return self._emit("overflow", site, {"peak": peak, "activations": activations})
+
+    def _birth(
+        self, site: Site, args: Any, known: list[Lineage], output: Tensor, upstream: tuple[Hazard, ...]
+    ) -> Signal | None:
+        """The cause of a non-finite result that is no overflow of this op; None for a deliberate infinity."""
+        inherited = next((each.origin for each in known if each.origin), None)
+        if inherited is not None:
+            return inherited
+        bad = [each for each in tensors_in(args) if has_values(each) and not each.isfinite().all()]
+        given = [each for each in bad if storage_key(each) not in self._lineage and (each != -math.inf).all()]
+        if (given and site.op in PRODUCTS | CASTS) or any(each.isnan().any() for each in given):
+            return Signal("bad-values", site, {"holder": "the data or the weights"}, self.phase)
+        asked_for = any(isinstance(each, float) and not math.isfinite(each) for each in args)
+        if asked_for or (bad and not output.isnan().any()) or any(each.isnan().any() for each in bad):
+            return None
+        if site in self._excused:
+            return None
+        causes = [each for each in upstream if (each.kind == "mask-overflow") == bool(bad)]
+        if not causes or self.phase == "backward":
+            return self._emit("non-finite", site, {})
+        return self._blame(site, causes)
+
+    def _blame(self, consumer: Site, causes: list[Hazard]) -> Signal:
+        cause, others = causes[0], tuple(each.site for each in causes)
+        squash = next((each for each in causes if each.kind == "saturated"), None)
+        guard_in_log = cause.kind == "lost-constant" and cause.site[1:] == consumer[1:] and consumer.op in _LOGS
+        if squash is not None and (cause is squash or guard_in_log):
+            return self._emit("saturated", consumer, {"producer": str(squash.site.op).strip("_")}, others)
+        values = cause.values if cause.kind == "flushed" else cause.values | {"consumer": str(consumer.op).strip("_")}
+        return self._emit(cause.kind, cause.site, values, (consumer, *others))
+
+    def _repaired(self, info: OpInfo, origin: Signal | None, output: Tensor, exact: Tensor | None) -> Tensor | None:
+        if not self._repair or origin is None or origin.kind != "overflow" or exact is None:
+            return None
+        if info.mutates:
+            return output.copy_(exact.clamp(-FP16_MAX, FP16_MAX))
+        self._widened = True
+        return exact
+
+    def _emit(self, kind: str, site: Site, values: dict[str, Any], related: tuple[Site, ...] = ()) -> Signal:
+        self.signals.append(Signal(kind, site, values, self.phase, related=related))
+        return self.signals[-1]

@@ -1,0 +1,59 @@
+"""Knows which module is running."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from fp16doctor.records.profile import Site
+from fp16doctor.recording import frames
+
+Listener = Callable[[str, nn.Module, Any], None]
+
+
+class ModuleTracker:
+    """Follows calls to the modules in `names`. Its hooks are global, so the model itself is never touched."""
+
+    def __init__(self, names: dict[nn.Module, str]) -> None:
+        self.names = names
+        # In order of first call.
+        self.called: dict[str, None] = {}
+        self._stack: list[nn.Module] = []
+        self._on_output: Listener | None = None
+
+    @contextlib.contextmanager
+    def tracking(self, on_output: Listener | None = None) -> Iterator[None]:
+        self._on_output = on_output
+        try:
+            with register_module_forward_pre_hook(self.enter), register_module_forward_hook(self.leave, always_call=True):
+                yield
+        finally:
+            self._stack.clear()
+            self._on_output = None
+
+    @property
+    def current(self) -> str | None:
+        return self.names[self._stack[-1]] if self._stack else None
+
+    def site(self, op: str | None) -> Site:
+        return Site(op, self.current, *frames.calling_line())
+
+    def site_of(self, error: BaseException, op: str | None) -> Site:
+        owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
+                  if frame.f_code.co_name == "_call_impl")  # fmt: skip
+        running = [self.names[each] for each in owners if isinstance(each, nn.Module) and each in self.names]
+        return Site(op, running[-1] if running else None, *frames.raising_line(error))
+
+    def enter(self, module: nn.Module, args: Any) -> None:
+        if module in self.names:
+            self._stack.append(module)
+            self.called[self.names[module]] = None
+
+    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        if self._stack and self._stack[-1] is module:
+            if self._on_output is not None:
+                self._on_output(self.names[module], module, output)
+            self._stack.pop()

@@ -1,0 +1,80 @@
+"""Reading small hand-edited files, and writing files whole or not at all."""
+
+import json
+import math
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+from fp16doctor.errors import InputError
+
+StrPath = str | os.PathLike[str]
+
+
+def read_text(path: StrPath, most_bytes: int) -> str:
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(most_bytes + 1)
+        if len(data) > most_bytes:
+            raise InputError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+        return data.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+
+
+def nesting(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, (dict, list))]:
+        depth += 1
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    return depth
+
+
+def check_writable(path: StrPath) -> None:
+    """Refuse a bad output path before the work, not after it."""
+    target = Path(path)
+    if target.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder.")
+    if not target.parent.is_dir():
+        raise InputError(f"Cannot write {path}: there is no folder {target.parent}.")
+    if not os.access(target.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: the folder is read-only.")
+
+
+def write_text(path: StrPath, text: str) -> None:
+    check_writable(path)
+    if Path(path).exists() and not Path(path).is_file():
+        # A pipe or a device, such as /dev/stdout, must not be replaced.
+        Path(path).write_text(text, encoding="utf-8")
+        return
+    target = Path(path).resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: StrPath, value: Any) -> None:
+    write_text(path, json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def plain(value: Any) -> Any:
+    """As strict JSON holds it: lists for tuples, and null for NaN and infinity."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    return value

@@ -1,0 +1,152 @@
+"""Reads a precision map as people write it, and says exactly what is wrong with one."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from fp16doctor.errors import InputError, suggestion
+from fp16doctor.records.files import StrPath, nesting, read_text
+from fp16doctor.records.precision_map import MODES, SCHEMA, PrecisionMap, default_loss
+from fp16doctor.records.scaling import LARGEST_SCALE, ScalerSettings
+
+# Room for some 40,000 entries.
+MOST_BYTES = 4 * 2**20
+MOST_NESTING = 8
+
+_KEYS = ("schema", "$schema", "mode", "loss", "modules", "scaler", "reasons", "measured")
+_PRECISIONS = {"fp32": "fp32", "float32": "fp32", "float": "fp32", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
+
+_SCALE: tuple[str, Callable[[float], bool]] = ("between 2^-126 and 2^127", lambda x: 2.0**-126 <= x <= LARGEST_SCALE)
+_COUNT: tuple[str, Callable[[float], bool]] = ("a whole number from 1", lambda x: 1 <= x < 2**31 and x == int(x))
+_SCALER_KEYS: dict[str, tuple[str, Callable[[float], bool]]] = {
+    "init_scale": _SCALE,
+    "growth_factor": ("above 1", lambda x: 1 < x <= LARGEST_SCALE),
+    "backoff_factor": ("between 0 and 1", lambda x: 0 < x < 1),
+    "growth_interval": _COUNT,
+    "hysteresis": _COUNT,
+    "min_scale": _SCALE,
+    "max_scale": _SCALE,
+}
+
+
+def load(path: StrPath) -> PrecisionMap:
+    """Read a precision map. Raises InputError, naming the place and the cause, if it is malformed."""
+    text = read_text(path, MOST_BYTES)
+    try:
+        return parse(json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse_constant))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}:{error.lineno}:{error.colno}: not valid JSON: {error.msg}.{_hint(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path}: nested deeper than the limit of {MOST_NESTING} levels.") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def as_map(source: PrecisionMap | dict[str, Any] | StrPath) -> PrecisionMap:
+    if isinstance(source, PrecisionMap):
+        return parse(source.to_dict())
+    return parse(source) if isinstance(source, dict) else load(source)
+
+
+def parse(data: Any) -> PrecisionMap:
+    if nesting(data) > MOST_NESTING:
+        raise InputError(f"nested deeper than the limit of {MOST_NESTING} levels.")
+    _check_schema(_object(data, "a precision map"))
+    _check_keys(data, _KEYS, "the map")
+    mode = parse_mode(data.get("mode", "autocast"))
+    entries = _object(data.get("modules", {}), '"modules"')
+    reasons = _object(data.get("reasons", {}), '"reasons"')
+    if not all(isinstance(reason, str) for reason in reasons.values()):
+        raise InputError('each of "reasons" must be text.')
+    return PrecisionMap(
+        mode=mode,
+        loss=_precision(data.get("loss", default_loss(mode)), '"loss"'),
+        modules={name: _precision(value, f"module {name!r}") for name, value in entries.items()},
+        scaler=parse_scaler(data.get("scaler", {})),
+        reasons=dict(reasons),
+        measured=dict(_object(data.get("measured", {}), '"measured"')),
+    )
+
+
+def parse_mode(value: Any) -> str:
+    mode = str(value).strip().lower().replace("_", "-")
+    if mode not in MODES:
+        raise InputError(f"the mode is {value!r}, but must be one of {', '.join(MODES)}.{suggestion(mode, MODES)}")
+    return mode
+
+
+def parse_scaler(data: Any) -> ScalerSettings:
+    _check_keys(_object(data, '"scaler"'), _SCALER_KEYS, '"scaler"')
+    given: dict[str, Any] = {}
+    for key, value in data.items():
+        wanted, allows = _SCALER_KEYS[key]
+        if isinstance(value, bool) or not isinstance(value, (int, float)):
+            raise InputError(f"scaler.{key} is {value!r}, but must be a number, without quotes.")
+        if not allows(value):
+            raise InputError(f"scaler.{key} is {value!r}, but must be {wanted}.")
+        given[key] = int(value) if _SCALER_KEYS[key] is _COUNT else float(value)
+    settings = ScalerSettings(**given)
+    if "init_scale" not in given:
+        settings = dataclasses.replace(settings, init_scale=settings.clamp(settings.init_scale))
+    if not settings.min_scale <= settings.init_scale <= (settings.max_scale or LARGEST_SCALE):
+        raise InputError("the scaler needs min_scale <= init_scale <= max_scale (min_scale is 1 unless given).")
+    return settings
+
+
+def _check_schema(data: dict[str, Any]) -> None:
+    version = data.get("schema")
+    if version is None:
+        _check_keys(data, _KEYS, "the map")
+        raise InputError(f'"schema" is missing. Add "schema": {SCHEMA}.')
+    if type(version) not in (int, float) or version < SCHEMA:
+        raise InputError(f'"schema" is {version!r}, but must be the number {SCHEMA}.')
+    if version > SCHEMA:
+        raise InputError(f"this map has schema {version}, and this release reads up to {SCHEMA}. Upgrade fp16doctor.")
+
+
+def _check_keys(data: dict[str, Any], known: Iterable[str], where: str) -> None:
+    for key in data:
+        if key not in known:
+            raise InputError(f"unknown key {key!r} in {where}.{suggestion(str(key).lower(), known)}")
+
+
+def _object(value: Any, what: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InputError(f"{what} must be a JSON object, in braces.")
+    return value
+
+
+def _precision(value: Any, what: str) -> str:
+    spelt = str(value).strip().lower().removeprefix("torch.")
+    if spelt not in _PRECISIONS:
+        raise InputError(f'{what} is {value!r}, but must be "fp16" or "fp32".')
+    return _PRECISIONS[spelt]
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise InputError(f"the key {key!r} is given twice.")
+        result[key] = value
+    return result
+
+
+def _refuse_constant(name: str) -> None:
+    raise InputError(f"{name} is not a JSON number.")
+
+
+def _hint(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc.strip():
+        return " The file is empty."
+    if before.endswith(",") and after.startswith(("}", "]")):
+        return " Remove the trailing comma."
+    if after.startswith(("/", "#")):
+        return " JSON has no comments."
+    if after.startswith(("'", "“", "”")):
+        return " Use straight double quotes."
+    if after.startswith("<<<<<<<"):
+        return " It holds an unresolved merge conflict."
+    return ""

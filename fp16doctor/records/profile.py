@@ -1,0 +1,77 @@
+"""What a run measured, before any rule has judged it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.ranges import Range
+from fp16doctor.records.scaling import ScaleWindow
+
+
+class Site(NamedTuple):
+    """An op in the user's code. `module` is None in loss code."""
+
+    op: str | None = None
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        owner = "the loss code" if self.module is None else f"module {self.module or '(root)'}"
+        return (f"{self.op} in " if self.op else "") + owner + (f" ({self.file}:{self.line})" if self.file else "")
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One thing seen at one place. signals.py lists the kinds and their values."""
+
+    kind: str
+    site: Site = field(default_factory=Site)
+    values: dict[str, Any] = field(default_factory=dict)
+    phase: str = "forward"
+    step: int = 0
+    # Other places that had a part in it, such as the sigmoid before a log.
+    related: tuple[Site, ...] = ()
+
+
+@dataclass(frozen=True)
+class ModuleProfile:
+    name: str
+    type: str
+    # What the map asks for, and whether the module then returned FP16.
+    precision: str = "fp16"
+    returns_fp16: bool = False
+    activation: Range = field(default_factory=Range)
+    gradient: Range = field(default_factory=Range)
+    weight_gradient: Range = field(default_factory=Range)
+    # The relative error of its parameters' gradients against FP32, and the error that rounding alone gives.
+    error: float | None = None
+    floor: float | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """The circumstances of a run."""
+
+    command: str
+    source: str
+    steps: int
+    seed: int | None
+    device: str
+    numerics: str
+    mode: str
+    seconds: float
+    versions: dict[str, str]
+    # What was made up, and what could not be checked.
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Profile:
+    run: Run
+    signals: tuple[Signal, ...]
+    modules: tuple[ModuleProfile, ...]
+    window: ScaleWindow | None = None
+    # The whole gradient's relative error against FP32.
+    gradient_error: float | None = None
+    map: PrecisionMap | None = None

@@ -1,0 +1,78 @@
+"""The verdict on a run, and the findings behind it."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp16doctor.records.files import plain
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import ModuleProfile, Run
+from fp16doctor.records.scaling import ScaleWindow
+
+SCHEMA = 1
+# Both run from worst to mildest.
+SEVERITIES = ("error", "warning", "note")
+VERDICTS = {
+    "inconclusive": "No training step was observed.",
+    "broken-in-fp32": "The step is non-finite in FP32 too. No precision map will help.",
+    "broken": "FP16 training fails, whatever the loss scale.",
+    "needs-scale": "Gradients underflow. A larger loss scale cures it.",
+    "at-risk": "FP16 works on these batches, with little margin.",
+    "safe": "FP16 training works on these batches.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    name: str
+    title: str
+    severity: str
+    phase: str
+    op: str | None
+    module: str | None
+    file: str | None
+    line: int | None
+    source: str | None
+    message: str
+    fix: str
+    step: int
+    values: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Report:
+    verdict: str
+    findings: tuple[Finding, ...]
+    loss_scale: ScaleWindow | None
+    modules: tuple[ModuleProfile, ...]
+    run: Run
+    ignored: int = 0
+    gradient_error: float | None = None
+    map: PrecisionMap | None = None
+
+    def exit_status(self, fail_on: str = "error") -> int:
+        if self.verdict == "inconclusive":
+            return 3
+        failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1]
+        return int(any(finding.severity in failing for finding in self.findings))
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = plain(
+            {
+                "schema": SCHEMA,
+                "verdict": self.verdict,
+                "findings": [dataclasses.asdict(finding) for finding in self.findings],
+                "ignored": self.ignored,
+                "loss_scale": self.loss_scale.to_dict() if self.loss_scale else None,
+                "gradient_error": self.gradient_error,
+                "run": dataclasses.asdict(self.run),
+                "modules": [_module_dict(module) for module in self.modules],
+            }
+        )
+        return data
+
+
+def _module_dict(module: ModuleProfile) -> dict[str, Any]:
+    ranges = ("activation", "gradient", "weight_gradient")
+    return vars(module) | {name: getattr(module, name).to_dict() for name in ranges}

@@ -1,0 +1,87 @@
+"""From a map's entries and patterns to one precision for every module."""
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import TypeVar
+
+from fp16doctor.errors import InputError, suggestion
+
+Module = TypeVar("Module", bound=Hashable)
+
+
+def matches(pattern: str, name: str) -> bool:
+    """`*` stands for any text within one segment, and `**` for any text, dots included."""
+    if "*" not in pattern:
+        return pattern == name
+    # Sets of positions, not a regular expression, whose backtracking a run of stars makes exponential.
+    ends = {0}
+    for token in _tokens(pattern):
+        if token == "**":
+            ends = set(range(min(ends), len(name) + 1))
+        elif token == "**.":
+            ends |= {at + 1 for at in range(min(ends), len(name)) if name[at] == "."}
+        elif token == "*":
+            ends = {end for start in ends for end in range(start, (name + ".").index(".", start) + 1)}
+        else:
+            ends = {start + len(token) for start in ends if name.startswith(token, start)}
+        if not ends:
+            return False
+    return bool(name) and len(name) in ends
+
+
+@functools.lru_cache(maxsize=1024)
+def _tokens(pattern: str) -> list[str]:
+    tokens = []
+    for index, segment in enumerate(segments := pattern.split(".")):
+        dot = "." if index < len(segments) - 1 else ""
+        if segment == "**":
+            tokens.append("**" + dot)
+        else:
+            tokens += (segment + dot).replace("**", "\0\1\0").replace("*", "\0*\0").replace("\1", "**").split("\0")
+    return [token for token in tokens if token]
+
+
+def lineage(name: str) -> Iterator[str]:
+    """The name itself, then each ancestor's, ending with the root's."""
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+    yield ""
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or name == ancestor or name.startswith(ancestor + ".")
+
+
+def resolve(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> dict[Module, str]:
+    """Each module's precision. `named` lists a shared module once under each of its names."""
+    listed = _listed(entries, named)
+    by_name = {name: entries[listed[module]] for name, module in named if module in listed}
+    precision: dict[Module, str] = {}
+    for name, module in named:
+        inherited = next((by_name[each] for each in lineage(name) if each in by_name), "fp16")
+        # A shared module that inherits both precisions takes the safe one.
+        if precision.get(module) != "fp32":
+            precision[module] = inherited
+    return precision
+
+
+def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> dict[Module, str]:
+    """The entry that names each module itself."""
+    by_name: dict[str, list[tuple[str, Module]]] = {}
+    for pair in named:
+        by_name.setdefault(pair[0], []).append(pair)
+    exact: dict[Module, str] = {}
+    patterned: dict[Module, str] = {}
+    for entry in sorted(entries, key=lambda entry: ("*" in entry, entry)):
+        is_pattern = "*" in entry
+        hits = [pair for pair in named if matches(entry, pair[0])] if is_pattern else by_name.get(entry, [])
+        if not hits:
+            raise InputError(f"The map's entry {entry!r} matches no module of the model.{suggestion(entry, by_name)}")
+        for name, module in hits:
+            if is_pattern and module in exact:
+                continue
+            rival = (patterned if is_pattern else exact).setdefault(module, entry)
+            if entries[rival] != entries[entry]:
+                raise InputError(f"The map's entries {rival!r} and {entry!r} give module {name!r} two precisions.")
+    return patterned | exact

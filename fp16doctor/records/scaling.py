@@ -1,0 +1,63 @@
+"""Loss scales: the settings, the rule that moves the scale, and the window that it should stay in."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fp16doctor.limits import DEFAULT_SCALE, power_of_two_below
+
+# The scale is held in an FP32 tensor, and must stay finite there.
+LARGEST_SCALE = 2.0**127
+
+
+class ScaleState(NamedTuple):
+    scale: float
+    good_steps: int = 0
+    overflows: int = 0
+
+
+@dataclass(frozen=True)
+class ScalerSettings:
+    init_scale: float = DEFAULT_SCALE
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    hysteresis: int = 1
+    min_scale: float = 1.0
+    max_scale: float | None = None
+
+    def advance(self, state: ScaleState, overflowed: bool) -> ScaleState:
+        """One step of the scaler. It backs off from the `hysteresis`-th overflow in a row."""
+        if overflowed:
+            overflows = state.overflows + 1
+            factor = self.backoff_factor if overflows >= self.hysteresis else 1.0
+            return ScaleState(self.clamp(state.scale * factor), 0, overflows)
+        if state.good_steps + 1 >= self.growth_interval:
+            return ScaleState(self.clamp(state.scale * self.growth_factor))
+        return ScaleState(state.scale, state.good_steps + 1)
+
+    def clamp(self, scale: float) -> float:
+        return min(max(scale, self.min_scale), self.max_scale or LARGEST_SCALE)
+
+
+@dataclass(frozen=True)
+class ScaleWindow:
+    """Below `min` gradients flush; above `max` they overflow."""
+
+    min: float
+    max: float
+
+    @property
+    def width(self) -> float:
+        return self.max / self.min
+
+    @property
+    def suggested(self) -> float:
+        """The default where that is well inside; otherwise as near to it as is."""
+        lowest, highest = self.min * 16, self.max / 4
+        if lowest > highest:
+            return power_of_two_below(math.sqrt(self.min * self.max))
+        return min(max(DEFAULT_SCALE, lowest), highest)
+
+    def to_dict(self) -> dict[str, float]:
+        return {"min": self.min, "max": self.max, "suggested": self.suggested}

@@ -1,0 +1,48 @@
+"""The kinds of signal that a rule can test, each with the values that it carries."""
+
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    meaning: str
+    values: tuple[str, ...]
+
+
+_ERROR = ("error", "floor", "parameter")
+_SCALES = ("lowest", "highest", "suggested")
+
+SIGNALS = {
+    "peak": Kind("the largest value that an FP16 op gave", ("peak", "input_peak", "headroom")),
+    "growth": Kind("an FP16 op's peak rises steadily", ("first", "last", "steps", "steps_left")),
+    "overflow": Kind("a finite FP32 result became infinite in FP16", ("peak", "activations")),
+    "hidden-overflow": Kind("an overflow that left the loss finite", ("peak", "error")),
+    "mask-overflow": Kind("a mask overflowed to -inf, and a later op gave NaN", ("peak", "consumer")),
+    "lost-constant": Kind("a small constant rounded to zero", ("constant", "consumer")),
+    "absorbed-constant": Kind("adding a small constant changed nothing", ("constant", "consumer")),
+    "rounded-bound": Kind("a clamp's bound rounded to 1 or 0", ("constant", "consumer")),
+    "saturated": Kind("a sigmoid, tanh or softmax rounded to 0 or 1 before this op", ("producer",)),
+    "flushed": Kind("values rounded to zero", ("peak", "share")),
+    "non-finite": Kind("an op made NaN or infinity from finite values", ()),
+    "raises": Kind("the FP16 step raised and the FP32 step did not", ("cause", "exception")),
+    "rounding": Kind("rounding this op alone reproduces the gradient error", ("peak", "spacing", "cause", *_ERROR)),
+    "unfaithful": Kind("gradients differ from FP32, and no single op explains it", _ERROR),
+    "needs-scale": Kind("gradients flush at the starting scale, not at a larger one", ("scale", *_SCALES, *_ERROR)),
+    "underflow": Kind("gradients flush at the largest scale that does not overflow", ("scale", "origin", *_ERROR)),
+    "window": Kind("the loss scales that keep gradients faithful", ("scale", "width", "backoffs", *_SCALES)),
+    "scaler-bounds": Kind("the map's floor keeps the scale above the window", ("min_scale", "highest")),
+    "poisoned": Kind("a buffer is non-finite after the FP16 step", ("buffer",)),
+    "bad-values": Kind("the data or the weights are non-finite", ("holder",)),
+    "fp32-fault": Kind("the FP32 step is non-finite too", ()),
+    "unused-entry": Kind("a map entry governs no module that was called", ("entry",)),
+    "bad-cast": Kind("a weight or buffer changes when cast to FP16", ("tensor", "peak", "error")),
+    "optimizer-range": Kind("eps or squared gradients are below FP16's range", ("eps", "share", "optimizer")),
+    "small-update": Kind("weight updates are below FP16's spacing", ("share", "optimizer")),
+    "small-average": Kind("a moving average's updates are below FP16's spacing", ("share", "tensor")),
+    "scaled-gradients": Kind("gradients were used before `unscale_`", ("action", "scale")),
+    "no-scaler": Kind("gradients flushed in a loop with no scaler", ("share",)),
+    "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),
+    "half-parameters": Kind("a GradScaler met FP16 parameters", ("count",)),
+    "scale-history": Kind("how the loop's scale moved", ("first", "last", "steps", "skipped", "late_skips")),
+    "no-fp16": Kind("no op ran in FP16", ("asked",)),
+    "crash": Kind("the script raised", ("exception",)),
+}

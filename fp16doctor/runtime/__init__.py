@@ -1,0 +1,1 @@
+"""Enforces a precision map in a training loop, scales the loss and catches faults."""

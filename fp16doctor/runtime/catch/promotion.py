@@ -1,0 +1,65 @@
+"""Moves a module's own code, or the loss code, to FP32."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import nn
+
+from fp16doctor.numerics import private
+from fp16doctor.records.precision_map import LOSS
+from fp16doctor.runtime.catch.faults import Fault
+from fp16doctor.runtime.enforcement import Enforcement
+
+# With more of the weights than this in FP32, the run is diverging or FP16 is the wrong choice.
+_MOST_PROMOTED = 0.5
+
+
+@dataclass(frozen=True)
+class Promotion:
+    step: int
+    # None for the loss code.
+    module: str | None
+    reason: str
+
+
+def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
+    """The parts that had a hand in the fault and are still FP16, likeliest first."""
+    wide = {enforcement.names.get(module) for module in enforcement.wide} - {None}
+    if enforcement.map.loss == "fp32":
+        wide.add(None)
+    return [site.module for site in (fault.site, *fault.related) if site.module not in wide]
+
+
+def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
+    promoted = {name, *(each.module for each in earlier)}
+    sizes = {module: sum(each.numel() for each in module.parameters(recurse=False)) for module in enforcement.names}
+    taken = sum(size for module, size in sizes.items() if enforcement.names[module] in promoted)
+    return not earlier or taken <= _MOST_PROMOTED * sum(sizes.values())
+
+
+def promote(enforcement: Enforcement, promotion: Promotion) -> None:
+    old, name = enforcement.map, promotion.module
+    reasons = old.reasons | {LOSS if name is None else name: f"caught at step {promotion.step}: {promotion.reason}"}
+    if name is None:
+        enforcement.change(dataclasses.replace(old, loss="fp32", reasons=reasons))
+    else:
+        owners = [module for each, module in enforcement.named if each == name]
+        children = [child for module in owners for child in _weighted_children(module) if child in enforcement.names]
+        pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.wide}
+        # A shared module may be listed under another of its names.
+        aliases = {each: "fp32" for each, module in enforcement.named if module in owners and each in old.modules}
+        modules = old.modules | pins | aliases | {name: "fp32"}
+        enforcement.change(dataclasses.replace(old, modules=modules, reasons=reasons))
+    private.allow_one_more_recompile()
+
+
+def _weighted_children(module: nn.Module) -> Iterator[nn.Module]:
+    """The children that are called and have weights. The others are cheap, and would only add casts."""
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from _weighted_children(child)
+        elif isinstance(child, (nn.ParameterList, nn.ParameterDict)) or isinstance(module, nn.MultiheadAttention):
+            continue
+        elif next(child.parameters(), None) is not None:
+            yield child

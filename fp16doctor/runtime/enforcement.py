@@ -1,0 +1,86 @@
+"""Puts a precision map into force on a model."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.resolution import resolve
+from fp16doctor.runtime import regions, roles
+from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
+from fp16doctor.runtime.names import first_names, is_wrapper, names_for
+
+
+class Enforcement:
+    def __init__(self, model: nn.Module, precision_map: PrecisionMap) -> None:
+        self.named = names_for(model, precision_map.modules)
+        self.names = {module: name for module, name in first_names(self.named).items() if not is_wrapper(module)}
+        self.map = precision_map
+        self.wide: set[nn.Module] = set()
+        self.weights: HalfWeights | None = None
+        # Moving a model keeps its parameter objects, so this one always knows the device.
+        self._witness = next(model.parameters(), torch.empty(0))
+        if precision_map.half_weights:
+            refuse_if_wrapped(model, precision_map.mode)
+            kept = self._wide_under(precision_map)
+            self.weights = HalfWeights([module for module in self.names if module not in kept])
+        self.change(precision_map)
+
+    @property
+    def device(self) -> str:
+        return self._witness.device.type
+
+    def change(self, precision_map: PrecisionMap) -> None:
+        self.map, self.wide = precision_map, self._wide_under(precision_map)
+        pinned = {child for module in self.wide for child in module.children()} - self.wide
+        inside_wide = {each for module in pinned for each in module.modules()}
+        for module in self.names:
+            roles.assign(module, self._role(module, module in inside_wide))
+            if self.weights is not None and module in self.wide:
+                self.weights.restore_buffers(module)
+
+    def context(self) -> Any:
+        """The region that the loss code runs in."""
+        if self.map.half_weights:
+            return regions.half_region() if self.map.loss == "fp16" else regions.fp32_region("cpu")
+        if self.map.loss == "fp32":
+            return regions.fp32_region(self.device)
+        return torch.autocast(self.device, dtype=torch.float16)
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Run everything in FP32 for a while."""
+        before = {module: roles.role_of(module) for module in self.names}
+        try:
+            if self.weights is not None:
+                for module in self.names:
+                    roles.assign(module, "widened-weights")
+            with torch.autocast(self.device, enabled=False, dtype=torch.bfloat16):
+                yield
+        finally:
+            for module, role in before.items():
+                roles.assign(module, role)
+
+    def remove(self) -> None:
+        for module in self.names:
+            roles.assign(module, None)
+        if self.weights is not None:
+            self.weights.restore()
+
+    def _wide_under(self, precision_map: PrecisionMap) -> set[nn.Module]:
+        wide = {module for module, wanted in resolve(precision_map.modules, self.named).items() if wanted == "fp32"}
+        return with_tied_owners(wide, list(self.names)) if precision_map.half_weights else wide
+
+    def _role(self, module: nn.Module, inside_wide: bool) -> str | None:
+        if self.weights is not None:
+            owner = module in self.weights.owners
+            if module in self.wide:
+                return "widened-weights" if owner else "fp32-weights"
+            return "half-weights" if owner else "half"
+        if module in self.wide:
+            return "fp32"
+        # Only a module that FP32 code can call has to switch autocast back on; the rest cost nothing.
+        return "fp16" if inside_wide or self.map.loss == "fp32" else None

@@ -1,0 +1,173 @@
+"""Steps a stock optimizer in FP32 on behalf of FP16 weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fp16doctor.errors import InputError
+from fp16doctor.limits import SMALLEST_SUBNORMAL, SPACING
+from fp16doctor.numerics import private
+from fp16doctor.runtime.half_weights import widest_known
+
+# How many weights are widened at once: 16 MB of FP32, or one larger tensor.
+_PIECE = 2**22
+_EXPONENT_BITS = 0x7F800000
+_KEY = "fp16doctor"
+
+
+def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Round to an FP16 neighbour, the nearer one more often, so that on average nothing is lost."""
+    power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
+    gap = power_of_two.mul_(SPACING).clamp_(min=SMALLEST_SUBNORMAL)
+    steps = values / gap
+    lower = steps.floor()
+    chance = torch.rand(values.shape, generator=generator, device=values.device)
+    return lower.add_(chance < steps.sub_(lower)).mul_(gap)
+
+
+class HalfOptimizer(Optimizer):
+    """Shares the groups and the state of `inner`, so schedulers and clipping see the model's own parameters.
+
+    `masters` holds the FP32 copies. With None there are none, and updates are rounded stochastically.
+    """
+
+    def __init__(self, inner: Optimizer, masters: dict[Tensor, Tensor] | None) -> None:
+        if isinstance(inner, (torch.optim.LBFGS, HalfOptimizer)):
+            raise InputError(f"prepare() cannot take a {type(inner).__name__}.")
+        self.inner = inner
+        # Set by the scaler while the gradients are still scaled.
+        self.inverse_scale: Tensor | None = None
+        self._masters = masters
+        self._versions: dict[Tensor, int] = {}
+        self._steps = 0
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("inner", "_step_supports_amp_scaling"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "step"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self.inner.add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for weight in self._weights():
+            # DDP expects the next gradient in the weight's own dtype.
+            if weight.grad is not None and weight.grad.dtype != weight.dtype:
+                weight.grad = torch.zeros_like(weight)
+        self.inner.zero_grad(set_to_none)
+
+    def unscale_gradients(self, inverse_scale: Tensor) -> None:
+        """Unscaled, they would flush in FP16. Bfloat16 has the range at the same size; a master run can afford FP32."""
+        for weight in self._weights():
+            if weight.grad is not None:
+                unscaled = weight.grad.float() * inverse_scale.to(weight.device)
+                weight.grad_dtype = None
+                saves_memory = self._masters is None and weight.dtype == torch.float16
+                weight.grad = unscaled.bfloat16() if saves_memory else unscaled
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
+        if closure is not None:
+            raise InputError("An optimizer from prepare() takes no closure.")
+        self._steps += 1
+        generators: dict[torch.device, torch.Generator] = {}
+        for piece in self._pieces():
+            wide = {weight: self._widened(weight) for weight in piece}
+            gradients = [weight.grad.to(torch.float32, copy=True) for weight in piece if weight.grad is not None]
+            if self.inverse_scale is not None:
+                private.multiply_all(gradients, self.inverse_scale)
+            with self._standing_in(wide, gradients):
+                self.inner.step()
+            halves = [weight for weight in piece if weight.dtype == torch.float16]
+            private.copy_all(halves, [self._rounded(wide[weight], generators) for weight in halves])
+            self._versions |= {weight: private.version(weight) for weight in halves}
+        self.inverse_scale = None
+
+    def state_dict(self) -> dict[str, Any]:
+        halves = [weight for weight in self._weights() if weight.dtype == torch.float16]
+        masters = [] if self._masters is None else [self._widened(weight) for weight in halves]
+        return self.inner.state_dict() | {_KEY: {"steps": self._steps, "masters": masters}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        saved = state_dict.get(_KEY, {"steps": 0, "masters": []})
+        weights = self._weights()
+        halves = [weight for weight in weights if weight.dtype == torch.float16]
+        if saved["masters"] and [each.shape for each in saved["masters"]] != [each.shape for each in halves]:
+            raise InputError("This optimizer state was saved under another precision map, or for another model.")
+        # Torch casts loaded state to each parameter's dtype, which would round it to FP16.
+        with self._standing_in({weight: weight.new_empty(0, dtype=torch.float32) for weight in weights}, []):
+            self.inner.load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
+        self._steps = saved["steps"]
+        if self._masters is not None and saved["masters"]:
+            for weight, master in zip(halves, saved["masters"], strict=True):
+                self._masters[weight] = master.to(weight.device, copy=True)
+            self._versions.clear()
+
+    def _weights(self) -> list[Tensor]:
+        return [weight for group in self.inner.param_groups for weight in group["params"]]
+
+    def _pieces(self) -> Iterator[list[Tensor]]:
+        piece: list[Tensor] = []
+        size = 0
+        for weight in self._weights():
+            if weight.grad is None:
+                continue
+            if piece and self._masters is None and size + weight.numel() > _PIECE:
+                yield piece
+                piece, size = [], 0
+            piece.append(weight)
+            size += weight.numel()
+        yield piece
+
+    def _widened(self, weight: Tensor) -> Tensor:
+        if weight.dtype != torch.float16:
+            return weight.detach()
+        if self._masters is None:
+            return weight.detach().float()
+        # Someone else wrote to the weight, as loading a checkpoint does.
+        if self._versions.get(weight) != private.version(weight):
+            self._masters[weight] = widest_known(weight.detach(), self._masters.get(weight))
+        return self._masters[weight]
+
+    def _rounded(self, values: Tensor, generators: dict[torch.device, torch.Generator]) -> Tensor:
+        if self._masters is not None:
+            return values
+        if values.device not in generators:
+            # Seeded by the step, so that DDP's replicas stay equal and a resumed run repeats.
+            generators[values.device] = torch.Generator(values.device).manual_seed(self._steps)
+        return round_stochastically(values, generators[values.device])
+
+    @contextlib.contextmanager
+    def _standing_in(self, stand_ins: dict[Tensor, Tensor], gradients: list[Tensor]) -> Iterator[None]:
+        """Let the inner optimizer see only these FP32 tensors, each with the state of its weight."""
+        inner = self.inner
+        members = [group["params"] for group in inner.param_groups]
+        for group in inner.param_groups:
+            group["params"] = [stand_ins[weight] for weight in group["params"] if weight in stand_ins]
+        for stand_in, gradient in zip(stand_ins.values(), gradients, strict=False):
+            stand_in.grad = gradient
+        _rekey(inner.state, stand_ins)
+        try:
+            yield
+        finally:
+            _rekey(inner.state, {stand_in: weight for weight, stand_in in stand_ins.items()})
+            for stand_in in stand_ins.values():
+                stand_in.grad = None
+            for group, weights in zip(inner.param_groups, members, strict=True):
+                group["params"] = weights
+
+
+def _rekey(state: dict[Tensor, Any], new_keys: dict[Tensor, Tensor]) -> None:
+    for old, new in new_keys.items():
+        if old in state:
+            state[new] = state.pop(old)

@@ -1,0 +1,71 @@
+"""Converts a model's weights to FP16, and back."""
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.errors import InputError
+from fp16doctor.numerics import private
+from fp16doctor.runtime.names import is_wrapper
+
+
+def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
+    for module in model.modules():
+        sharded = any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel") for cls in type(module).__mro__)
+        if sharded or is_wrapper(module) or private.is_compiled_in_place(module):
+            raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
+
+
+def with_tied_owners(wide: set[nn.Module], modules: list[nn.Module]) -> set[nn.Module]:
+    """A tied parameter stays FP32 if any owner does, and its other owners must then compute in FP32 too."""
+    while True:
+        kept = {weight for module in wide for weight in module.parameters(recurse=False)}
+        joining = {each for each in modules if each not in wide and kept.intersection(each.parameters(recurse=False))}
+        if not joining:
+            return wide
+        wide = wide | joining
+
+
+class HalfWeights:
+    def __init__(self, modules: list[nn.Module]) -> None:
+        # The FP32 values as they were, until an optimizer takes or drops them.
+        self.originals: dict[Tensor, Tensor] = {}
+        self.owners: set[nn.Module] = set()
+        self._weights: list[Tensor] = []
+        self._buffers: dict[nn.Module, dict[str, Tensor]] = {}
+        for module in modules:
+            self._convert(module)
+
+    def _convert(self, module: nn.Module) -> None:
+        for weight in module.parameters(recurse=False):
+            if weight.dtype == torch.float32:
+                self.originals[weight] = weight.data
+                self._weights.append(weight)
+                weight.grad, weight.data = None, weight.data.half()
+            if weight.dtype == torch.float16:
+                self.owners.add(module)
+        table = private.own_buffers(module)
+        for name, buffer in table.items():
+            if buffer is not None and buffer.dtype == torch.float32:
+                self._buffers.setdefault(module, {})[name] = buffer
+                table[name] = buffer.half()
+                self.owners.add(module)
+
+    def restore_buffers(self, module: nn.Module) -> None:
+        table = private.own_buffers(module)
+        for name, original in self._buffers.pop(module, {}).items():
+            table[name] = widest_known(table[name], original)
+
+    def restore(self) -> None:
+        for weight in self._weights:
+            weight.grad, weight.data = None, widest_known(weight.data, self.originals.pop(weight, None))
+            weight.grad_dtype = torch.float32
+        self._weights = []
+        for module in list(self._buffers):
+            self.restore_buffers(module)
+
+
+def widest_known(value: Tensor, original: Tensor | None) -> Tensor:
+    """The FP32 original, if `value` is still its rounding."""
+    if original is not None and torch.equal(original.to(value), value):
+        return original.to(value.device)
+    return value.float()

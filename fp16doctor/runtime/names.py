@@ -1,0 +1,62 @@
+"""Module names as the bare model has them, through the wrappers that training adds."""
+
+import sys
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fp16doctor.errors import InputError
+from fp16doctor.numerics import private
+from fp16doctor.records.resolution import resolve
+
+Named = list[tuple[str, nn.Module]]
+
+
+def names_for(model: nn.Module, entries: dict[str, str]) -> Named:
+    """The bare names, unless the map was written with the wrappers' names in it."""
+    bare, wrapped = list(_bare_names(model, "")), list(model.named_modules(remove_duplicate=False))
+    try:
+        resolve(entries, bare)
+    except InputError as error:
+        try:
+            resolve(entries, wrapped)
+        except InputError:
+            raise error from None
+        return wrapped
+    return bare
+
+
+def first_names(named: Named) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    for name, module in named:
+        names.setdefault(module, name)
+    return names
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    parallel = isinstance(module, (DistributedDataParallel, nn.DataParallel))
+    return parallel or private.compiled_original(module) is not None
+
+
+def without_wrappers(model: nn.Module) -> nn.Module:
+    while is_wrapper(model):
+        model = next(model.children())
+    return model
+
+
+def _bare_names(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
+    peft = sys.modules.get("peft")
+    if is_wrapper(module) or hasattr(module, "_checkpoint_wrapped_module"):
+        yield from _bare_names(next(module.children()), name)
+    elif peft is not None and isinstance(module, peft.PeftModel):
+        yield name, module
+        yield from _bare_names(module.get_base_model(), name)
+    elif peft is not None and isinstance(module, peft.utils.ModulesToSaveWrapper):
+        for copy in (module.original_module, *module.modules_to_save.values()):
+            yield from _bare_names(copy, name)
+    else:
+        yield name, module
+        for key, child in private.children(module).items():
+            if child is not None:
+                yield from _bare_names(child, f"{name}.{key}" if name else key)

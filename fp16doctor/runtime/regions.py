@@ -1,0 +1,140 @@
+"""Runs one module call in its precision.
+
+The autocast dtype, with autocast switched off, marks which kind of region is running. Checkpointing saves and
+restores that state, and `torch.compile` follows it, so no state of our own is needed.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.numerics import private
+from fp16doctor.numerics.trees import map_tensors, narrow, widen
+
+Call = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+_ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
+_DEVICES = ("cpu",) if _ACCELERATOR is None else (_ACCELERATOR.type, "cpu")
+
+
+def fp32_region(device: str) -> torch.autocast:
+    return torch.autocast(device, dtype=torch.float32, enabled=False)
+
+
+def half_region() -> torch.autocast:
+    """With FP16 weights there is no autocast, so the CPU's slot serves for every device."""
+    return torch.autocast("cpu", dtype=torch.float16, enabled=False)
+
+
+def run_fp32(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    for device in _DEVICES:
+        enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
+        if dtype == (torch.float16 if enabled else torch.float32):
+            with fp32_region(device):
+                return _call_converted(call, module, arguments, widen)
+    return call(module, *arguments[0], **arguments[1])
+
+
+def run_fp16(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    for device in _DEVICES:
+        if not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float32:
+            with torch.autocast(device, dtype=torch.float16):
+                result = call(module, *arguments[0], **arguments[1])
+            return map_tensors(widen, result)
+    return call(module, *arguments[0], **arguments[1])
+
+
+def run_fp32_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    with fp32_region("cpu"):
+        return _call_converted(call, module, arguments, widen)
+
+
+def run_widened_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """For a module promoted mid-run. Its stored weights stay FP16, as DDP and the optimizer know them."""
+    with _weights_widened(module):
+        return run_fp32_weights(call, module, arguments)
+
+
+def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    if torch.get_autocast_dtype("cpu") == torch.float16:
+        return call(module, *arguments[0], **arguments[1])
+    with half_region():
+        result = call(module, *arguments[0], **arguments[1])
+    return map_tensors(widen, result)
+
+
+def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    return run_half(lambda *_: _call_converted(call, module, arguments, narrow), module, ((), {}))
+
+
+@contextlib.contextmanager
+def _weights_widened(module: nn.Module) -> Iterator[None]:
+    # These children's weights are used without a call to the child.
+    uncalled = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
+    owners = [module, *(child for child in module.children() if isinstance(child, uncalled))]
+    stored = [(table, dict(table)) for table in map(private.own_parameters, owners)]
+    try:
+        for table, weights in stored:
+            table.update(map_tensors(widen, weights))
+        yield
+    finally:
+        for table, weights in stored:
+            table.update(weights)
+
+
+def _call_converted(call: Call, module: nn.Module, arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Any:
+    if torch.compiler.is_compiling():
+        args, kwargs = map_tensors(convert, arguments)
+        return call(module, *args, **kwargs)
+    copies: list[tuple[Any, Any]] = []
+    args, kwargs = map_tensors(_once_each(convert), arguments, copies)
+    before = [(original, copy, _fingerprint(copy)) for original, copy in copies if not isinstance(copy, tuple)]
+    result = call(module, *args, **kwargs)
+    for original, copy, fingerprint in before:
+        if _fingerprint(copy) != fingerprint:
+            _write_back(original, copy, copies)
+    return result
+
+
+def _once_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """`attention(x, x, x)` must still see one tensor three times."""
+    done: dict[int, Tensor] = {}
+
+    def once(tensor: Tensor) -> Tensor:
+        if id(tensor) not in done:
+            if torch.is_inference_mode_enabled():
+                # Tensors made in inference mode keep no count of their changes.
+                with torch.inference_mode(False), torch.no_grad():
+                    done[id(tensor)] = convert(tensor)
+            else:
+                done[id(tensor)] = convert(tensor)
+        return done[id(tensor)]
+
+    return once
+
+
+def _fingerprint(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return private.version(value)
+    if isinstance(value, list):
+        return [id(item) for item in value]
+    return [(key, id(item)) for key, item in (value if isinstance(value, MutableMapping) else vars(value)).items()]
+
+
+def _write_back(original: Any, copy: Any, copies: list[tuple[Any, Any]]) -> None:
+    """An in-place change to a converted argument must reach the caller."""
+    source = {id(new): old for old, new in copies}
+    if isinstance(original, Tensor):
+        original.copy_(copy)
+    elif isinstance(original, list):
+        original[:] = [source.get(id(item), item) for item in copy]
+    else:
+        old, new = (original, copy) if isinstance(original, MutableMapping) else (vars(original), vars(copy))
+        for key in old.keys() - new.keys():
+            del old[key]
+        for key, item in new.items():
+            old[key] = source.get(id(item), item)

@@ -1,0 +1,156 @@
+"""A GradScaler with hysteresis, a floor and a ceiling."""
+
+import dataclasses
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fp16doctor.records.scaling import ScalerSettings, ScaleState
+from fp16doctor.runtime.half_optimizer import HalfOptimizer
+
+_KEY = "fp16doctor"
+
+
+class Watcher(Protocol):
+    def saw_loss(self, loss: Tensor) -> None: ...
+
+    def finish_step(self, skipped: bool) -> bool:
+        """Returns whether the step should count for the scale."""
+        ...
+
+
+class Stateful(Protocol):
+    def progress(self) -> dict[str, Any]: ...
+
+    def resume(self, progress: dict[str, Any]) -> None: ...
+
+
+class Scaler(torch.amp.GradScaler):
+    """The scale lives on the host and follows `ScalerSettings.advance`. It waits for the device once a step."""
+
+    def __init__(self, settings: ScalerSettings, device: str, enabled: bool = True) -> None:
+        stock = (settings.init_scale, settings.growth_factor, settings.backoff_factor, settings.growth_interval)
+        super().__init__(device, *stock, enabled=enabled)
+        self.settings = settings
+        self.steps = self.skipped_steps = 0
+        self.watcher: Watcher | None = None
+        # Its progress rides in this scaler's state, which every trainer already saves.
+        self.passenger: Stateful | None = None
+        self._state = ScaleState(settings.init_scale)
+        self._skips: dict[int, bool] = {}
+        self._stepping = False
+
+    def scale(self, outputs: Any) -> Any:
+        if self.watcher is None or not isinstance(outputs, Tensor):
+            return super().scale(outputs)
+        if self._scale is None:
+            self._lazy_init_scale_growth_tracker(outputs.device)
+        self.watcher.saw_loss(outputs)
+        # 0 × inf is NaN: a non-finite loss spoils every gradient, so all ranks skip, with no sync or message of ours.
+        scale, _ = self._check_scale_growth_tracker("scale")
+        return outputs * torch.add(scale.to(outputs.device, non_blocking=True), outputs.detach(), alpha=0)
+
+    def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
+        self._stepping = True
+        try:
+            return super().step(optimizer, *args, **kwargs)
+        finally:
+            self._stepping = False
+
+    def update(self, new_scale: float | Tensor | None = None) -> None:
+        if not self._enabled:
+            return
+        self._check_scale_growth_tracker("update")
+        if new_scale is None and not self._per_optimizer_states:
+            raise RuntimeError("update() needs a step() or an unscale_() before it.")
+        skipped = any(self._skipped(key, state) for key, state in self._per_optimizer_states.items())
+        self._per_optimizer_states.clear()
+        self._skips.clear()
+        self.steps += 1
+        self.skipped_steps += skipped
+        counts = self.watcher is None or self.watcher.finish_step(skipped)
+        if new_scale is not None:
+            self._move_to(ScaleState(float(new_scale)))
+        elif counts:
+            self._move_to(self.settings.advance(self._state, skipped))
+
+    def get_scale(self) -> float:
+        return self._state.scale if self._enabled else 1.0
+
+    def jump_to(self, scale: float) -> None:
+        self._move_to(ScaleState(self.settings.clamp(scale)))
+
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._configure(growth_factor=new_factor)
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._configure(backoff_factor=new_factor)
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._configure(growth_interval=new_interval)
+
+    def state_dict(self) -> dict[str, Any]:
+        if not self._enabled:
+            return {}
+        ours = {
+            "settings": dataclasses.asdict(self.settings),
+            "overflows": self._state.overflows,
+            "steps": self.steps,
+            "skipped_steps": self.skipped_steps,
+            "progress": self.passenger.progress() if self.passenger else None,
+        }
+        return super().state_dict() | {"_growth_tracker": self._state.good_steps, _KEY: ours}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """A stock scaler's state loads too; hysteresis, floor and ceiling then stay as they are."""
+        if not self._enabled:
+            return
+        ours = state_dict.get(_KEY, {})
+        if self.passenger is not None and ours.get("progress"):
+            self.passenger.resume(ours["progress"])
+        super().load_state_dict(state_dict)
+        stock = {key: state_dict[key] for key in ("growth_factor", "backoff_factor", "growth_interval")}
+        self._configure(**(ours.get("settings", {}) | stock))
+        self.steps, self.skipped_steps = ours.get("steps", 0), ours.get("skipped_steps", 0)
+        scale = self.settings.clamp(state_dict["scale"])
+        self._state = ScaleState(state_dict["scale"])
+        self._move_to(ScaleState(scale, state_dict["_growth_tracker"], ours.get("overflows", 0)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"watcher": None, "passenger": None}
+
+    def _configure(self, **changes: Any) -> None:
+        self.settings = settings = dataclasses.replace(self.settings, **changes)
+        self._growth_factor, self._backoff_factor = settings.growth_factor, settings.backoff_factor
+        self._growth_interval = settings.growth_interval
+
+    def _move_to(self, state: ScaleState) -> None:
+        if state.scale != self._state.scale:
+            self._init_scale = state.scale
+            if self._scale is not None:
+                self._scale.fill_(state.scale)
+        self._state = state
+
+    def _skipped(self, key: int, optimizer_state: dict[str, Any]) -> bool:
+        if key not in self._skips:
+            self._skips[key] = any(flag.item() for flag in optimizer_state["found_inf_per_device"].values())
+        return self._skips[key]
+
+    def _maybe_opt_step(self, optimizer: Optimizer, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return None if self._skipped(id(optimizer), optimizer_state) else optimizer.step(*args, **kwargs)
+
+    def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        if not isinstance(optimizer, HalfOptimizer):
+            try:
+                return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+            except ValueError as error:
+                error.add_note("With FP16 weights, step the optimizer that precision.prepare(optimizer) returns.")
+                raise
+        found = super()._unscale_grads_(optimizer, torch.ones_like(inv_scale), found_inf, True)
+        # Inside step() nobody else reads the gradients, so they are unscaled a piece at a time.
+        optimizer.inverse_scale = inv_scale if self._stepping else None
+        if not self._stepping:
+            optimizer.unscale_gradients(inv_scale)
+        return found
