@@ -67,11 +67,20 @@ class PeakRecorder(OpRecorder):
         numbers = torch.stack([each.to(tensors[0].device) for each in tensors]).tolist() if tensors else []
         peaks: dict[Site, Peak] = {}
         values: list[float] = []
+        noise: set[int] = set()
+        finite = True
         for (site, inputs), low, high in zip(self._forward, numbers[0:counted:2], numbers[1:counted:2], strict=True):
-            values.append(peak_without_masks(site.op, low, high))
-            keep_largest(peaks, site, Peak(values[-1], max((values[index] for index in inputs), default=0.0)))
+            peak = Peak(peak_without_masks(site.op, low, high), max((values[at] for at in inputs), default=0.0))
+            finite = finite and math.isfinite(peak.value)
+            if site.op == "bernoulli" or (site.op == "div" and noise.intersection(inputs)):
+                noise.add(len(values))
+            # Dropout only rescales, so its peak belongs to the op before it.
+            is_dropout = site.op == "native_dropout" or bool(noise.intersection(inputs))
+            values.append(peak.inherited if is_dropout else peak.value)
+            if not is_dropout:
+                keep_largest(peaks, site, peak)
         gradient_peak = max((abs(number) for number in numbers[counted:] if math.isfinite(number)), default=0.0)
-        return Readings(peaks, all(map(math.isfinite, values)), gradient_peak)
+        return Readings(peaks, finite, gradient_peak)
 
 
 class Readings(NamedTuple):

@@ -21,7 +21,7 @@ from fp16doctor.recording.tracker import ModuleTracker
 
 # Their slope is infinite at zero.
 _SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
-_LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
+LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
 # Of a gradient's norm: less than this lost in one op is the ordinary cost of FP16.
 _NOTABLE_LOSS = 0.2
 
@@ -120,14 +120,20 @@ class Tracer(OpRecorder):
             self.singular_nodes.add(private.latest_node_number())
 
         peak = peak_without_masks(info.name, low, high)
-        if self.phase == "forward" and output.dtype == torch.float16:
+        if _is_dropout(site, known):
+            peak = max((each.peak for each in known), default=0.0)
+        elif self.phase == "forward" and output.dtype == torch.float16:
             halves = (self._lineage.get(storage_key(each)) for each in inputs if each.dtype == torch.float16)
             keep_largest(self.peaks, site, Peak(peak, max((each.peak for each in halves if each), default=0.0)))
         noise = info.name == "bernoulli" or (info.mutates and len(inputs) == 1 and any(each.noise for each in known))
         activation = info.name not in CASTS or not any(isinstance(each, torch.nn.Parameter) for each in inputs)
         lineage = Lineage(site, peak, hazards.passed_on(carried), origin, noise, activation)
         self._lineage[storage_key(output)] = lineage
+        self.inspected(lineage, inputs, output)
         return replacement
+
+    def inspected(self, lineage: Lineage, inputs: list[Tensor], output: Tensor) -> None:
+        """For subclasses that want to know more of each op."""
 
     def _roundings(self, site: Site, args: Any, output: Tensor, exact: Tensor) -> list[Hazard]:
         if self.phase == "forward":
@@ -135,7 +141,7 @@ class Tracer(OpRecorder):
             return [hazard] if hazard else []
         lost = float((output - exact).double().norm() / exact.double().norm())
         if lost > _NOTABLE_LOSS and float(exact.abs().max()) < 1:
-            self._emit("flushed", site, {"peak": float(exact.abs().max()), "share": lost})
+            self._emit("flushed", site, {"peak": float(exact.abs().max()), "share": lost, "effect": "it is lost"})
         return []
 
     def _overflow(self, site: Site, known: list[Lineage], output: Tensor, exact: Tensor | None) -> Signal | None:
@@ -147,7 +153,7 @@ class Tracer(OpRecorder):
         peak = float(lost.abs().max())
         if self.phase == "forward" and peak_without_masks(site.op, float(lost.min()), float(exact.max())) < peak:
             return Signal("mask-overflow", site, {"peak": peak})
-        if any(each.noise for each in known):
+        if known and _is_dropout(site, known):
             site = max(known, key=lambda each: each.peak).site
         activations = sum(each.activation for each in known)
         return self._emit("overflow", site, {"peak": peak, "activations": activations})
@@ -176,11 +182,12 @@ class Tracer(OpRecorder):
     def _blame(self, consumer: Site, causes: list[Hazard]) -> Signal:
         cause, others = causes[0], tuple(each.site for each in causes)
         squash = next((each for each in causes if each.kind == "saturated"), None)
-        guard_in_log = cause.kind == "lost-constant" and cause.site[1:] == consumer[1:] and consumer.op in _LOGS
+        guard_in_log = cause.kind == "lost-constant" and cause.site[1:] == consumer[1:] and consumer.op in LOGS
         if squash is not None and (cause is squash or guard_in_log):
-            return self._emit("saturated", consumer, {"producer": str(squash.site.op).strip("_")}, others)
-        values = cause.values if cause.kind == "flushed" else cause.values | {"consumer": str(consumer.op).strip("_")}
-        return self._emit(cause.kind, cause.site, values, (consumer, *others))
+            values = {"producer": str(squash.site.op).strip("_"), "effect": "the result is NaN or infinite"}
+            return self._emit("saturated", consumer, values, others)
+        effect = {"effect": f"the {str(consumer.op).strip('_')} after it gives NaN or infinity"}
+        return self._emit(cause.kind, cause.site, cause.values | effect, (consumer, *others))
 
     def _repaired(self, info: OpInfo, origin: Signal | None, output: Tensor, exact: Tensor | None) -> Tensor | None:
         if not self._repair or origin is None or origin.kind != "overflow" or exact is None:
@@ -193,3 +200,8 @@ class Tracer(OpRecorder):
     def _emit(self, kind: str, site: Site, values: dict[str, Any], related: tuple[Site, ...] = ()) -> Signal:
         self.signals.append(Signal(kind, site, values, self.phase, related=related))
         return self.signals[-1]
+
+
+def _is_dropout(site: Site, known: list[Lineage]) -> bool:
+    """Dropout only rescales, so its peak or overflow belongs to the op before it."""
+    return site.op == "native_dropout" or any(each.noise for each in known)

@@ -1,0 +1,1 @@
+"""Op recorders that only the profiler uses."""

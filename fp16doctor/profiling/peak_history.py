@@ -1,0 +1,71 @@
+"""Each FP16 op's peak over the steps, in constant memory."""
+
+import math
+from dataclasses import dataclass
+
+from fp16doctor.limits import FP16_MAX
+from fp16doctor.records.profile import Signal, Site
+from fp16doctor.recording.peaks import Peak
+
+# Fewer points, or a looser fit, and batch-to-batch noise passes for a trend.
+_FEWEST_STEPS = 6
+_LEAST_FIT = 0.85
+
+
+@dataclass
+class _Series:
+    """The largest peak, and the sums for a straight line through log2(peak) by step."""
+
+    first: float
+    largest: Peak
+    largest_at: int
+    last: float = 0.0
+    count: int = 0
+    x: float = 0.0
+    y: float = 0.0
+    xx: float = 0.0
+    xy: float = 0.0
+    yy: float = 0.0
+
+    def add(self, step: int, peak: Peak) -> None:
+        if peak.value > self.largest.value:
+            self.largest, self.largest_at = peak, step
+        level = math.log2(peak.value)
+        self.last, self.count = peak.value, self.count + 1
+        self.x, self.y = self.x + step, self.y + level
+        self.xx, self.xy, self.yy = self.xx + step**2, self.xy + step * level, self.yy + level**2
+
+    def steady_slope(self) -> float | None:
+        spread_x, spread_y = self.xx - self.x**2 / self.count, self.yy - self.y**2 / self.count
+        together = self.xy - self.x * self.y / self.count
+        if self.count < _FEWEST_STEPS or together <= 1e-6 or together**2 < _LEAST_FIT * spread_x * spread_y:
+            return None
+        return together / spread_x
+
+
+class PeakHistory:
+    def __init__(self) -> None:
+        self._series: dict[Site, _Series] = {}
+
+    def add(self, step: int, peaks: dict[Site, Peak]) -> None:
+        for site, peak in peaks.items():
+            if peak.value > 0:
+                self._series.setdefault(site, _Series(peak.value, peak, step)).add(step, peak)
+
+    def peaks(self) -> list[Signal]:
+        return [peak_signal(site, series.largest, series.largest_at) for site, series in self._series.items()]
+
+    def growth(self) -> list[Signal]:
+        """Only the op that will reach the limit first: those around it grow with it."""
+        signals = []
+        for site, series in self._series.items():
+            if (slope := series.steady_slope()) and series.last > series.first:
+                left = math.ceil(math.log2(FP16_MAX / series.last) / slope)
+                values = {"first": series.first, "last": series.last, "steps": series.count, "steps_left": left}
+                signals.append(Signal("growth", site, values))
+        return sorted(signals, key=lambda signal: signal.values["steps_left"])[:1]
+
+
+def peak_signal(site: Site, peak: Peak, step: int) -> Signal:
+    values = {"peak": peak.value, "input_peak": peak.inherited, "headroom": FP16_MAX / peak.value}
+    return Signal("peak", site, values, step=step)

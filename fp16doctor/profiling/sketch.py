@@ -1,0 +1,51 @@
+"""Gradients folded to a few thousand numbers each, so that an FP32 run is cheap to keep and to compare with."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A prime, so that a matrix's rows never line up. Norms and distances keep to within a few percent.
+_LENGTH = 4093
+
+Sketches = dict[str, Tensor]
+
+
+class Squares(NamedTuple):
+    """Squared norms for one parameter."""
+
+    error: float
+    reference: float
+    result: float
+
+
+def sketch(gradient: Tensor) -> Tensor:
+    """Sum slices with fixed random signs. That is linear, so the sketch of a difference is that of the sketches."""
+    values = gradient.to_dense() if gradient.is_sparse else gradient
+    values = (torch.view_as_real(values) if values.is_complex() else values).detach().reshape(-1).float()
+    rows = len(values) // _LENGTH
+    if rows < 2:
+        return values.double()
+    folded = _signs(rows, values.device) @ values[: rows * _LENGTH].view(rows, _LENGTH)
+    return torch.cat([folded, values[rows * _LENGTH :]]).double()
+
+
+def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> Sketches:
+    return {name: sketch(weight.grad) / scale for name, weight in weights.items() if weight.grad is not None}
+
+
+def are_finite(sketches: Sketches) -> bool:
+    return not sketches or bool(torch.stack([each.sum() for each in sketches.values()]).isfinite().all())
+
+
+def compare(result: Sketches, reference: Sketches) -> dict[str, Squares]:
+    pairs = [(result.get(name, torch.zeros_like(wanted)), wanted) for name, wanted in reference.items()]
+    norms = [each.norm() for got, wanted in pairs for each in (got - wanted, wanted, got)]
+    rows = torch.stack(norms).square().view(-1, 3).tolist() if norms else []
+    return {name: Squares(*row) for name, row in zip(reference, rows, strict=True)}
+
+
+@functools.lru_cache(maxsize=256)
+def _signs(count: int, device: torch.device) -> Tensor:
+    return (torch.randint(2, (count,), generator=torch.Generator().manual_seed(count)) * 2.0 - 1).to(device)

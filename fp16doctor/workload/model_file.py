@@ -1,0 +1,72 @@
+"""Runs the user's model file."""
+
+import inspect
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from fp16doctor.errors import InputError, suggestion, user_code
+from fp16doctor.workload.workload import Workload
+
+_MODULE_NAME = "fp16doctor_model"
+_SIGNATURES = {"build_model": (), "batches": (), "loss": ("model", "batch"), "build_optimizer": ("model",)}
+
+
+def read_code(path: Path) -> bytes:
+    if not path.is_file():
+        neighbours = (each.name for each in path.parent.glob("*.py"))
+        hub = " A hub model is written hf:NAME." if not path.suffix else ""
+        raise InputError(f"There is no file {path}.{suggestion(path.name, neighbours)}{hub}")
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ipynb"):
+        raise InputError(f"{path} is not a Python file. Weights go to --checkpoint; notebooks call fp16doctor.scan().")
+    try:
+        code = path.read_bytes()
+        compile(code, str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise InputError(f"{path}:{error.lineno}: syntax error: {error.msg}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as Python: {error}.") from None
+    return code
+
+
+def execute(path: Path) -> ModuleType:
+    code, path = read_code(path), path.resolve()
+    module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
+    module.__file__ = str(path)
+    # It stays there, as the file's functions may import their neighbours later.
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    # A file that parses its arguments must not see ours.
+    ours, sys.argv = sys.argv, [str(path)]
+    try:
+        with user_code(path.name):
+            exec(compile(code, str(path), "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.argv = ours
+    return module
+
+
+def describe(module: ModuleType, source: str) -> Workload:
+    for name, parameters in _SIGNATURES.items():
+        function, wanted = getattr(module, name, None), f"{name}({', '.join(parameters)})"
+        if function is None and name == "build_optimizer":
+            continue
+        if not callable(function):
+            others = (each for each, value in vars(module).items() if inspect.isfunction(value))
+            hint = suggestion(name, set(others) - set(_SIGNATURES)) or " `fp16doctor init` writes a starter file."
+            raise InputError(f"{source} has no function {wanted}.{hint}")
+        try:
+            inspect.signature(function).bind(*parameters)
+        except TypeError as error:
+            raise InputError(f"{source}: {name} must be callable as {wanted}: {error}.") from None
+    optimizer = getattr(module, "build_optimizer", None)
+    return Workload(source, module.build_model, module.batches, module.loss, optimizer, files=local_files(module))
+
+
+def local_files(module: ModuleType) -> tuple[Path, ...]:
+    """The file, and the neighbours that it imported."""
+    folder = Path(str(module.__file__)).parent
+    # Through `vars`, since a lazy module imports whatever it is asked for.
+    names = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+    paths = {Path(name) for name in names if isinstance(name, str) and name.startswith(str(folder))}
+    return tuple(sorted(path for path in paths if "site-packages" not in path.relative_to(folder.parent).parts))
