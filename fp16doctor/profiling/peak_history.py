@@ -52,6 +52,9 @@ class PeakHistory:
             if peak.value > 0:
                 self._series.setdefault(site, _Series(peak.value, peak, step)).add(step, peak)
 
+    def largest(self) -> float:
+        return max((series.largest.value for series in self._series.values()), default=0.0)
+
     def peaks(self) -> list[Signal]:
         return [peak_signal(site, series.largest, series.largest_at) for site, series in self._series.items()]
 

@@ -96,6 +96,8 @@ class Localiser:
                 consumer = self._survey.logs_after.get(line, hazard.site)
                 values = effect | {"producer": str(hazard.site.op).strip("_")}
                 return Signal("saturated", consumer, values, related=(hazard.site,))
+            if hazard.kind == "mask-overflow" and line not in self._survey.mask_lines:
+                return Signal("overflow", hazard.site, hazard.values | {"activations": 1})
             if hazard.kind in ("mask-overflow", "lost-constant", "rounded-bound"):
                 return Signal(hazard.kind, hazard.site, hazard.values | effect)
             if hazard.kind == "flushed" and (hazard.values["share"] > _NOTABLE_FLUSH or peak < SMALLEST_NORMAL):

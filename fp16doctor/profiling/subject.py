@@ -60,6 +60,14 @@ class Subject:
             for batch in given:
                 yield map_tensors(lambda each: each.to(self.device), batch)
 
+    def endless_batches(self, **options: int) -> Iterator[Any]:
+        while True:
+            count = 0
+            for count, batch in enumerate(self.batches(**options), start=1):  # noqa: B007 (read below)
+                yield batch
+            if not count:
+                raise InputError("batches() gave no batch.")
+
     def optimizer(self) -> torch.optim.Optimizer | None:
         if self.workload.build_optimizer is None:
             return None

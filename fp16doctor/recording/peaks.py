@@ -26,7 +26,7 @@ class Peak(NamedTuple):
 def peak_without_masks(op: str | None, low: float, high: float) -> float:
     # `baddbmm` is how attention adds its mask inside the product.
     may_hold_mask = op not in PRODUCTS or op == "baddbmm"
-    if may_hold_mask and (low == -math.inf or -low > _ONE_SIDED * abs(high)) and low < -1000:
+    if may_hold_mask and (low == -math.inf or -low > _ONE_SIDED * high) and low < -1000:
         return max(high, 0.0)
     return max(-low, high)
 

@@ -38,6 +38,8 @@ class Lineage(NamedTuple):
     noise: bool = False
     # Whether it depends on the batch, as opposed to being a weight's FP16 copy.
     activation: bool = True
+    # How many activations its op read.
+    operands: int = 0
 
 
 class Tracer(OpRecorder):
@@ -55,6 +57,7 @@ class Tracer(OpRecorder):
         self.singular_nodes: set[int] = set()
         self.last_op: str | None = None
         self._repair, self._excused, self._widened = repair, excused, False
+        self._patched: set[str] = set()
         self._lineage: WeakKeyDictionary[torch.UntypedStorage, Lineage] = WeakKeyDictionary()
 
     def origin_of(self, tensor: Tensor) -> Signal | None:
@@ -127,7 +130,7 @@ class Tracer(OpRecorder):
             keep_largest(self.peaks, site, Peak(peak, max((each.peak for each in halves if each), default=0.0)))
         noise = info.name == "bernoulli" or (info.mutates and len(inputs) == 1 and any(each.noise for each in known))
         activation = info.name not in CASTS or not any(isinstance(each, torch.nn.Parameter) for each in inputs)
-        lineage = Lineage(site, peak, hazards.passed_on(carried), origin, noise, activation)
+        lineage = Lineage(site, peak, hazards.passed_on(carried), origin, noise, activation, _operands(known))
         self._lineage[storage_key(output)] = lineage
         self.inspected(lineage, inputs, output)
         return replacement
@@ -154,9 +157,9 @@ class Tracer(OpRecorder):
         if self.phase == "forward" and peak_without_masks(site.op, float(lost.min()), float(exact.max())) < peak:
             return Signal("mask-overflow", site, {"peak": peak})
         if known and _is_dropout(site, known):
-            site = max(known, key=lambda each: each.peak).site
-        activations = sum(each.activation for each in known)
-        return self._emit("overflow", site, {"peak": peak, "activations": activations})
+            source = max(known, key=lambda each: each.peak)
+            return self._emit("overflow", source.site, {"peak": peak, "activations": source.operands})
+        return self._emit("overflow", site, {"peak": peak, "activations": _operands(known)})
 
     def _birth(
         self, site: Site, args: Any, known: list[Lineage], output: Tensor, upstream: tuple[Hazard, ...]
@@ -186,22 +189,39 @@ class Tracer(OpRecorder):
         if squash is not None and (cause is squash or guard_in_log):
             values = {"producer": str(squash.site.op).strip("_"), "effect": "the result is NaN or infinite"}
             return self._emit("saturated", consumer, values, others)
+        if cause.kind == "mask-overflow" and not reads_masks(consumer):
+            return self._emit("overflow", cause.site, cause.values | {"activations": 1})
         effect = {"effect": f"the {str(consumer.op).strip('_')} after it gives NaN or infinity"}
         return self._emit(cause.kind, cause.site, cause.values | effect, (consumer, *others))
 
     def _repaired(self, info: OpInfo, origin: Signal | None, output: Tensor, exact: Tensor | None) -> Tensor | None:
-        if not self._repair or origin is None or origin.kind != "overflow" or exact is None:
+        if not self._repair or origin is None or origin.kind in ("bad-values", "non-finite"):
             return None
+        if origin.kind != "overflow" or exact is None or exact.isnan().any():
+            # The true value is unknown. Zeros at least let the same fault show in later layers.
+            self._patched.add(origin.kind)
+            return output.nan_to_num_(0.0, 0.0, 0.0)
         if info.mutates:
             return output.copy_(exact.clamp(-FP16_MAX, FP16_MAX))
         self._widened = True
         return exact
 
     def _emit(self, kind: str, site: Site, values: dict[str, Any], related: tuple[Site, ...] = ()) -> Signal:
-        self.signals.append(Signal(kind, site, values, self.phase, related=related))
-        return self.signals[-1]
+        signal = Signal(kind, site, values, self.phase, related=related)
+        # Any other kind of fault may be the doing of our own zeros.
+        if not self._patched or kind in self._patched:
+            self.signals.append(signal)
+        return signal
 
 
 def _is_dropout(site: Site, known: list[Lineage]) -> bool:
     """Dropout only rescales, so its peak or overflow belongs to the op before it."""
     return site.op == "native_dropout" or any(each.noise for each in known)
+
+
+def _operands(known: list[Lineage]) -> int:
+    return sum(each.activation for each in known)
+
+
+def reads_masks(site: Site) -> bool:
+    return any(word in str(site.op) for word in ("softmax", "attention", "logsumexp"))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fp16doctor.errors import InputError
 from fp16doctor.limits import SMALLEST_SUBNORMAL, SPACING
 from fp16doctor.numerics import private
-from fp16doctor.runtime.half_weights import widest_known
+from fp16doctor.runtime.half_weights import HalfWeights, widest_known
 
 # How many weights are widened at once: 16 MB of FP32, or one larger tensor.
 _PIECE = 2**22
@@ -165,6 +165,15 @@ class HalfOptimizer(Optimizer):
                 stand_in.grad = None
             for group, weights in zip(inner.param_groups, members, strict=True):
                 group["params"] = weights
+
+
+def prepared(optimizer: Optimizer, weights: HalfWeights | None, mode: str) -> Optimizer:
+    if weights is None:
+        return optimizer
+    if mode == "master":
+        return HalfOptimizer(optimizer, weights.originals)
+    weights.originals.clear()
+    return HalfOptimizer(optimizer, None)
 
 
 def _rekey(state: dict[Tensor, Any], new_keys: dict[Tensor, Tensor]) -> None:

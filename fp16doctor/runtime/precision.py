@@ -21,7 +21,7 @@ from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.runtime.catch.catcher import Catcher, Policy
 from fp16doctor.runtime.catch.promotion import Promotion
 from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.runtime.half_optimizer import HalfOptimizer
+from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import slow_fp16_reason
 from fp16doctor.runtime.names import names_for, without_wrappers
 from fp16doctor.runtime.scaler import Scaler
@@ -121,12 +121,7 @@ class Precision:
     def prepare(self, optimizer: Optimizer) -> Optimizer:
         """The optimizer to step. With FP16 weights it works in FP32 on their behalf; otherwise it is the one given."""
         weights = self._enforcement.weights if self._enforcement and self._active else None
-        if weights is None:
-            return optimizer
-        if self.map.mode == "master":
-            return HalfOptimizer(optimizer, weights.originals)
-        weights.originals.clear()
-        return HalfOptimizer(optimizer, None)
+        return prepared(optimizer, weights, self.map.mode)
 
     def stats(self) -> dict[str, float]:
         """Plain numbers for a logger."""

@@ -13,7 +13,7 @@ from fp16doctor.numerics.trees import map_tensors, tensors_in
 from fp16doctor.records.profile import Site
 from fp16doctor.recording.hazards import Hazard
 from fp16doctor.recording.ops import CASTS, OpInfo, OpRecorder, first_output, has_values, storage_key
-from fp16doctor.recording.tracer import LOGS, Lineage, Tracer
+from fp16doctor.recording.tracer import LOGS, Lineage, Tracer, reads_masks
 from fp16doctor.recording.tracker import ModuleTracker
 
 # An op, told from others on its line by the shapes that it reads.
@@ -42,6 +42,7 @@ class RoundingSurvey(Tracer):
         self.attention_logits: dict[Site, float] = {}
         # For a line that saturates, the log that reads its result.
         self.logs_after: dict[Site, Site] = {}
+        self.mask_lines: set[Site] = set()
         self.modules_with_angles: set[str | None] = set()
         self._cast_by: WeakKeyDictionary[torch.UntypedStorage, Site] = WeakKeyDictionary()
         self._computed: WeakKeyDictionary[torch.UntypedStorage, None] = WeakKeyDictionary()
@@ -60,6 +61,8 @@ class RoundingSurvey(Tracer):
         for hazard in lineage.hazards:
             if hazard.site == site:
                 self.hazards[line_of(site)].append(hazard)
+            elif hazard.kind == "mask-overflow" and reads_masks(site):
+                self.mask_lines.add(line_of(hazard.site))
             elif hazard.kind == "saturated" and site.op in LOGS:
                 self.logs_after.setdefault(line_of(hazard.site), site)
         if site.op in ("sin", "cos"):

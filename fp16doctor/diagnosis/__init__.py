@@ -1,0 +1,1 @@
+"""The rule engine: Profile → Report. It never runs the model."""

@@ -1,0 +1,98 @@
+"""Profile → Report."""
+
+import linecache
+from collections.abc import Iterable
+from pathlib import Path
+
+from fp16doctor.diagnosis.rule import Rule, fill
+from fp16doctor.diagnosis.selection import Selection
+from fp16doctor.records.profile import Profile, Signal
+from fp16doctor.records.report import SEVERITIES, VERDICTS, Finding, Report
+
+Match = tuple[Rule, Signal]
+
+
+def diagnose(profile: Profile, selection: Selection) -> Report:
+    matched = match(profile.signals, selection.rules)
+    findings = [(rule, finding(rule, signal)) for rule, signal in matched]
+    shown = tuple(each for rule, each in findings if selection.shows(rule, each.source or ""))
+    verdict = _verdict(matched) if profile.run.steps or any(_is_fault(*each) for each in matched) else "inconclusive"
+    return Report(
+        verdict=verdict,
+        findings=shown,
+        loss_scale=None if verdict.startswith("broken") else profile.window,
+        modules=profile.modules,
+        run=profile.run,
+        ignored=len(findings) - len(shown),
+        gradient_error=profile.gradient_error,
+        map=profile.map,
+    )
+
+
+def match(signals: Iterable[Signal], rules: list[Rule]) -> list[Match]:
+    """Worst first, and otherwise in the order that things happened, so a cause comes before its effects."""
+    by_kind: dict[str, list[Rule]] = {}
+    for rule in rules:
+        for kind in {condition.signal for condition in rule.when}:
+            by_kind.setdefault(kind, []).append(rule)
+    matched: list[Match] = []
+    for signal in signals:
+        holding = [rule for rule in by_kind.get(signal.kind, ()) if rule.holds(signal)]
+        specific = any(rule.built_in and not rule.fallback for rule in holding)
+        matched += [(rule, signal) for rule in holding if not (rule.fallback and specific)]
+    matched.sort(key=lambda each: (SEVERITIES.index(each[0].severity), each[0].verdict != "broken-in-fp32"))
+    return _one_for_each_place(matched)
+
+
+def finding(rule: Rule, signal: Signal) -> Finding:
+    site = signal.site
+    if site.file:
+        linecache.checkcache(site.file)
+    source = linecache.getline(site.file, site.line).strip() if site.file and site.line else ""
+    return Finding(
+        code=rule.code,
+        name=rule.name,
+        title=rule.title,
+        severity=rule.severity,
+        phase=signal.phase,
+        op=site.op,
+        module=site.module,
+        file=_short_path(site.file) if site.file else None,
+        line=site.line,
+        source=source or None,
+        message=fill(rule.message, signal),
+        fix=fill(rule.fix, signal),
+        step=signal.step,
+        values=signal.values,
+    )
+
+
+def _one_for_each_place(matched: list[Match]) -> list[Match]:
+    """A line that overflows has no headroom either, and one whose cast overflows has a product that does too."""
+    kept, taken = [], set()
+    at_fault = {signal.site.module for rule, signal in matched if _is_fault(rule, signal)} - {None, ""}
+    for rule, signal in matched:
+        by_size = rule.built_in and signal.kind in ("peak", "overflow", "hidden-overflow")
+        place = ("size" if by_size else rule.code, *signal.site[1:], signal.values.get("entry"))
+        redundant = rule.built_in and signal.kind == "peak" and signal.site.module in at_fault
+        if place not in taken and not redundant:
+            taken.add(place)
+            kept.append((rule, signal))
+    return kept
+
+
+def _is_fault(rule: Rule, signal: Signal) -> bool:
+    return rule.built_in and rule.severity == "error" and signal.kind != "crash"
+
+
+def _verdict(matched: list[Match]) -> str:
+    """From the built-in rules alone, shown or not: it says what FP16 does, not what a project minds."""
+    verdicts = {rule.verdict for rule, signal in matched if _is_fault(rule, signal)}
+    if any(rule.built_in and rule.severity != "note" for rule, _ in matched):
+        verdicts.add("at-risk")
+    return next((verdict for verdict in VERDICTS if verdict in verdicts), "safe")
+
+
+def _short_path(file: str) -> str:
+    path = Path(file)
+    return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

@@ -1,0 +1,80 @@
+"""A rule: a condition on signals, and what to say when it holds."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from fp16doctor.records.profile import Signal
+from fp16doctor.records.quantities import number, percent, scale
+from fp16doctor.records.resolution import matches
+
+# Not str.format, which would let a rule reach into attributes.
+PLACEHOLDER = re.compile(r"\{(\w+)(?::(percent|scale))?\}")
+SITE_VALUES = ("op", "module", "step")
+
+
+@dataclass(frozen=True)
+class Condition:
+    signal: str
+    phase: str | None = None
+    ops: tuple[str, ...] = ()
+    module: str | None = None
+    in_loss: bool | None = None
+    above: dict[str, float] = field(default_factory=dict)
+    below: dict[str, float] = field(default_factory=dict)
+    equals: dict[str, Any] = field(default_factory=dict)
+
+    def holds(self, signal: Signal) -> bool:
+        site, values = signal.site, signal.values
+        numbers = {key: value for key, value in values.items() if isinstance(value, (int, float))}
+        return (
+            signal.kind == self.signal
+            and self.phase in (None, signal.phase)
+            and (not self.ops or site.op in self.ops)
+            and (self.module is None or (site.module is not None and matches(self.module, site.module)))
+            and self.in_loss in (None, site.module is None)
+            and all(key in numbers and numbers[key] > bound for key, bound in self.above.items())
+            and all(key in numbers and numbers[key] < bound for key, bound in self.below.items())
+            and all(values.get(key) == wanted for key, wanted in self.equals.items())
+        )
+
+
+@dataclass(frozen=True)
+class Example:
+    failing: str
+    corrected: str
+    # The command line that shows the finding.
+    command: str = "scan"
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    name: str
+    title: str
+    severity: str
+    when: tuple[Condition, ...]
+    message: str
+    fix: str
+    explanation: str = ""
+    example: Example | None = None
+    # What an error from this rule makes the verdict.
+    verdict: str = "broken"
+    # It speaks only when no other built-in rule does.
+    fallback: bool = False
+    built_in: bool = False
+
+    def holds(self, signal: Signal) -> bool:
+        return any(condition.holds(signal) for condition in self.when)
+
+
+def fill(template: str, signal: Signal) -> str:
+    values = signal.values | {"op": signal.site.op or "op", "module": signal.site.module, "step": signal.step}
+
+    def show(found: re.Match[str]) -> str:
+        value = values.get(found[1])
+        if not isinstance(value, (int, float)):
+            return str(value)
+        return {"percent": percent, "scale": scale}.get(found[2], number)(value)
+
+    return PLACEHOLDER.sub(show, " ".join(template.split()))

@@ -1,0 +1,75 @@
+"""What `tune` found."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from fp16doctor.records.files import plain
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import ModuleProfile, Run
+from fp16doctor.records.scaling import ScaleWindow
+
+SCHEMA = 1
+
+
+@dataclass(frozen=True)
+class TrialRow:
+    number: int
+    # "search", or "proof" on batches that the search has not seen.
+    stage: str
+    fp32: tuple[str, ...]
+    fp32_flop_share: float
+    passed: bool
+    failure: str | None
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One training run of `--verify`: "fp32", "fp16" or "map"."""
+
+    name: str
+    losses: tuple[float, ...]
+    skipped_steps: int
+    exception: str | None = None
+
+    @property
+    def final_loss(self) -> float | None:
+        """The mean of the last ten."""
+        last = self.losses[-10:]
+        return sum(last) / len(last) if last else None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # None if nothing passed; `failure` then says why.
+    map: PrecisionMap | None
+    failure: str | None
+    history: tuple[TrialRow, ...]
+    fp32_flop_share: float | None
+    loss_scale: ScaleWindow | None
+    modules: tuple[ModuleProfile, ...]
+    run: Run
+    warnings: tuple[str, ...] = ()
+    curves: tuple[Curve, ...] = ()
+
+    @property
+    def trials(self) -> int:
+        """How many different sets of modules were run on the model."""
+        return len({row.fp32 for row in self.history})
+
+    def to_dict(self) -> dict[str, Any]:
+        data: dict[str, Any] = plain(
+            {
+                "schema": SCHEMA,
+                "map": self.map.to_dict() if self.map else None,
+                "failure": self.failure,
+                "trials": self.trials,
+                "fp32_flop_share": self.fp32_flop_share,
+                "loss_scale": self.loss_scale.to_dict() if self.loss_scale else None,
+                "warnings": self.warnings,
+                "history": [dataclasses.asdict(row) for row in self.history],
+                "verify": {curve.name: vars(curve) | {"final_loss": curve.final_loss} for curve in self.curves} or None,
+                "run": dataclasses.asdict(self.run),
+            }
+        )
+        return data

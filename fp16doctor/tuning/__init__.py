@@ -1,0 +1,1 @@
+"""Finds the cheapest precision map that trains like FP32."""

@@ -1,0 +1,144 @@
+"""Which set to try next: follow the evidence, else bisect; then prune, and prove on unseen batches.
+
+The plan is a generator that is sent each candidate's outcome. It holds no other state, so replaying it over a
+study's finished trials resumes the search, in this process or in another.
+"""
+
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fp16doctor.tuning.switches import Space, Switches
+
+# Each round that fails its proof adds the proof's batches to the search.
+_MOST_ROUNDS = 4
+# Past these, guessing around the evidence costs more trials than bisection does.
+_MOST_GUESSES = 3
+_MOST_PRUNINGS = 6
+
+
+class Candidate(NamedTuple):
+    switches: Switches
+    round: int
+    # "survey" runs every batch and "follow" stops at the first that fails; both give evidence.
+    # "check" only passes or fails. "proof" runs on unseen batches.
+    stage: str
+
+    @property
+    def key(self) -> tuple[Switches, int, bool]:
+        return self.switches, self.round, self.stage == "proof"
+
+
+class Lead(NamedTuple):
+    switches: Switches
+    reason: str
+    # No other switch could cure it, so it is not worth a trial without.
+    certain: bool = False
+    # Only some of these are likely to be needed.
+    divisible: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: str | None
+    # FP32 fails too.
+    hopeless: bool = False
+    leads: tuple[Lead, ...] = ()
+    # To be tried one at a time, if the leads are no help.
+    guesses: tuple[Lead, ...] = ()
+    measured: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None
+
+
+class Result(NamedTuple):
+    # None if nothing passes.
+    winner: Candidate | None
+    failure: str | None
+    reasons: dict[str, str]
+
+
+class Plan:
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._reasons: dict[str, str] = {}
+        self._failure: str | None = None
+        self._round = 0
+
+    def run(self) -> Generator[Candidate, Outcome, Result]:
+        start = self._space.pinned
+        for self._round in range(_MOST_ROUNDS):  # noqa: B020 (the round is part of every candidate)
+            winner = yield from self._search(start)
+            if winner is None:
+                return Result(None, self._failure, {})
+            proof = yield Candidate(winner, self._round, "proof")
+            if proof.passed:
+                return Result(Candidate(winner, self._round, "proof"), None, self._reasons)
+            if proof.hopeless:
+                return Result(None, f"FP32 fails too, so no map can cure it. {proof.failure}", {})
+            start = winner.union(*(lead.switches for lead in self._new(proof.leads, winner)))
+        return Result(None, f"Each map that passed then failed on unseen batches. Try more --steps. {proof.failure}", {})
+
+    def _search(self, start: Switches) -> Generator[Candidate, Outcome, Switches | None]:
+        chosen, followed, guesses = start, list[Lead](), 0
+        outcome = yield Candidate(chosen, self._round, "survey")
+        while not outcome.passed and not outcome.hopeless:
+            leads = self._new(outcome.leads, chosen)
+            if not leads and guesses < _MOST_GUESSES:
+                leads, guesses = self._new(outcome.guesses, chosen)[:1], guesses + 1
+            if not leads:
+                break
+            followed += leads
+            chosen = chosen.union(*(lead.switches for lead in leads))
+            outcome = yield Candidate(chosen, self._round, "follow")
+        if outcome.hopeless:
+            self._failure = f"FP32 fails too, so no map can cure it. {outcome.failure}"
+            return None
+        if outcome.passed:
+            return (yield from self._prune(chosen, followed))
+        widest = yield Candidate(self._space.everything, self._round, "follow")
+        if not widest.passed:
+            self._failure = f"It fails even with all that may be in FP32. {widest.failure}"
+            return None
+        certain = start.union(*(lead.switches for lead in followed if lead.certain))
+        return (yield from self._bisect(certain, self._space.everything - certain))
+
+    def _new(self, leads: tuple[Lead, ...], chosen: Switches) -> list[Lead]:
+        """Each switch in one lead only, so that a lead can be taken out again."""
+        fresh = []
+        for lead in leads:
+            if switches := lead.switches - chosen - self._space.forbidden:
+                fresh.append(lead._replace(switches=switches))
+                self._reasons |= dict.fromkeys(switches, lead.reason)
+                chosen |= switches
+        return fresh
+
+    def _prune(self, chosen: Switches, followed: list[Lead]) -> Generator[Candidate, Outcome, Switches]:
+        doubtful = sorted((lead for lead in followed if not lead.certain), key=lambda lead: -self._space.cost(lead.switches))
+        for lead in doubtful[:_MOST_PRUNINGS]:
+            rest = chosen - lead.switches
+            if lead.divisible:
+                chosen = yield from self._bisect(rest, lead.switches)
+            elif (yield Candidate(rest, self._round, "check")).passed:
+                chosen = rest
+        return chosen
+
+    def _bisect(self, needed: Switches, others: Switches) -> Generator[Candidate, Outcome, Switches]:
+        """Given that all of them together pass.
+
+        The shortest run of the cheapest switches that passes must end in one that is needed. Finding that one
+        assumes nothing about how faults combine, so it also finds two that only work together.
+        """
+        order = {name: index for index, name in enumerate(self._space.switches)}
+        ranked = sorted(others, key=lambda name: (self._space.cost([name]), order[name]))
+        while ranked and not (yield Candidate(needed, self._round, "check")).passed:
+            failing, passing = 0, len(ranked)
+            while passing - failing > 1:
+                middle = (failing + passing) // 2
+                outcome = yield Candidate(needed.union(ranked[:middle]), self._round, "check")
+                failing, passing = (failing, middle) if outcome.passed else (middle, passing)
+            self._reasons[ranked[failing]] = "Found by bisection: the trial without it failed."
+            needed, ranked = needed | {ranked[failing]}, ranked[:failing]
+        return needed

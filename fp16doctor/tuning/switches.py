@@ -1,0 +1,103 @@
+"""The search space. A switch is one module's own code, or the loss; a subtree is a set of them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from torch import nn
+
+from fp16doctor.errors import InputError, suggestion
+from fp16doctor.records.precision_map import LOSS, PrecisionMap, default_loss
+from fp16doctor.records.resolution import is_within, lineage, matches, resolve
+
+Switches = frozenset[str]
+
+# Widening every activation of a model costs about as much as running a twentieth of its products in FP32.
+_TRAFFIC_WEIGHT = 0.05
+
+
+class Space:
+    """`flops` and `traffic` are by module, with None for the loss code; `called` is in the order of the run."""
+
+    def __init__(
+        self, model: nn.Module, mode: str, called: Iterable[str], flops: Counter[str | None], traffic: Counter[str | None]
+    ) -> None:
+        self.mode = mode
+        self.modules = dict(model.named_modules())
+        self.switches = (*called, LOSS)
+        self._named = list(model.named_modules(remove_duplicate=False))
+        self._flops = {name: flops[_key(name)] / max(flops.total(), 1) for name in self.switches}
+        self._traffic = {name: traffic[_key(name)] / max(traffic.total(), 1) for name in self.switches}
+        self.pinned: Switches = frozenset({LOSS} if default_loss(mode) == "fp32" else ())
+        self.forbidden: Switches = frozenset()
+
+    def pin(self, keep_fp32: Sequence[str], keep_fp16: Sequence[str]) -> None:
+        """As in a map, the nearest pin above a module decides."""
+        if both := set(keep_fp32) & set(keep_fp16):
+            raise InputError(f"{min(both)!r} is to be kept in both FP32 and FP16.")
+        for pattern in (*keep_fp32, *keep_fp16):
+            if pattern != LOSS and not any(matches(pattern, name) for name, _ in self._named):
+                raise InputError(f"There is no module {pattern!r} to keep.{suggestion(pattern, self.modules)}")
+        entries = dict.fromkeys(keep_fp32, "fp32") | dict.fromkeys(keep_fp16, "fp16")
+        flipped = {name: "fp16" if wanted == "fp32" else "fp32" for name, wanted in entries.items()}
+        self.forbidden = self._resolved_wide(flipped)
+        self.pinned = (self.pinned | self._resolved_wide(entries)) - self.forbidden
+
+    @property
+    def everything(self) -> Switches:
+        return frozenset(self.switches) - self.forbidden
+
+    def flop_share(self, chosen: Iterable[str]) -> float:
+        return min(sum(self._flops[name] for name in sorted(chosen)), 1.0)
+
+    def cost(self, chosen: Iterable[str]) -> float:
+        return sum(self._flops[name] + _TRAFFIC_WEIGHT * self._traffic[name] for name in sorted(chosen))
+
+    def own(self, module: str | None) -> str:
+        """The switch that governs this module's code."""
+        return LOSS if module is None else next((name for name in lineage(module) if name in self._flops), LOSS)
+
+    def parent(self, switch: str) -> str:
+        return self.own(switch.rpartition(".")[0]) if switch not in ("", LOSS) else LOSS
+
+    def subtree(self, module: str) -> Switches:
+        return frozenset(name for name in self.switches[:-1] if is_within(name, module)) or frozenset({self.own(module)})
+
+    def with_weights(self, module: str) -> Switches:
+        owners = (name for name, each in self.modules.items() if next(each.parameters(recurse=False), None) is not None)
+        return frozenset(self.own(name) for name in owners if is_within(name, module))
+
+    def same_class(self, switch: str) -> Switches:
+        if switch == LOSS or type(self.modules[switch]).__module__.startswith("torch."):
+            return frozenset({switch})
+        return frozenset(name for name in self.switches[:-1] if type(self.modules[name]) is type(self.modules[switch]))
+
+    def to_map(self, chosen: Switches) -> PrecisionMap:
+        """The fewest entries, each for a module that is called."""
+        needs_fp16 = self._worth_fp16(chosen)
+        entries: dict[str, str] = {}
+        for name in (name for name in self.modules if name in self._flops):
+            inherited = next((entries[each] for each in lineage(name) if each in entries), "fp16")
+            wanted = "fp32" if name in chosen else "fp16" if name in needs_fp16 else inherited
+            if wanted != inherited:
+                entries[name] = wanted
+        # A shared module also inherits through its other names.
+        entries |= dict.fromkeys(sorted(self._resolved_wide(entries) & needs_fp16), "fp16")
+        return PrecisionMap(self.mode, "fp32" if LOSS in chosen else "fp16", entries)
+
+    def _worth_fp16(self, chosen: Switches) -> set[str]:
+        """Under an FP32 parent, a dropout or an activation gains nothing from an entry of its own."""
+        costly = [
+            name
+            for name in self.switches[:-1]
+            if self._flops[name] or name in self.forbidden or next(self.modules[name].parameters(recurse=False), None) is not None
+        ]
+        return {ancestor for name in costly if name not in chosen for ancestor in lineage(name)} - chosen
+
+    def _resolved_wide(self, entries: dict[str, str]) -> Switches:
+        precisions = resolve({name: wanted for name, wanted in entries.items() if name != LOSS}, self._named)
+        wide = {name for name in self.switches[:-1] if precisions[self.modules[name]] == "fp32"}
+        return frozenset(wide | ({LOSS} if entries.get(LOSS) == "fp32" else set()))
+
+
+def _key(switch: str) -> str | None:
+    return None if switch == LOSS else switch
