@@ -117,5 +117,7 @@ def _condition(table: Any) -> Condition:
 
 def _one_of(value: str, allowed: tuple[str, ...], what: str) -> str:
     if value not in allowed:
-        raise InputError(f"{what} is {value!r}.{suggestion(value, allowed) or ' It may be: ' + ', '.join(allowed) + '.'}")
+        raise InputError(
+            f"{what} is {value!r}.{suggestion(value, allowed) or ' It may be: ' + ', '.join(allowed) + '.'}"
+        )
     return value

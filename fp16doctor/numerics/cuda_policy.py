@@ -37,7 +37,9 @@ PROMOTED = _names("addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler in
 REFUSED = _names("binary_cross_entropy")
 
 # cuDNN runs a whole recurrent layer in FP16, with FP32 arithmetic inside.
-RECURRENT = frozenset(f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data"))
+RECURRENT = frozenset(
+    f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")
+)
 
 # cuFFT takes FP16, for lengths that are powers of two. The CPU's FFT takes none.
 FOURIER = frozenset(

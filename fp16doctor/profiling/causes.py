@@ -3,16 +3,16 @@
 import dataclasses
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp16doctor.errors import InputError, is_out_of_memory
 from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.profiling.reference import Moment
 from fp16doctor.profiling.subject import Subject
-from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import Signal, Site
 from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.tracer import Tracer
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import Signal, Site
 
 # Torch has no exception types for these, only its wording.
 _CAUSES = {
@@ -98,11 +98,11 @@ def fp32_fault(subject: Subject, moment: Moment) -> Signal:
     return Signal("fp32-fault", first.site, phase=first.phase)
 
 
-def poisoned_buffers(subject: Subject) -> list[Signal]:
+def poisoned_buffers(names: dict[nn.Module, str]) -> list[Signal]:
     """Right after an FP16 forward pass."""
     statistics = (
         (name, key, buffer)
-        for module, name in subject.tracker.names.items()
+        for module, name in names.items()
         if getattr(module, "track_running_stats", False)
         for key, buffer in module.named_buffers(recurse=False)
     )

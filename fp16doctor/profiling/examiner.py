@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fp16doctor.limits import DEFAULT_SCALE, FP16_MAX, power_of_two_below
 from fp16doctor.profiling import causes
-from fp16doctor.profiling.fidelity import FLOOR_MULTIPLE, Deviation, Pool
+from fp16doctor.profiling.fidelity import SENSITIVE, Deviation, Pool, Tally
 from fp16doctor.profiling.half_runs import HalfRun, HalfRunner
 from fp16doctor.profiling.peak_history import PeakHistory
 from fp16doctor.profiling.reference import Moment, Reference
@@ -18,6 +18,8 @@ from fp16doctor.records.scaling import ScaleWindow
 
 # A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.
 _RUINED = 0.5
+# How often a sensitive model's floor is drawn before a batch counts as wrong.
+_MOST_DRAWS = 4
 
 
 class _Worst(NamedTuple):
@@ -40,8 +42,9 @@ class Examiner:
         self.faults: list[Signal] = []
         self.history = PeakHistory()
         self.ceilings: list[float] = []
-        # Errors at the best scale, errors at the starting scale, and the floor.
-        self.errors, self.errors_at_start, self.floors = Pool(), Pool(), Pool()
+        self.floors = Pool()
+        self._at_best, self._at_start = Tally(self.floors), Tally(self.floors)
+        self.errors = self._at_best.pool
         self._harmless: dict[Site, Signal] = {}
         self._ruined: list[Deviation] = []
         self._worst: _Worst | None = None
@@ -59,7 +62,7 @@ class Examiner:
                 self.faults[at] = dataclasses.replace(signal, step=self.faults[at].step)
 
     def deviations(self) -> list[Deviation]:
-        return self._ruined or self.errors.deviations(self.floors)
+        return self._ruined or self._at_best.deviations()
 
     def conclude(self) -> Conclusion:
         signals, deviations = list(self.faults), self.deviations()
@@ -117,30 +120,40 @@ class Examiner:
             forward = Localiser(subject, moment, everything, math.inf).explain(self.map, None) + forward
         return forward or ([] if self.faults else [Signal("non-finite")])
 
-    def _compare(self, moment: Moment, run: HalfRun) -> list[Deviation]:
-        at_start, deviations = run.squares or {}, []
-        if Pool(at_start).suspects(self.floors):
-            floor = Pool(self.reference.floor(moment))
+    def _compare(self, moment: Moment, first: HalfRun) -> list[Deviation]:
+        best, at_first, at_best = first, list[Deviation](), list[Deviation]()
+        if Pool(first.squares).suspects(self.floors):
+            floor = self._floor(moment, Pool(first.squares))
             self.floors.add(floor.sums)
-            if Pool(at_start).deviations(floor):
-                run = self.runner.climbing(moment, run)
-                deviations = self._note_deviations(moment, run, floor, Pool(at_start))
-        self.errors.add(run.squares or {})
-        self.errors_at_start.add(at_start if run.scale > self.start else run.squares or {})
-        self.ceilings.append(run.ceiling)
-        self._latest = _Worst(moment, run, 0.0)
-        return deviations
+            if at_first := Pool(first.squares).deviations(floor):
+                best = self.runner.climbing(moment, first)
+                at_best = Pool(best.squares).deviations(floor)
+                self._note_if_worst(moment, best, floor, at_best, len(at_first))
+        self._at_best.add(best.squares or {}, at_best)
+        # A scaler finds any scale below its start by itself.
+        run, deviations = (first, at_first) if best.scale > self.start else (best, at_best)
+        self._at_start.add(run.squares or {}, deviations)
+        self.ceilings.append(best.ceiling)
+        self._latest = _Worst(moment, best, 0.0)
+        return at_best
 
-    def _note_deviations(self, moment: Moment, run: HalfRun, floor: Pool, at_start: Pool) -> list[Deviation]:
-        errors = Pool(run.squares)
-        deviations = errors.deviations(floor)
+    def _floor(self, moment: Moment, errors: Pool) -> Pool:
+        for draws in range(1, _MOST_DRAWS + 1):
+            floor = self.reference.floor(moment, draws)
+            deviations = errors.deviations(floor)
+            if not deviations or deviations[0].floor < SENSITIVE:
+                break
+        return floor
+
+    def _note_if_worst(
+        self, moment: Moment, run: HalfRun, floor: Pool, deviations: list[Deviation], at_first: int
+    ) -> None:
         # A batch that stays wrong at its best scale is worse than any that a scale cures.
-        badness = 1e3 * sum(each.error for each in deviations) + len(at_start.deviations(floor)) / len(errors.sums)
+        badness = 1e3 * sum(each.error for each in deviations) + at_first / len(moment.gradients)
         if self._worst is None or badness > self._worst.badness:
             self._worst = _Worst(self.reference.keep(moment), run, badness)
-            whole, whole_floor = errors.error(errors.sums) or 0.0, floor.error(floor.sums) or 0.0
-            self._ruined = deviations if whole > max(_RUINED, FLOOR_MULTIPLE * whole_floor) else []
-        return deviations
+            whole, whole_floor = Pool(run.squares).error(moment.gradients) or 0.0, floor.error(floor.sums) or 0.0
+            self._ruined = deviations if whole > _RUINED and whole_floor < SENSITIVE else []
 
     def _explain(self, worst: _Worst, deviations: list[Deviation]) -> list[Signal]:
         if any(each.kind == "hidden-overflow" and each.step == worst.moment.step for each in self.faults):
@@ -148,17 +161,24 @@ class Examiner:
         observed = Pool(worst.run.squares).typical_error([each.parameter for each in deviations])
         with self.reference.at(worst.moment):
             localiser = Localiser(self.reference.subject, worst.moment, deviations, observed)
-            return [dataclasses.replace(each, step=worst.moment.step) for each in localiser.explain(self.map, worst.run.scale)]
+            return [
+                dataclasses.replace(each, step=worst.moment.step)
+                for each in localiser.explain(self.map, worst.run.scale)
+            ]
 
     def _scale_signals(self, moment: Moment, window: ScaleWindow, deviations: list[Deviation]) -> list[Signal]:
         values = {"scale": self.start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}
         backoffs = max(0, math.ceil(math.log2(self.start / window.max)))
-        signals = [Signal("window", Site(module=""), values | {"width": window.width, "backoffs": backoffs}, "backward")]
+        signals = [
+            Signal("window", Site(module=""), values | {"width": window.width, "backoffs": backoffs}, "backward")
+        ]
         regardless = {each.parameter for each in deviations}
-        flushed = [each for each in self.errors_at_start.deviations(self.floors) if each.parameter not in regardless]
+        flushed = [each for each in self._at_start.deviations() if each.parameter not in regardless]
         if flushed and window.min > self.start:
             module, worst = next(iter(starved_modules(flushed, list(self.errors.sums)).items()))
-            signals.insert(0, Signal("needs-scale", self._flush_site(moment, module), values | worst._asdict(), "backward"))
+            signals.insert(
+                0, Signal("needs-scale", self._flush_site(moment, module), values | worst._asdict(), "backward")
+            )
         return signals
 
     def _flush_site(self, moment: Moment, module: str) -> Site:

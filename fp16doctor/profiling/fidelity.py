@@ -1,6 +1,7 @@
 """How far FP16's gradients are from FP32's, beside what rounding alone would do."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -13,6 +14,9 @@ FLOOR_MULTIPLE = 3.0
 GROSS = 0.3
 # With a floor this high the true gradient is zero, as for a bias before BatchNorm.
 _PURE_NOISE = 0.8
+# In a model with a floor above this, rounding now and then flips an attention or a routing choice, and the error
+# of that one batch can be any size: wav2vec2's ranges from 2% to 200%, in FP16 and in nudged FP32 alike.
+SENSITIVE = 0.02
 # Noise turns a gradient; only flushing shortens it this much.
 _SHRUNK = 0.25
 
@@ -62,3 +66,26 @@ class Pool:
             if error > FLOOR_MULTIPLE * floor or flushed:
                 found.append(Deviation(name, error, floor))
         return sorted(found, key=lambda each: -each.error)
+
+
+class Tally:
+    """Errors at one choice of scale, pooled over the batches and counted by batch."""
+
+    def __init__(self, floors: Pool) -> None:
+        self.pool = Pool()
+        self._floors = floors
+        self._seen: Counter[str] = Counter()
+        self._wrong: Counter[str] = Counter()
+
+    def add(self, squares: dict[str, Squares], deviations: list[Deviation]) -> None:
+        self.pool.add(squares)
+        self._seen.update(squares.keys())
+        self._wrong.update(each.parameter for each in deviations)
+
+    def deviations(self) -> list[Deviation]:
+        """In a sensitive model, only those that most batches show."""
+        return [
+            each
+            for each in self.pool.deviations(self._floors)
+            if each.floor < SENSITIVE or 2 * self._wrong[each.parameter] > self._seen[each.parameter]
+        ]

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from fp16doctor.limits import FLUSHES_TO_ZERO, FP16_MAX
 from fp16doctor.profiling.fidelity import TOLERANCE
-from fp16doctor.records.profile import Signal, Site
 from fp16doctor.recording.ops import extremes, has_values
 from fp16doctor.recording.peaks import peak_without_masks
+from fp16doctor.records.profile import Signal, Site
 
 _SAMPLE = 4096
 
@@ -26,7 +26,9 @@ def bad_casts(modules: dict[nn.Module, str]) -> list[Signal]:
             kept = values[values.abs() <= peak].double()
             error = 1.0 if peak > FP16_MAX else float((kept.half() - kept).norm() / kept.norm())
             if error > TOLERANCE:
-                signals.append(Signal("bad-cast", Site("_to_copy", name), {"tensor": key, "peak": peak, "error": error}))
+                signals.append(
+                    Signal("bad-cast", Site("_to_copy", name), {"tensor": key, "peak": peak, "error": error})
+                )
     return signals
 
 

@@ -12,9 +12,9 @@ from fp16doctor.profiling import causes, sketch
 from fp16doctor.profiling.reference import Moment
 from fp16doctor.profiling.sketch import Squares
 from fp16doctor.profiling.subject import Subject
+from fp16doctor.recording.peaks import PeakRecorder, Readings
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal
-from fp16doctor.recording.peaks import PeakRecorder, Readings
 
 # A gradient that needs a scale outside these is taken to have none.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**60
@@ -62,7 +62,7 @@ class HalfRunner:
             if loss_finite and not raised and sketch.are_finite(gradients):
                 squares = sketch.compare(gradients, moment.gradients)
             else:
-                poisoned = causes.poisoned_buffers(subject)
+                poisoned = causes.poisoned_buffers(subject.tracker.names)
         return HalfRun(scale, recorder.read(), loss_finite, squares, raised, poisoned)
 
     def backing_off(self, moment: Moment, scale: float) -> HalfRun:

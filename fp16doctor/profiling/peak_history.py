@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from fp16doctor.limits import FP16_MAX
-from fp16doctor.records.profile import Signal, Site
 from fp16doctor.recording.peaks import Peak
+from fp16doctor.records.profile import Signal, Site
 
 # Fewer points, or a looser fit, and batch-to-batch noise passes for a trend.
 _FEWEST_STEPS = 6

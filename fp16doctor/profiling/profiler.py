@@ -16,11 +16,11 @@ from fp16doctor.profiling.examiner import Conclusion, Examiner
 from fp16doctor.profiling.half_modes import HalfModeWatch, bad_casts
 from fp16doctor.profiling.reference import Reference
 from fp16doctor.profiling.subject import Settings, Subject, studying
+from fp16doctor.recording.ops import CASTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.resolution import is_within, matches, resolve
-from fp16doctor.recording.ops import CASTS
 from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.runtime.names import names_for
 from fp16doctor.workload.workload import Workload
@@ -49,7 +49,9 @@ def profile(
             examiner.examine(moment)
         on_progress("Weighing the evidence", steps, settings.steps)
         conclusion = examiner.conclude()
-        extra = (reference.half_modes.typical() if reference.half_modes else []) + _map_signals(subject, given, conclusion)
+        extra = (reference.half_modes.typical() if reference.half_modes else []) + _map_signals(
+            subject, given, conclusion
+        )
         short = (f"batches() ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
         run = describe_run("scan", subject, settings, precision_map.mode, started)
         return Profile(

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from fp16doctor.numerics import private
 from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.records.ranges import Range
 from fp16doctor.recording.ops import extremes, has_values
+from fp16doctor.records.ranges import Range
 
 # Larger tensors are counted from an even sample of this size; their maximum is still exact.
 MOST_COUNTED = 2**18
@@ -38,7 +38,9 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
         ends = torch.stack(extremes(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
         largest = torch.maximum(largest, ends.max())
     weight = tensor.numel() / len(values)
-    return torch.cat([torch.cat([counts, overflowed[None]]).double() * weight, torch.stack([smallest, largest]).double()])
+    return torch.cat(
+        [torch.cat([counts, overflowed[None]]).double() * weight, torch.stack([smallest, largest]).double()]
+    )
 
 
 def to_range(row: np.ndarray) -> Range:
@@ -81,7 +83,11 @@ class RangeCollector:
     def add_weight_gradients(self, names: dict[nn.Module, str]) -> None:
         for module, name in names.items():
             for weight in module.parameters(recurse=False):
-                gradient = weight.grad.coalesce().values() if weight.grad is not None and weight.grad.is_sparse else weight.grad
+                gradient = (
+                    weight.grad.coalesce().values()
+                    if weight.grad is not None and weight.grad.is_sparse
+                    else weight.grad
+                )
                 if gradient is not None and has_values(gradient):
                     self._add((name, "weight_gradient"), self.scale, gradient)
 

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from fp16doctor.errors import InputError, user_code
 from fp16doctor.limits import SPACING
 from fp16doctor.profiling import sketch
+from fp16doctor.profiling.fidelity import Pool
 from fp16doctor.profiling.half_modes import HalfModeWatch
 from fp16doctor.profiling.ranges import RangeCollector
 from fp16doctor.profiling.sketch import Sketches, Squares
@@ -28,7 +29,7 @@ class Moment:
     loss: float
     gradients: Sketches
     finite: bool
-    floor: dict[str, Squares] | None = None
+    floors: list[dict[str, Squares]] = field(default_factory=list)
     # On disk, if an optimizer has moved on from them.
     weights: IO[bytes] | None = None
 
@@ -76,17 +77,21 @@ class Reference:
         with _swapped(list(self.subject.weights.values()), torch.load(moment.weights, weights_only=True)):
             yield
 
-    def floor(self, moment: Moment) -> dict[str, Squares]:
-        """What the gradients do when each weight moves by one FP16 step, up or down."""
-        if moment.floor is None:
-            subject, generator = self.subject, torch.Generator(self.subject.device).manual_seed(moment.step)
-            weights = [weight for weight in subject.model.parameters() if weight.is_floating_point()]
-            nudged = [_nudged(weight.data, generator) for weight in weights]
-            with _swapped(weights, nudged), subject.running(moment.state) as region, user_code("loss()"):
-                subject.backward(subject.forward(moment.batch, region, None), 1.0, None)
-                gradients = sketch.of_gradients(subject.weights)
-            moment.floor = sketch.compare(gradients, moment.gradients) if sketch.are_finite(gradients) else {}
-        return moment.floor
+    def floor(self, moment: Moment, draws: int = 1) -> Pool:
+        """What the gradients do when each weight moves by one FP16 step, up or down: the worst of some draws."""
+        while len(moment.floors) < draws:
+            moment.floors.append(self._nudged_run(moment, seed=moment.step * 1000 + len(moment.floors)))
+        drawn = [each for each in moment.floors[:draws] if each]
+        return Pool({name: max(each[name] for each in drawn) for name in moment.gradients if drawn})
+
+    def _nudged_run(self, moment: Moment, seed: int) -> dict[str, Squares]:
+        subject, generator = self.subject, torch.Generator(self.subject.device).manual_seed(seed)
+        weights = [weight for weight in subject.model.parameters() if weight.is_floating_point()]
+        nudged = [_nudged(weight.data, generator) for weight in weights]
+        with _swapped(weights, nudged), subject.running(moment.state) as region, user_code("loss()"):
+            subject.backward(subject.forward(moment.batch, region, None), 1.0, None)
+            gradients = sketch.of_gradients(subject.weights)
+        return sketch.compare(gradients, moment.gradients) if sketch.are_finite(gradients) else {}
 
     def _run(self, step: int, batch: Any) -> Moment:
         subject, state = self.subject, ModelState(self.subject.model)
@@ -104,7 +109,8 @@ class Reference:
         if self.half_modes is not None:
             self.half_modes.after_forward(step)
         finite = bool(loss.isfinite()) and sketch.are_finite(gradients)
-        return Moment(step, batch, state, float(loss.detach()), gradients, finite)
+        compared = sketch.without_zero_biases(gradients, subject.weights) if finite and gradients else gradients
+        return Moment(step, batch, state, float(loss.detach()), compared, finite)
 
     def _held_gradients(self) -> list[torch.Tensor | None]:
         return [weight.grad for weight in self.subject.weights.values()] if self._optimizer else []
@@ -115,7 +121,9 @@ class Reference:
             return
         for weight, gradient in zip(self.subject.weights.values(), gradients, strict=True):
             weight.grad = gradient
-        watching = self.half_modes.stepping(self._optimizer, moment.step) if self.half_modes else contextlib.nullcontext()
+        watching = (
+            self.half_modes.stepping(self._optimizer, moment.step) if self.half_modes else contextlib.nullcontext()
+        )
         with watching, user_code("The optimizer"):
             self._optimizer.step()
 

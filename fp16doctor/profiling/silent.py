@@ -9,10 +9,10 @@ from fp16doctor.profiling.fidelity import GROSS, Deviation, Pool
 from fp16doctor.profiling.modes.rounding import RoundingInjector, RoundingSurvey, line_of
 from fp16doctor.profiling.reference import Moment
 from fp16doctor.profiling.subject import Subject
+from fp16doctor.recording.ops import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.resolution import is_within, lineage
-from fp16doctor.recording.ops import CASTS, PRODUCTS
 
 # A second rounding of the same values errs differently, so a fair part of the error counts as reproducing it.
 _ENOUGH = 0.4
@@ -79,7 +79,11 @@ class Localiser:
         cause = "positions" if line.module in survey.modules_with_angles else "cancellation"
         site = line._replace(op=self._op_on(line))
         if survey.attention_logits.get(line, 0) > _HUGE_LOGIT:
-            cause, peak, site = "attention", survey.attention_logits[line], line._replace(op="scaled_dot_product_attention")
+            cause, peak, site = (
+                "attention",
+                survey.attention_logits[line],
+                line._replace(op="scaled_dot_product_attention"),
+            )
         elif error >= GROSS and (named := self._named_fault(line, peak)):
             return named
         spacing = max(power_of_two_below(peak) * SPACING, SMALLEST_SUBNORMAL) if peak else SMALLEST_SUBNORMAL

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # A prime, so that a matrix's rows never line up. Norms and distances keep to within a few percent.
 _LENGTH = 4093
+# Beside its weight's gradient, a bias's is this small only when large terms have cancelled.
+_FP32_NOISE = 1e-5
 
 Sketches = dict[str, Tensor]
 
@@ -33,6 +35,18 @@ def sketch(gradient: Tensor) -> Tensor:
 
 def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> Sketches:
     return {name: sketch(weight.grad) / scale for name, weight in weights.items() if weight.grad is not None}
+
+
+def without_zero_biases(sketches: Sketches, weights: dict[str, torch.nn.Parameter]) -> Sketches:
+    """Drop biases whose true gradient is zero, as a key's is: what FP32 gives for them is its own rounding."""
+    norms = dict(zip(sketches, torch.stack([each.norm() for each in sketches.values()]).tolist(), strict=True))
+    largest: dict[str, float] = {}
+    for name in (name for name in sketches if weights[name].dim() > 1):
+        owner = name.rpartition(".")[0]
+        largest[owner] = max(norms[name], largest.get(owner, 0.0))
+    zero = (name for name in sketches if norms[name] < _FP32_NOISE * largest.get(name.rpartition(".")[0], 0.0))
+    dropped = {name for name in zero if weights[name].dim() <= 1}
+    return {name: each for name, each in sketches.items() if name not in dropped}
 
 
 def are_finite(sketches: Sketches) -> bool:

@@ -12,10 +12,10 @@ from fp16doctor.errors import InputError, user_code
 from fp16doctor.numerics.draws import RandomState, one_attention_kernel, seed_everything
 from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.numerics.trees import map_tensors
-from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
+from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import eager
 from fp16doctor.runtime.enforcement import Enforcement
@@ -54,7 +54,11 @@ class Subject:
     def batches(self, **options: int) -> Iterator[Any]:
         with user_code("batches()"):
             given = self.workload.batches(**options)
-        if isinstance(given, (Tensor, dict, str)) or not hasattr(given, "__iter__") and not hasattr(given, "__getitem__"):
+        if (
+            isinstance(given, (Tensor, dict, str))
+            or (not hasattr(given, "__iter__")
+            and not hasattr(given, "__getitem__"))
+        ):
             raise InputError(f"batches() must yield batches, or return a list of them, not {type(given).__name__}.")
         with user_code("batches()"):
             for batch in given:
@@ -107,7 +111,9 @@ class Subject:
         with self.tracker.tracking(listener), region(), recorder or contextlib.nullcontext():
             return self.loss(batch)
 
-    def backward(self, loss: Tensor, scale: float, recorder: OpRecorder | None, listener: Listener | None = None) -> None:
+    def backward(
+        self, loss: Tensor, scale: float, recorder: OpRecorder | None, listener: Listener | None = None
+    ) -> None:
         if recorder is not None:
             recorder.phase = "backward"
         scaled = loss.float() * scale
@@ -140,7 +146,9 @@ def _build(workload: Workload) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not {type(model).__name__}. Several go in one ModuleDict.")
     if any(roles.role_of(module) for module in model.modules()):
-        raise InputError("A precision map is in force on this model. Call precision.remove(), and pass the map instead.")
+        raise InputError(
+            "A precision map is in force on this model. Call precision.remove(), and pass the map instead."
+        )
     trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
     if not trained:
         raise InputError("The model has no trainable parameter, so the loss has no gradient.")

@@ -33,7 +33,7 @@ def estimate(ranges: dict[str, dict[str, Range]], returns_fp16: set[str]) -> flo
 
 
 def _measure(reference: Reference, runner: HalfRunner, moment: Moment, good: HalfRun) -> float:
-    floor = Pool(reference.floor(moment))
+    floor = reference.floor(moment, max(len(moment.floors), 1))
     regardless = {each.parameter for each in Pool(good.squares).deviations(floor)}
     # FP16 spans 2^40, so whatever is faithful at one scale has flushed 2^40 below it.
     high = int(math.log2(power_of_two_below(good.scale)))

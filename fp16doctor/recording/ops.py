@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fp16doctor.numerics import draws, private
 from fp16doctor.numerics.private import Op
-from fp16doctor.records.profile import Site
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.profile import Site
 
 CASTS = frozenset({"_to_copy", "copy"})
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})

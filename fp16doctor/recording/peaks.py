@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fp16doctor.numerics.private import Op
 from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.records.profile import Site
 from fp16doctor.recording.ops import PRODUCTS, OpInfo, OpRecorder, extremes, has_values, storage_key
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.profile import Site
 
 # A mask pushes values one way only; real activations this large have a positive side too.
 _ONE_SIDED = 16.0

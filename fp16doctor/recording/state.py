@@ -7,7 +7,7 @@ from fp16doctor.numerics import private
 from fp16doctor.numerics.draws import RandomState
 
 # Hooks, children and the map's role are not a step's to change.
-_TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {"_fp16doctor_role"}
+_TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {"_fp16doctor_role", "_fp16doctor_entry"}
 
 
 class ModelState:

@@ -12,12 +12,21 @@ from fp16doctor.limits import FP16_MAX
 from fp16doctor.numerics import private
 from fp16doctor.numerics.private import Op
 from fp16doctor.numerics.trees import map_tensors, tensors_in, widen
-from fp16doctor.records.profile import Signal, Site
 from fp16doctor.recording import hazards
 from fp16doctor.recording.hazards import Hazard
-from fp16doctor.recording.ops import CASTS, PRODUCTS, OpInfo, OpRecorder, extremes, first_output, has_values, storage_key
+from fp16doctor.recording.ops import (
+    CASTS,
+    PRODUCTS,
+    OpInfo,
+    OpRecorder,
+    extremes,
+    first_output,
+    has_values,
+    storage_key,
+)
 from fp16doctor.recording.peaks import Peak, keep_largest, peak_without_masks
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.profile import Signal, Site
 
 # Their slope is infinite at zero.
 _SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
@@ -48,7 +57,9 @@ class Tracer(OpRecorder):
     `excused` are sites that are non-finite in FP32 as well. `live` leaves the user's own step untouched.
     """
 
-    def __init__(self, tracker: ModuleTracker, live: bool = False, repair: bool = False, excused: Collection[Site] = ()):
+    def __init__(
+        self, tracker: ModuleTracker, live: bool = False, repair: bool = False, excused: Collection[Site] = ()
+    ):
         super().__init__(tracker, equal_draws=not live)
         self.signals: list[Signal] = []
         self.peaks: dict[Site, Peak] = {}

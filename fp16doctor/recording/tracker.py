@@ -8,8 +8,8 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from fp16doctor.records.profile import Site
 from fp16doctor.recording import frames
+from fp16doctor.records.profile import Site
 
 Listener = Callable[[str, nn.Module, Any], None]
 
@@ -28,7 +28,10 @@ class ModuleTracker:
     def tracking(self, on_output: Listener | None = None) -> Iterator[None]:
         self._on_output = on_output
         try:
-            with register_module_forward_pre_hook(self.enter), register_module_forward_hook(self.leave, always_call=True):
+            with (
+                register_module_forward_pre_hook(self.enter),
+                register_module_forward_hook(self.leave, always_call=True),
+            ):
                 yield
         finally:
             self._stack.clear()

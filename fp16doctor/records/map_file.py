@@ -76,6 +76,15 @@ def parse_mode(value: Any) -> str:
     return mode
 
 
+def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
+    mode = parse_mode(asked) if asked is not None else given.mode if given else "autocast"
+    if given is not None and given.mode != mode:
+        raise InputError(
+            f'The map is for mode {given.mode!r}, not {mode!r}. Tune again in that mode, or edit its "mode".'
+        )
+    return mode
+
+
 def parse_scaler(data: Any) -> ScalerSettings:
     _check_keys(_object(data, '"scaler"'), _SCALER_KEYS, '"scaler"')
     given: dict[str, Any] = {}

@@ -55,9 +55,9 @@ class Enforcement:
         """Run everything in FP32 for a while."""
         before = {module: roles.role_of(module) for module in self.names}
         try:
-            if self.weights is not None:
-                for module in self.names:
-                    roles.assign(module, "widened-weights")
+            # Roles too, for a model whose forward opens an autocast of its own.
+            for module in self.names:
+                roles.assign(module, "fp32" if self.weights is None else "widened-weights")
             with torch.autocast(self.device, enabled=False, dtype=torch.bfloat16):
                 yield
         finally:

@@ -18,6 +18,7 @@ from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.catcher import Catcher, Policy
 from fp16doctor.runtime.catch.promotion import Promotion
 from fp16doctor.runtime.enforcement import Enforcement
@@ -109,7 +110,7 @@ class Precision:
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
         """Run the forward pass and the loss inside this."""
-        if self._enforcement is None or not self._active:
+        if self._enforcement is None or not self._active or (self._catcher is not None and self._catcher.replaying):
             yield
         elif self._catcher is None:
             with self._enforcement.context():
@@ -152,6 +153,13 @@ class Precision:
 
     def __repr__(self) -> str:
         return f"Precision({self.map})"
+
+
+def autocast_every_call(precision: Precision, model: nn.Module) -> None:
+    """For the integrations: run `model` under `precision.autocast()`, and return FP32, as Accelerate does."""
+    if precision._active:
+        roles.set_entry(without_wrappers(model), roles.Entry(precision.autocast))
+        precision._undo.callback(roles.set_entry, without_wrappers(model), None)
 
 
 # Emulation lasts until `remove()`, also if the caller drops the object.

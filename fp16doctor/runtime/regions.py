@@ -30,6 +30,10 @@ def half_region() -> torch.autocast:
     return torch.autocast("cpu", dtype=torch.float16, enabled=False)
 
 
+def run_unchanged(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    return call(module, *arguments[0], **arguments[1])
+
+
 def run_fp32(call: Call, module: nn.Module, arguments: Arguments) -> Any:
     for device in _DEVICES:
         enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)

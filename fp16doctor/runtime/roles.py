@@ -1,14 +1,18 @@
 """Gives a module a role, through a subclass that looks and pickles like its own class."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
+from fp16doctor.numerics.trees import map_tensors, widen
 from fp16doctor.runtime import regions
 
 _KEY = "_fp16doctor_role"
+_ENTRY = "_fp16doctor_entry"
 _RUNNERS = {
+    None: regions.run_unchanged,
     "fp32": regions.run_fp32,
     "fp16": regions.run_fp16,
     "fp32-weights": regions.run_fp32_weights,
@@ -23,33 +27,53 @@ def role_of(module: nn.Module) -> str | None:
 
 
 def assign(module: nn.Module, role: str | None) -> None:
-    cls = type(module)
-    if role is not None:
-        vars(module)[_KEY] = role
+    _set(module, _KEY, role)
+
+
+class Entry:
+    """A context for every call of a model, for trainers whose loops open none. A copy of the model has none."""
+
+    def __init__(self, context: Callable[[], Any] | None = None) -> None:
+        self.context = context
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Entry, ()
+
+
+def set_entry(module: nn.Module, entry: Entry | None) -> None:
+    _set(module, _ENTRY, entry)
+
+
+def _set(module: nn.Module, key: str, value: object) -> None:
+    cls, attributes = type(module), vars(module)
+    if value is not None:
+        attributes[key] = value
         if not hasattr(cls, _KEY):
             object.__setattr__(module, "__class__", _with_roles(cls))
-    else:
-        vars(module).pop(_KEY, None)
-        # If FSDP has since put its class on top of ours, ours stays beneath it and does nothing.
-        if _KEY in vars(cls):
-            object.__setattr__(module, "__class__", cls.__bases__[0])
+        return
+    attributes.pop(key, None)
+    # If FSDP has since put its class on top of ours, ours stays beneath it and does nothing.
+    if _KEY in vars(cls) and _KEY not in attributes and _ENTRY not in attributes:
+        object.__setattr__(module, "__class__", cls.__bases__[0])
 
 
 @functools.cache
 def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     # `__call__`, not `forward`: trainers read forward's signature, and Accelerate replaces it on the instance.
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        role = getattr(self, _KEY)
-        if role is None:
-            return base.__call__(self, *args, **kwargs)
-        return _RUNNERS[role](base.__call__, self, (args, kwargs))
+        role, entry = getattr(self, _KEY), getattr(self, _ENTRY)
+        if entry is None or entry.context is None:
+            return _RUNNERS[role](base.__call__, self, (args, kwargs))
+        with entry.context():
+            result = _RUNNERS[role](base.__call__, self, (args, kwargs))
+        return map_tensors(widen, result)
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return rebuild, (base,), self.__getstate__()
 
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, _KEY: None}
+    members = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, _KEY: None, _ENTRY: None}
     metaclass: Any = type(base)
     subclass: type[nn.Module] = metaclass(base.__name__, (base,), looks | members)
     return subclass

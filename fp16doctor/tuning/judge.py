@@ -9,7 +9,7 @@ from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.limits import FP16_MAX, NARROWEST_WINDOW
 from fp16doctor.profiling.examiner import Conclusion, Examiner
-from fp16doctor.profiling.fidelity import GROSS
+from fp16doctor.profiling.fidelity import GROSS, SENSITIVE
 from fp16doctor.profiling.half_modes import bad_casts
 from fp16doctor.profiling.modes.flops import FlopRecorder
 from fp16doctor.profiling.profiler import OnProgress, stored_in_fp16, with_casts_first
@@ -53,7 +53,9 @@ class Judge:
         casts = bad_casts(stored_in_fp16(self.reference.subject, examiner.map))
         for done, moment in enumerate(moments):
             self.checkpoint()
-            self._on_progress(f"{'Proving' if is_proof else 'Trying'} {len(candidate.switches)} in FP32", done, len(moments))
+            self._on_progress(
+                f"{'Proving' if is_proof else 'Trying'} {len(candidate.switches)} in FP32", done, len(moments)
+            )
             examiner.examine(moment)
             if candidate.stage in ("follow", "check") and (casts or _has_failed(examiner, limit)):
                 break
@@ -97,7 +99,7 @@ class Judge:
 
 def _has_failed(examiner: Examiner, limit: float) -> bool:
     # A milder deviation may still average out over the other batches.
-    gross = any(each.error > 2 * GROSS for each in examiner.deviations())
+    gross = any(each.error > 2 * GROSS and each.floor < SENSITIVE for each in examiner.deviations())
     return bool(examiner.faults) or gross or examiner.history.largest() > limit
 
 

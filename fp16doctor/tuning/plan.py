@@ -69,7 +69,7 @@ class Plan:
 
     def run(self) -> Generator[Candidate, Outcome, Result]:
         start = self._space.pinned
-        for self._round in range(_MOST_ROUNDS):  # noqa: B020 (the round is part of every candidate)
+        for self._round in range(_MOST_ROUNDS):
             winner = yield from self._search(start)
             if winner is None:
                 return Result(None, self._failure, {})
@@ -79,7 +79,9 @@ class Plan:
             if proof.hopeless:
                 return Result(None, f"FP32 fails too, so no map can cure it. {proof.failure}", {})
             start = winner.union(*(lead.switches for lead in self._new(proof.leads, winner)))
-        return Result(None, f"Each map that passed then failed on unseen batches. Try more --steps. {proof.failure}", {})
+        return Result(
+            None, f"Each map that passed then failed on unseen batches. Try more --steps. {proof.failure}", {}
+        )
 
     def _search(self, start: Switches) -> Generator[Candidate, Outcome, Switches | None]:
         chosen, followed, guesses = start, list[Lead](), 0
@@ -116,7 +118,9 @@ class Plan:
         return fresh
 
     def _prune(self, chosen: Switches, followed: list[Lead]) -> Generator[Candidate, Outcome, Switches]:
-        doubtful = sorted((lead for lead in followed if not lead.certain), key=lambda lead: -self._space.cost(lead.switches))
+        doubtful = sorted(
+            (lead for lead in followed if not lead.certain), key=lambda lead: -self._space.cost(lead.switches)
+        )
         for lead in doubtful[:_MOST_PRUNINGS]:
             rest = chosen - lead.switches
             if lead.divisible:

@@ -56,16 +56,22 @@ class PlanSampler(optuna.samplers.BaseSampler):
 
     def candidate_of(self, trial: FrozenTrial | optuna.Trial) -> Candidate:
         params = trial.params
-        chosen = (switch for name, part in self._parts().items() for bit, switch in enumerate(part) if params[name] >> bit & 1)
+        chosen = (
+            switch for name, part in self._parts().items() for bit, switch in enumerate(part) if params[name] >> bit & 1
+        )
         return Candidate(frozenset(chosen), params["round"], params["stage"])
 
     def infer_relative_search_space(self, study: optuna.Study, trial: FrozenTrial) -> dict[str, BaseDistribution]:
         return {}
 
-    def sample_relative(self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]) -> dict[str, Any]:
+    def sample_relative(
+        self, study: optuna.Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Any]:
         return {}
 
-    def sample_independent(self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution) -> Any:
+    def sample_independent(
+        self, study: optuna.Study, trial: FrozenTrial, param_name: str, param_distribution: BaseDistribution
+    ) -> Any:
         return self._next[param_name]
 
     def _parts(self) -> dict[str, tuple[str, ...]]:

@@ -15,7 +15,7 @@ _DRIFTS = (0.0, 8.0, -4.0)
 _JITTER_OCTAVES = 0.5
 _OUTLIER_RATE, _OUTLIER_OCTAVES = 0.002, 4.0
 # How far past the measured window the scale may follow such a drift.
-_SLACK_OCTAVES = (10, 16)
+_SLACK_OCTAVES = (4, 10)
 
 # For each step, the largest scale that does not overflow and the smallest that loses nothing.
 Replay = list[tuple[float, float]]
@@ -45,14 +45,17 @@ def waste(settings: ScalerSettings, replay: Replay) -> float:
 def _suggest(trial: optuna.Trial | optuna.trial.FixedTrial, window: ScaleWindow) -> ScalerSettings:
     """Only powers of two, which scale exactly, and only within bounds that are safe for any run."""
     lowest, start, highest = (int(math.log2(each)) for each in (window.min, window.suggested, window.max))
+    top_floor = min(start - 4, highest - 8)
     return ScalerSettings(
         init_scale=2.0 ** trial.suggest_int("init_scale", min(start, max(start - 1, lowest + 2)), start),
         growth_factor=2.0 ** trial.suggest_int("growth_factor", 1, 2),
         backoff_factor=2.0 ** trial.suggest_int("backoff_factor", -2, -1),
         growth_interval=trial.suggest_int("growth_interval", 200, 2000, step=100),
         hysteresis=trial.suggest_int("hysteresis", 1, 3),
-        min_scale=2.0 ** trial.suggest_int("min_scale", min(lowest, highest - _SLACK_OCTAVES[1]), min(lowest, highest - _SLACK_OCTAVES[0])),
-        max_scale=min(2.0 ** (highest + trial.suggest_int("max_scale", *_SLACK_OCTAVES)), LARGEST_SCALE),
+        min_scale=2.0 ** trial.suggest_int("min_scale", min(lowest, top_floor), top_floor),
+        max_scale=min(
+            2.0 ** (min(highest, start + 8) + trial.suggest_int("max_scale", *_SLACK_OCTAVES)), LARGEST_SCALE
+        ),
     )
 
 

@@ -19,7 +19,12 @@ class Space:
     """`flops` and `traffic` are by module, with None for the loss code; `called` is in the order of the run."""
 
     def __init__(
-        self, model: nn.Module, mode: str, called: Iterable[str], flops: Counter[str | None], traffic: Counter[str | None]
+        self,
+        model: nn.Module,
+        mode: str,
+        called: Iterable[str],
+        flops: Counter[str | None],
+        traffic: Counter[str | None],
     ) -> None:
         self.mode = mode
         self.modules = dict(model.named_modules())
@@ -60,7 +65,9 @@ class Space:
         return self.own(switch.rpartition(".")[0]) if switch not in ("", LOSS) else LOSS
 
     def subtree(self, module: str) -> Switches:
-        return frozenset(name for name in self.switches[:-1] if is_within(name, module)) or frozenset({self.own(module)})
+        return frozenset(name for name in self.switches[:-1] if is_within(name, module)) or frozenset(
+            {self.own(module)}
+        )
 
     def with_weights(self, module: str) -> Switches:
         owners = (name for name, each in self.modules.items() if next(each.parameters(recurse=False), None) is not None)
@@ -89,7 +96,9 @@ class Space:
         costly = [
             name
             for name in self.switches[:-1]
-            if self._flops[name] or name in self.forbidden or next(self.modules[name].parameters(recurse=False), None) is not None
+            if self._flops[name]
+            or name in self.forbidden
+            or next(self.modules[name].parameters(recurse=False), None) is not None
         ]
         return {ancestor for name in costly if name not in chosen for ancestor in lineage(name)} - chosen
 

@@ -71,7 +71,9 @@ def tune(workload: Workload, settings: Settings, options: Options, on_progress: 
             result = search(study, sampler, judge, options.trials, deadline)
             trials = [(sampler.candidate_of(trial), outcome_of(trial)) for trial in finished_trials(study)]
             on_progress("Tuning the scaler", 0, None)
-            tuning = _conclude(judge, result, trials, describe_run("tune", subject, settings, options.mode, started), options)
+            tuning = _conclude(
+                judge, result, trials, describe_run("tune", subject, settings, options.mode, started), options
+            )
     if tuning.map is None or not options.verify:
         return tuning
     curves = verify(workload, settings, tuning.map, options.verify, on_progress)
@@ -86,7 +88,9 @@ def _identity(settings: Settings, options: Options) -> dict[str, Any]:
     return {"steps": settings.steps, "seed": settings.seed} | {key: getattr(options, key) for key in deciding}
 
 
-def _conclude(judge: Judge, result: Result, trials: list[tuple[Candidate, Outcome]], run: Run, options: Options) -> Tuning:
+def _conclude(
+    judge: Judge, result: Result, trials: list[tuple[Candidate, Outcome]], run: Run, options: Options
+) -> Tuning:
     space = judge.space
     history = tuple(_row(space, number, *trial) for number, trial in enumerate(trials))
     chosen = result.winner.switches if result.winner else space.pinned
@@ -125,8 +129,8 @@ def _row(space: Space, number: int, candidate: Candidate, outcome: Outcome) -> T
 
 def _reasons(space: Space, found: PrecisionMap, result: Result) -> dict[str, str]:
     entries = found.modules | ({LOSS: "fp32"} if found.loss == "fp32" and not found.half_weights else {})
-    asked = {name: "Asked for, with keep-fp32." for name in space.pinned}
-    asked |= {name: "Asked for, with keep-fp16." for name in space.forbidden}
+    asked = dict.fromkeys(space.pinned, "Asked for, with keep-fp32.")
+    asked |= dict.fromkeys(space.forbidden, "Asked for, with keep-fp16.")
     return {
         name: asked.get(name) or (result.reasons.get(name, "") if precision == "fp32" else "It passed in FP16.")
         for name, precision in entries.items()
@@ -139,9 +143,13 @@ def _warnings(share: float, seen_peak: float, unseen_peak: float, headroom: floa
         warnings.append(f"{share:.0%} of matrix FLOPs stay in FP32, so FP16 may no longer pay. Measure it with bench.")
     if unseen_peak > _STILL_RISING * seen_peak and unseen_peak * headroom > FP16_MAX:
         rise = f"from {seen_peak:,.0f} to {unseen_peak:,.0f}"
-        warnings.append(f"The largest FP16 value rose {rise} on unseen batches. The sample looks short: try more --steps.")
+        warnings.append(
+            f"The largest FP16 value rose {rise} on unseen batches. The sample looks short: try more --steps."
+        )
     if ran_out:
-        warnings.append("batches() ran out, so the proof saw some of the search's batches again, with new random draws.")
+        warnings.append(
+            "batches() ran out, so the proof saw some of the search's batches again, with new random draws."
+        )
     return tuple(warnings)
 
 

@@ -11,10 +11,10 @@ from fp16doctor.numerics.draws import seed_everything
 from fp16doctor.profiling.causes import reraise_unless_the_steps
 from fp16doctor.profiling.profiler import OnProgress
 from fp16doctor.profiling.subject import Settings, Subject, studying
+from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
-from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.scaler import Scaler
@@ -27,7 +27,9 @@ MADE_UP_OPTIMIZER = f"There is no build_optimizer(), so --verify trained with Ad
 _STOCK_SCALER = ScalerSettings(min_scale=2.0**-126)
 
 
-def verify(workload: Workload, settings: Settings, found: PrecisionMap, steps: int, on_progress: OnProgress) -> tuple[Curve, ...]:
+def verify(
+    workload: Workload, settings: Settings, found: PrecisionMap, steps: int, on_progress: OnProgress
+) -> tuple[Curve, ...]:
     maps = {"fp32": None, "fp16": PrecisionMap(found.mode, scaler=_STOCK_SCALER), "map": found}
     curves = []
     for name, precision_map in maps.items():
@@ -45,7 +47,9 @@ def verify(workload: Workload, settings: Settings, found: PrecisionMap, steps: i
     return tuple(curves)
 
 
-def _train(subject: Subject, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int) -> Iterator[float]:
+def _train(
+    subject: Subject, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
+) -> Iterator[float]:
     optimizer = subject.optimizer() or torch.optim.AdamW(subject.weights.values(), _LEARNING_RATE)
     with contextlib.ExitStack() as undo:
         region: Any = contextlib.nullcontext

@@ -97,7 +97,10 @@ def _labelled(task: str, batch: Batch, config: Any, mask_token: int | None) -> B
         hidden = (torch.rand(tokens.shape) < 0.15) & (batch["attention_mask"] == 1)
         # With nothing hidden the loss would be 0 / 0.
         hidden[:, 1] = True
-        return batch | {"input_ids": tokens.masked_fill(hidden, mask_token), "labels": tokens.masked_fill(~hidden, _IGNORED)}
+        return batch | {
+            "input_ids": tokens.masked_fill(hidden, mask_token),
+            "labels": tokens.masked_fill(~hidden, _IGNORED),
+        }
     return batch | {"labels": _own_tokens(batch)}
 
 

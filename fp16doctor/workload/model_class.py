@@ -14,12 +14,17 @@ from fp16doctor.workload.model_file import local_files
 from fp16doctor.workload.workload import Workload
 
 UNTRAINED = "The weights are untrained, which hides most faults. Pass --checkpoint."
-_MADE_UP = ("The data is made up: random values of the given shape.", "The loss is made up: distance to random targets.")
+_MADE_UP = (
+    "The data is made up: random values of the given shape.",
+    "The loss is made up: distance to random targets.",
+)
 
 
 def defined_in(module: ModuleType) -> dict[str, type[nn.Module]]:
     classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
-    return {name: cls for name, cls in classes.items() if issubclass(cls, nn.Module) and cls.__module__ == module.__name__}
+    return {
+        name: cls for name, cls in classes.items() if issubclass(cls, nn.Module) and cls.__module__ == module.__name__
+    }
 
 
 def load(module: ModuleType, source: str, class_name: str, shape_text: str | None, dtype_name: str | None) -> Workload:

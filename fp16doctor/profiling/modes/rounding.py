@@ -10,11 +10,11 @@ from torch import Tensor
 
 from fp16doctor.numerics.private import Op
 from fp16doctor.numerics.trees import map_tensors, tensors_in
-from fp16doctor.records.profile import Site
 from fp16doctor.recording.hazards import Hazard
 from fp16doctor.recording.ops import CASTS, OpInfo, OpRecorder, first_output, has_values, storage_key
 from fp16doctor.recording.tracer import LOGS, Lineage, Tracer, reads_masks
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.profile import Site
 
 # An op, told from others on its line by the shapes that it reads.
 OpKey = tuple[Site, tuple[torch.Size, ...]]

@@ -64,6 +64,10 @@ class Catcher:
         self._device = torch.device("cpu")
         self._statistics.save()
 
+    @property
+    def replaying(self) -> bool:
+        return self._replayer.retainer.paused
+
     def watching(self) -> Any:
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return contextlib.nullcontext()

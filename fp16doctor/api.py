@@ -1,0 +1,127 @@
+"""`scan` and `tune` for notebooks."""
+
+import html
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.diagnosis.selection import choose
+from fp16doctor.errors import InputError
+from fp16doctor.limits import DEFAULT_HEADROOM
+from fp16doctor.profiling.profiler import profile
+from fp16doctor.profiling.subject import Settings
+from fp16doctor.records.files import StrPath
+from fp16doctor.records.map_file import as_map, mode_for
+from fp16doctor.records.report import Report
+from fp16doctor.records.tuning import Tuning
+from fp16doctor.reporting.html import pages
+from fp16doctor.reporting.terminal import report as report_text
+from fp16doctor.reporting.terminal import tuning as tuning_text
+from fp16doctor.reporting.terminal.parts import as_text
+from fp16doctor.runtime.precision import MapSource
+from fp16doctor.workload.workload import Workload
+
+Batches = Iterable[Any] | Callable[[], Iterable[Any]]
+Loss = Callable[[Any, Any], torch.Tensor]
+BuildOptimizer = Callable[[Any], torch.optim.Optimizer] | None
+
+
+class ScanResult(Report):
+    """A report that prints as the command does."""
+
+    def __repr__(self) -> str:
+        return as_text(report_text.render(self, width=100, with_next=False))
+
+    def _repr_html_(self) -> str:
+        return _framed(pages.report_page(self))
+
+
+class TuneResult(Tuning):
+    """Its `map` is None if nothing passed, and `failure` says why."""
+
+    def save(self, path: StrPath) -> None:
+        if self.map is None:
+            raise InputError(f"There is no map to save. {self.failure}")
+        self.map.save(path)
+
+    def __repr__(self) -> str:
+        return as_text(tuning_text.render(self, None))
+
+    def _repr_html_(self) -> str:
+        return _framed(pages.tuning_page(self))
+
+
+def scan(
+    model: nn.Module,
+    batches: Batches,
+    loss: Loss,
+    *,
+    steps: int = 8,
+    seed: int = 0,
+    precision_map: MapSource = None,
+    mode: str | None = None,
+    device: str | None = None,
+    build_optimizer: BuildOptimizer = None,
+) -> ScanResult:
+    """Run `loss(model, batch)` in FP32 and FP16 and name what FP16 breaks. The model is left as it was."""
+    given = None if precision_map is None else as_map(precision_map)
+    workload = _workload(model, batches, loss, build_optimizer)
+    measured = profile(workload, Settings(steps, seed, device), given, mode_for(given, mode))
+    return ScanResult(**vars(diagnose(measured, choose())))
+
+
+def tune(
+    model: nn.Module,
+    batches: Batches,
+    loss: Loss,
+    *,
+    steps: int = 8,
+    seed: int = 0,
+    mode: str = "autocast",
+    device: str | None = None,
+    build_optimizer: BuildOptimizer = None,
+    headroom: float = DEFAULT_HEADROOM,
+    keep_fp32: Sequence[str] = (),
+    keep_fp16: Sequence[str] = (),
+    trials: int = 100,
+    verify: int = 0,
+) -> TuneResult:
+    """Find the fewest modules to keep in FP32, and the scaler's settings. The model is left as it was."""
+    from fp16doctor.tuning import tuner
+
+    pins = [(names,) if isinstance(names, str) else tuple(names) for names in (keep_fp32, keep_fp16)]
+    options = tuner.Options(mode_for(None, mode), headroom, pins[0], pins[1], trials, verify=verify)
+    workload = _workload(model, batches, loss, build_optimizer)
+    return TuneResult(**vars(tuner.tune(workload, Settings(steps, seed, device), options)))
+
+
+def _workload(model: nn.Module, batches: Batches, loss: Loss, build_optimizer: BuildOptimizer) -> Workload:
+    if not callable(loss):
+        raise InputError(f"loss must be a function of (model, batch), not {type(loss).__name__}.")
+    return Workload(type(model).__name__, lambda: model, _repeatable(batches), loss, build_optimizer, borrowed=True)
+
+
+def _repeatable(batches: Batches) -> Callable[[], Iterable[Any]]:
+    if callable(batches):
+        return batches
+    if not isinstance(batches, Iterator):
+        return lambda: batches
+    seen: list[Any] = []
+
+    def again() -> Iterator[Any]:
+        yield from itertools.islice(seen, len(seen))
+        for batch in batches:
+            seen.append(batch)
+            yield batch
+
+    return again
+
+
+def _framed(page: str) -> str:
+    """In a frame of its own, so that its styles and the notebook's keep apart."""
+    style = "width:100%;height:720px;border:0"
+    return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'

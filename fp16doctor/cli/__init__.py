@@ -1,0 +1,43 @@
+"""The command line. Each command imports torch only once it runs."""
+
+from typing import Annotated
+
+import typer
+
+import fp16doctor
+from fp16doctor.cli import bench, init, rules, scan, tune, watch
+
+app = typer.Typer(
+    help="Find what breaks FP16 training in PyTorch, and keep just that part in FP32.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(scan.scan)
+app.command()(tune.tune)
+app.command()(bench.bench)
+# Whatever follows the script's name is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
+app.command()(rules.rules)
+app.command()(init.init)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"fp16doctor {fp16doctor.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    app(prog_name="fp16doctor")

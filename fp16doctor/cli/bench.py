@@ -1,0 +1,58 @@
+"""`fp16doctor bench`."""
+
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from fp16doctor.cli import options
+from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, progress, show
+from fp16doctor.errors import InputError
+from fp16doctor.records.files import write_json, write_text
+from fp16doctor.records.map_file import load
+from fp16doctor.reporting.html import pages
+from fp16doctor.reporting.terminal.bench import render
+
+
+def bench(
+    target: Annotated[str, typer.Argument(help=options.TARGET_HELP)],
+    map_path: options.Map = None,
+    batch_sizes: Annotated[
+        str,
+        Option(
+            metavar="SIZES", help="Such as 1,8,64. The default is the batch's own, a quarter of it and four times it."
+        ),
+    ] = "",
+    timeout: Annotated[float, Option(min=1, metavar="SECONDS", help="The time budget.")] = 120,
+    json: options.Json = None,
+    html: options.Html = None,
+    device: options.Device = None,
+    data: options.Data = None,
+    input_shape: options.InputShape = None,
+    input_dtype: options.InputDtype = None,
+    checkpoint: options.Checkpoint = None,
+) -> None:
+    """Time real training steps, and say whether FP16 pays here."""
+    with outcomes():
+        check_outputs([json, html], [target, map_path, data, checkpoint])
+        sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
+        with progress() as on_progress:
+            from fp16doctor.profiling.subject import Settings
+            from fp16doctor.speed import sweep
+            from fp16doctor.workload import sources
+
+            workload = sources.load(sources.Source(target, data, input_shape, input_dtype, checkpoint))
+            result = sweep.bench(workload, Settings(device=device), given, sizes, timeout, on_progress)
+        if json:
+            write_json(json, result.to_dict())
+        if html:
+            write_text(html, pages.bench_page(result))
+        show(render(result))
+        raise typer.Exit(0 if result.run.steps else UNFINISHED)
+
+
+def _sizes(text: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise InputError(f"--batch-sizes is {text!r}, but must be positive whole numbers, such as 1,8,64.")
+    return [int(part) for part in parts]

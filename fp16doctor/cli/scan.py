@@ -1,0 +1,57 @@
+"""`fp16doctor scan`."""
+
+import contextlib
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from fp16doctor.cli import last_scan, options
+from fp16doctor.cli.publish import publish
+from fp16doctor.cli.session import check_outputs, outcomes, progress
+from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.diagnosis.selection import choose
+from fp16doctor.errors import InputError
+from fp16doctor.records.map_file import load, mode_for
+
+
+def scan(
+    target: Annotated[str, typer.Argument(help=options.TARGET_HELP)],
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many batches to run.")] = 8,
+    seed: Annotated[int, typer.Option(metavar="N", help="Set before the model is built.")] = 0,
+    map_path: options.Map = None,
+    json: options.Json = None,
+    html: options.Html = None,
+    device: options.Device = None,
+    mode: options.Mode = None,
+    data: options.Data = None,
+    input_shape: options.InputShape = None,
+    input_dtype: options.InputDtype = None,
+    checkpoint: options.Checkpoint = None,
+    rules: options.Rules = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    fail_on: options.Failing = options.FailOn.ERROR,
+    style: options.Formatting = options.Format.TEXT,
+) -> None:
+    """Name the op and the line that FP16 breaks."""
+    with outcomes():
+        check_outputs([json, html], [target, map_path, data, checkpoint])
+        selection = choose(rules or (), select or (), ignore or ())
+        given = load(map_path) if map_path else None
+        mode = mode_for(given, mode)
+        with progress() as on_progress:
+            from fp16doctor.profiling.profiler import profile
+            from fp16doctor.profiling.subject import Settings
+            from fp16doctor.workload import sources
+
+            source, settings = (
+                sources.Source(target, data, input_shape, input_dtype, checkpoint),
+                Settings(steps, seed, device),
+            )
+            report = diagnose(profile(sources.load(source), settings, given, mode, on_progress), selection)
+        # A read-only checkout can still be scanned.
+        with contextlib.suppress(OSError, InputError):
+            last_scan.remember(dataclasses.asdict(source) | dataclasses.asdict(settings) | {"mode": mode})
+        publish(report, style, json, html)
+        raise typer.Exit(report.exit_status(fail_on))

@@ -1,0 +1,90 @@
+"""`fp16doctor tune`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from fp16doctor.cli import last_scan, options
+from fp16doctor.cli.session import check_outputs, outcomes, progress, show
+from fp16doctor.limits import DEFAULT_HEADROOM
+from fp16doctor.records.files import write_json, write_text
+from fp16doctor.records.map_file import mode_for
+from fp16doctor.records.precision_map import LOSS
+from fp16doctor.reporting.html import pages
+from fp16doctor.reporting.terminal.tuning import render
+
+_KEEP = f"Module names or patterns; {LOSS} is the loss code."
+
+
+def tune(
+    target: Annotated[str | None, typer.Argument(help=f"{options.TARGET_HELP} Without one, the last scan's.")] = None,
+    steps: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Batches for the search, 8 by default. The proof takes as many more."),
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same map. 0 by default.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="Where to write the map.")] = Path("precision_map.json"),
+    json: options.Json = None,
+    html: options.Html = None,
+    trials: Annotated[int, Option(min=1, metavar="N", help="The most sets of modules to try.")] = 100,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="Stop searching after this long.")] = None,
+    storage: Annotated[
+        str | None, Option(metavar="S", help="A journal file or a database URL, to share a study.")
+    ] = None,
+    verify: Annotated[int, Option(min=0, metavar="STEPS", help="Then train FP32, plain FP16 and the map.")] = 0,
+    headroom: Annotated[
+        float, Option(metavar="X", help="How far below 65,504 FP16 values must stay.")
+    ] = DEFAULT_HEADROOM,
+    keep_fp32: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,
+    keep_fp16: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,
+    device: options.Device = None,
+    mode: options.Mode = None,
+    data: options.Data = None,
+    input_shape: options.InputShape = None,
+    input_dtype: options.InputDtype = None,
+    checkpoint: options.Checkpoint = None,
+) -> None:
+    """Find the fewest modules to keep in FP32, and the scaler's settings."""
+    with outcomes():
+        of_source = {"target": target, "data": data, "input_shape": input_shape, "input_dtype": input_dtype}
+        given = of_source | {"checkpoint": checkpoint, "steps": steps, "seed": seed, "device": device, "mode": mode}
+        chosen = _with_defaults(given, {} if target else last_scan.recall())
+        check_outputs([out, json, html], [chosen["target"], chosen["data"], chosen["checkpoint"], storage])
+        with progress() as on_progress:
+            from fp16doctor.profiling.subject import Settings
+            from fp16doctor.tuning import tuner
+            from fp16doctor.workload import sources
+
+            settings = Settings(chosen["steps"], chosen["seed"], chosen["device"])
+            workload = sources.load(sources.Source(**{key: chosen[key] for key in (*of_source, "checkpoint")}))
+            storage = storage or str(last_scan.ensure_folder() / "studies.log")
+            search = tuner.Options(
+                mode_for(None, chosen["mode"]),
+                headroom,
+                _names(keep_fp32),
+                _names(keep_fp16),
+                trials,
+                timeout,
+                storage,
+                verify,
+            )
+            tuning = tuner.tune(workload, settings, search, on_progress)
+        if tuning.map is not None:
+            tuning.map.save(out)
+        if json:
+            write_json(json, tuning.to_dict())
+        if html:
+            write_text(html, pages.tuning_page(tuning))
+        show(render(tuning, str(out)))
+        raise typer.Exit(int(tuning.map is None))
+
+
+def _with_defaults(given: dict[str, Any], recalled: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"target": "model.py", "steps": 8, "seed": 0} | recalled
+    return {key: defaults.get(key) if value is None else value for key, value in given.items()}
+
+
+def _names(values: list[str] | None) -> tuple[str, ...]:
+    return tuple(name.strip() for value in values or () for name in value.rstrip(", ").split(","))

@@ -1,0 +1,38 @@
+"""`fp16doctor watch`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fp16doctor.cli import options
+from fp16doctor.cli.publish import publish
+from fp16doctor.cli.session import check_outputs, outcomes, show_users_frames
+from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.diagnosis.selection import choose
+
+
+def watch(
+    script: Annotated[Path, typer.Argument(help="Your training script, unedited.")],
+    arguments: Annotated[list[str] | None, typer.Argument(help="Its own arguments. Ours go before the script.")] = None,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Stop it after this many optimizer steps.")] = 30,
+    json: options.Json = None,
+    html: options.Html = None,
+    rules: options.Rules = None,
+    select: options.Select = None,
+    ignore: options.Ignore = None,
+    fail_on: options.Failing = options.FailOn.ERROR,
+    style: options.Formatting = options.Format.TEXT,
+) -> None:
+    """Run your own training script for a few steps, and check its loop."""
+    with outcomes():
+        check_outputs([json, html], [script])
+        selection = choose(rules or (), select or (), ignore or ())
+        from fp16doctor.watch import runner
+
+        watched = runner.watch(script, arguments or [], steps)
+        if watched.crash is not None:
+            show_users_frames(watched.crash)
+        report = diagnose(watched.profile, selection)
+        publish(report, style, json, html)
+        raise typer.Exit(report.exit_status(fail_on))

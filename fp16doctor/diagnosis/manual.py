@@ -1,0 +1,47 @@
+"""The rules as a page of the manual."""
+
+import textwrap
+
+from fp16doctor.diagnosis.rule import PLACEHOLDER, Rule
+from fp16doctor.records.signals import SIGNALS
+
+_INTRODUCTION = """\
+# Rule catalogue
+
+Generated from `rules/` by `fp16doctor rules --markdown`. [Reading a report](reports.md) says how to choose rules and
+write your own.
+
+In the snippets, `x` is a 64 × 32 FP32 batch, `layer` and `other` are `nn.Linear(32, 32)`, and `norm` is a BatchNorm.
+A snippet is the body of `loss`, or of the training loop for a rule of `watch`. Lines marked `# setup` run once.
+"""
+
+
+def flowed(text: str) -> str:
+    return " ".join(text.split())
+
+
+def advice(rule: Rule) -> str:
+    return PLACEHOLDER.sub(r"[\1]", flowed(rule.fix))
+
+
+def markdown(rules: list[Rule]) -> str:
+    index = [f"| [{rule.code}](#{rule.code.lower()}) | {rule.severity} | {rule.title} |" for rule in rules]
+    signals = [
+        f"| `{name}` | {kind.meaning} | {', '.join(f'`{value}`' for value in kind.values)} |"
+        for name, kind in SIGNALS.items()
+    ]
+    parts = [
+        _INTRODUCTION,
+        "\n".join(["| code | severity | finds |", "|---|---|---|", *index, ""]),
+        *map(_section, rules),
+    ]
+    return "\n".join([*parts, "## Signals\n", "| signal | meaning | values |", "|---|---|---|", *signals, ""])
+
+
+def _section(rule: Rule) -> str:
+    prose = [f"`{rule.name}` ({rule.severity}): {rule.title}.", flowed(rule.explanation), f"**Fix:** {advice(rule)}"]
+    lines = [f"## {rule.code}", *(textwrap.fill(each, 120, break_on_hyphens=False) for each in prose)]
+    if rule.example:
+        failing, corrected = rule.example.failing.strip(), rule.example.corrected.strip()
+        lines.append(f"```python\n# Found by {rule.example.command}:\n{failing}\n\n# Use instead:\n{corrected}\n```")
+    return "\n\n".join(lines) + "\n"

@@ -1,0 +1,1 @@
+"""The runtime inside Transformers, Accelerate and Lightning."""

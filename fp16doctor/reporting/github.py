@@ -1,0 +1,25 @@
+"""Findings as GitHub Actions annotations."""
+
+from fp16doctor.records.report import Finding, Report
+from fp16doctor.reporting.wording import module_label, printable
+
+_LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
+
+
+def annotations(report: Report) -> list[str]:
+    return [*map(_annotation, report.findings), f"fp16doctor: {report.verdict}"]
+
+
+def _annotation(finding: Finding) -> str:
+    properties = {"file": finding.file, "line": finding.line, "title": f"{finding.code} {finding.title}"}
+    listed = ",".join(f"{key}={_property(str(value))}" for key, value in properties.items() if value is not None)
+    text = f"{module_label(finding.module)}: {finding.message}\nFix: {finding.fix}"
+    return f"::{_LEVELS[finding.severity]} {listed}::{_data(text)}"
+
+
+def _data(text: str) -> str:
+    return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,149 @@
+"""Data → the geometry of an inline SVG chart. Series differ by marker and dash, not by colour alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fp16doctor.records.profile import ModuleProfile
+from fp16doctor.records.quantities import number, percent
+from fp16doctor.records.timing import BENCH_MODES, Timing
+from fp16doctor.records.tuning import Curve, TrialRow
+from fp16doctor.reporting.wording import CURVE_NAMES
+
+WIDTH, HEIGHT = 900, 280
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 14, 44
+_MOST_TICKS = 8
+
+
+class Point(NamedTuple):
+    x: float
+    y: float
+    label: str
+
+
+class Series(NamedTuple):
+    name: str
+    points: list[Point]
+    joined: bool = True
+    marked: bool = True
+
+
+class Axis(NamedTuple):
+    title: str
+    show: Callable[[float], str] = number
+    logarithmic: bool = False
+    whole: bool = False
+
+
+@dataclass(frozen=True)
+class Chart:
+    x_title: str
+    y_title: str
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    series: list[Series]
+    box = (_LEFT, _TOP, WIDTH - _RIGHT, HEIGHT - _BOTTOM)
+    size = (WIDTH, HEIGHT)
+
+
+def errors_by_layer(modules: Sequence[ModuleProfile]) -> Chart | None:
+    measured = [module for module in modules if module.error]
+    series = [
+        Series(
+            name,
+            [
+                Point(at, value, f"{each.name}: {percent(value)}")
+                for at, each in enumerate(measured)
+                if (value := getattr(each, field))
+            ],
+            joined=False,
+        )
+        for name, field in (("FP16", "error"), ("rounding alone", "floor"))
+    ]
+    y = Axis("gradient error", lambda share: f"{share * 100:g}%", logarithmic=True)
+    return _chart(series, Axis("layers with weights, in order", whole=True), y)
+
+
+def trials(history: Sequence[TrialRow]) -> Chart | None:
+    series = [
+        Series(
+            name,
+            [
+                Point(row.number, row.fp32_flop_share, row.failure or "passed")
+                for row in history
+                if row.passed == passed
+            ],
+            joined=False,
+        )
+        for name, passed in (("passed", True), ("failed", False))
+    ]
+    return _chart(series, Axis("trial", whole=True), Axis("matrix FLOPs in FP32", percent))
+
+
+def curves(runs: Sequence[Curve]) -> Chart | None:
+    series = []
+    for run in runs:
+        points = [Point(step, loss, "") for step, loss in enumerate(run.losses) if math.isfinite(loss)]
+        state = " (raised)" if run.exception else " (NaN)" if len(points) < len(run.losses) else ""
+        series.append(Series(CURVE_NAMES[run.name] + state, points, marked=False))
+    return _chart(series, Axis("step", whole=True), Axis("loss"), keep_empty=True)
+
+
+def speed(results: Sequence[Timing]) -> Chart | None:
+    series = [
+        Series(
+            mode,
+            [
+                Point(row.batch_size, row.samples_per_second, f"{row.step_ms:,.1f} ms")
+                for row in results
+                if row.mode == mode and row.samples_per_second
+            ],
+        )
+        for mode in BENCH_MODES
+    ]
+    return _chart(series, Axis("batch size", logarithmic=True, whole=True), Axis("samples a second", logarithmic=True))
+
+
+def _chart(series: list[Series], x: Axis, y: Axis, keep_empty: bool = False) -> Chart | None:
+    points = [point for each in series for point in each.points]
+    if not points:
+        return None
+    place_x, x_ticks = _scale(x, [point.x for point in points], _LEFT + 12, WIDTH - _RIGHT - 12)
+    place_y, y_ticks = _scale(y, [point.y for point in points], HEIGHT - _BOTTOM - 6, _TOP + 6)
+    placed = [
+        each._replace(points=[Point(place_x(point.x), place_y(point.y), point.label) for point in each.points])
+        for each in series
+        if each.points or keep_empty
+    ]
+    return Chart(x.title, y.title, x_ticks, y_ticks, placed)
+
+
+def _scale(
+    axis: Axis, values: list[float], start: float, end: float
+) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+    ticks = _ticks(axis, values)
+    warp: Callable[[float], float] = math.log10 if axis.logarithmic else float
+    low, high = warp(min(values + ticks)), warp(max(values + ticks))
+
+    def place(value: float) -> float:
+        return round(start + (end - start) * ((warp(value) - low) / (high - low) if high > low else 0.5), 1)
+
+    return place, [(place(tick), axis.show(tick)) for tick in ticks]
+
+
+def _ticks(axis: Axis, values: list[float]) -> list[float]:
+    low, high = min(values), max(values)
+    if axis.logarithmic and axis.whole:
+        return sorted(set(values))
+    if axis.logarithmic:
+        return [10.0**power for power in range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)]
+    if low == high:
+        return [low]
+    rough = max((high - low) / _MOST_TICKS, 1.0 if axis.whole else 0.0)
+    step = next(
+        each * 10.0 ** math.floor(math.log10(rough))
+        for each in (1, 2, 5, 10)
+        if each * 10.0 ** math.floor(math.log10(rough)) >= rough
+    )
+    return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -1,0 +1,43 @@
+
+(function moduleTree() {
+  const search = document.getElementById("search");
+  const children = new Map(data.modules.map((module) => [module.name, []]));
+  const parentOf = (name) => name.slice(0, Math.max(name.lastIndexOf("."), 0));
+  const roots = [];
+  for (const module of data.modules) {
+    const siblings = module.name ? children.get(parentOf(module.name)) : null;
+    (siblings ?? roots).push(module);
+  }
+
+  function describe(row, module, name) {
+    row.append(element("code", "", name || "(whole model)"), element("span", "muted", module.type));
+    if (module.precision === "fp32") row.append(element("span", "fp32", "fp32"));
+    if (module.peak !== null) row.append(element("span", marker(module) ? "" : "muted", `${marker(module)} ${amount(module.peak)}`));
+    return row;
+  }
+
+  // A branch starts open if it leads to something worth seeing.
+  function build(module) {
+    const name = module.name.slice(module.name.lastIndexOf(".") + 1);
+    const below = children.get(module.name).map(build);
+    const notable = module.precision === "fp32" || Boolean(marker(module));
+    if (!below.length) return { node: describe(element("div", "leaf", ""), module, name), notable };
+    const node = document.createElement("details");
+    node.append(describe(document.createElement("summary"), module, name), ...below.map((each) => each.node));
+    const leads = below.some((each) => each.notable);
+    node.open = !module.name || (leads && module.precision !== "fp32");
+    return { node, notable: notable || leads };
+  }
+
+  const whole = roots.map((module) => build(module).node);
+  function show() {
+    const words = search.value.toLowerCase().split(/\s+/).filter(Boolean);
+    const found = data.modules.filter((module) =>
+      words.every((word) => `${module.name} ${module.type} ${module.precision}`.toLowerCase().includes(word)));
+    const rows = words.length ? found.map((module) => describe(element("div", "leaf", ""), module, module.name)) : whole;
+    document.getElementById("tree").replaceChildren(...rows);
+    document.getElementById("matches").textContent = `${found.length} of ${data.modules.length}`;
+  }
+  search.addEventListener("input", show);
+  show();
+})();

@@ -1,0 +1,1 @@
+"""Results in a terminal. Everything goes in as rich `Text`, which is never read as markup."""

@@ -1,0 +1,55 @@
+"""Small pieces that every command's output uses."""
+
+import io
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from fp16doctor.records.profile import Run
+from fp16doctor.reporting.wording import circumstances, printable
+
+COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+BLANK = Text()
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style, overflow="fold")
+
+
+def labelled(label: Text, body: RenderableType, indent: int = 0) -> RenderableType:
+    """The body wraps beside the label."""
+    grid = Table.grid(padding=(0, 1))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    grid.add_row(label, body)
+    return Padding(grid, (0, 0, 0, indent), expand=False)
+
+
+def indented(body: RenderableType, indent: int = 2) -> RenderableType:
+    return Padding(body, (0, 0, 0, indent), expand=False)
+
+
+def heading(word: str, colour: str, summary: str, run: Run) -> RenderableType:
+    lines = [labelled(text(word, f"bold {colour}") + Text(" "), text(summary, "bold")), text(circumstances(run), "dim")]
+    return Group(*lines, *(labelled(text("!", "yellow"), text(each)) for each in run.caveats))
+
+
+def plain_table(*columns: str, right: tuple[str, ...] = ()) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 1))
+    for column in columns:
+        table.add_column(Text(column), justify="right" if column in right else "left", overflow="fold")
+    return table
+
+
+def next_command(advice: str, command: str | None) -> RenderableType:
+    return Group(
+        labelled(text("Next:", "bold"), text(advice)), *([indented(text(command, "bold cyan"))] if command else [])
+    )
+
+
+def as_text(renderable: RenderableType) -> str:
+    console = Console(file=(buffer := io.StringIO()), width=100, force_jupyter=False, color_system=None)
+    console.print(renderable)
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

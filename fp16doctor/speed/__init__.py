@@ -1,0 +1,1 @@
+"""Measures whether FP16 pays on this device, with its own kernels."""

@@ -1,0 +1,1 @@
+"""Runs an unedited training script, and reports on its first steps."""

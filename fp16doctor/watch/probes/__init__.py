@@ -1,0 +1,1 @@
+"""What runs inside the watched script: hooks, wrappers and the op recorder."""
