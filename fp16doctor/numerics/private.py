@@ -3,7 +3,6 @@
 tests/numerics/test_private.py exercises each, so a torch release that moves one fails there.
 """
 
-import sys
 from typing import Any
 
 import torch
@@ -81,19 +80,14 @@ def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
         torch._foreach_mul_(tensors, factor.to(tensors[0].device))
 
 
-def compiler_in_use() -> bool:
-    return "torch._dynamo" in sys.modules
-
-
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a `torch.compile` wrapper."""
     return module._modules.get("_orig_mod")
 
 
 def allow_one_more_recompile() -> None:
-    if compiler_in_use():
-        torch._dynamo.config.recompile_limit += 1
-        torch._dynamo.config.accumulated_recompile_limit += 1
+    torch._dynamo.config.recompile_limit += 1
+    torch._dynamo.config.accumulated_recompile_limit += 1
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

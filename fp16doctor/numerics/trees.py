@@ -26,16 +26,28 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
 
     `copies` collects (original, copy) for everything that was replaced, innermost first.
     """
+    copies = [] if copies is None else copies
+    # By counting, since torch.compile cannot ask whether two containers are the same object.
+    count = len(copies)
+    result: Any
     if isinstance(value, Tensor):
         result = change(value)
+        if result is value:
+            return value
     elif isinstance(value, (tuple, list)):
-        result = _map_sequence(change, value, copies)
+        items = [map_tensors(change, item, copies) for item in value]
+        if len(copies) == count:
+            return value
+        result = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     elif isinstance(value, MutableMapping) or _is_record(value):
-        result = _map_named(change, value, copies)
+        named = value if isinstance(value, MutableMapping) else _fields(value)
+        mapped = {key: map_tensors(change, item, copies) for key, item in named.items()}
+        if len(copies) == count:
+            return value
+        result = _rebuilt(value, mapped)
     else:
         return value
-    if copies is not None and result is not value:
-        copies.append((value, result))
+    copies.append((value, result))
     return result
 
 
@@ -47,28 +59,13 @@ def narrow(tensor: Tensor) -> Tensor:
     return tensor.half() if tensor.dtype == torch.float32 else tensor
 
 
-def _map_sequence(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None) -> Any:
-    items = [map_tensors(change, item, copies) for item in value]
-    if all(new is old for new, old in zip(items, value, strict=True)):
-        return value
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-
-
-def _map_named(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None) -> Any:
-    is_mapping = isinstance(value, MutableMapping)
-    changed = {}
-    for key, old in (value if is_mapping else _fields(value)).items():
-        new = map_tensors(change, old, copies)
-        if new is not old:
-            changed[key] = new
-    if not changed:
-        return value
-    if type(value) is dict:
-        return {**value, **changed}
-    if _is_record(value):
-        return type(value)(**{**_fields(value), **changed})
-    result = copy.copy(value)
-    result.update(changed)
+def _rebuilt(original: Any, items: dict[Any, Any]) -> Any:
+    if type(original) is dict:
+        return items
+    if _is_record(original):
+        return type(original)(**(_fields(original) | items))
+    result = copy.copy(original)
+    result.update(items)
     return result
 
 

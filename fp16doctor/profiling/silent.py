@@ -19,6 +19,7 @@ _ENOUGH = 0.4
 # From here, rounding the queries and keys moves a logit by 1/4, and its attention weight by 28%.
 _HUGE_LOGIT = 512.0
 _MOST_PLACES = 4
+_MAGNIFIED = 16.0
 # Of an op's values: a few always flush.
 _NOTABLE_FLUSH = 0.05
 
@@ -38,7 +39,7 @@ class Localiser:
         while lines and len(found) < _MOST_PLACES and self._error_with(lines) >= self._needed:
             if (line := self._culprit(lines)) is None:
                 break
-            found.append(self._describe(line))
+            found.append(self._describe(self._magnified(line, lines)))
             # Curing it would leave elementwise ops downstream in FP32 too; only autocast's own casts remain.
             lines = [each for each in lines if each.module != line.module and self._op_on(each) in PRODUCTS | CASTS]
         return found or self._backward_signals(scale)
@@ -56,6 +57,18 @@ class Localiser:
             if error < self._needed and (later_error := self._error_with(later)) > error:
                 lines, error = later, later_error
         return lines[0] if error >= self._needed / 2 else None
+
+    def _magnified(self, first: Site, lines: list[Site]) -> Site:
+        """Where the same code goes on to square the value, the large term is what cancels, and the line to name."""
+        if self._survey.hazards[first] and self._peak_on(first) <= 1:
+            return first
+        bar = _MAGNIFIED * self._peak_on(first)
+        later = [line for line in lines[lines.index(first) :] if line.module == first.module]
+        larger = [line for line in later if self._peak_on(line) > bar][:1]
+        return larger[0] if larger and self._error_with(larger) >= min(self._needed, _ENOUGH) else first
+
+    def _peak_on(self, line: Site) -> float:
+        return max((peak.value for site, peak in self._survey.peaks.items() if line_of(site) == line), default=0.0)
 
     def _error_with(self, lines: list[Site]) -> float:
         subject = self._subject
@@ -75,7 +88,7 @@ class Localiser:
 
     def _describe(self, line: Site) -> Signal:
         survey, error = self._survey, self._deviations[0].error
-        peak = max((peak.value for site, peak in survey.peaks.items() if line_of(site) == line), default=0.0)
+        peak = self._peak_on(line)
         cause = "positions" if line.module in survey.modules_with_angles else "cancellation"
         site = line._replace(op=self._op_on(line))
         if survey.attention_logits.get(line, 0) > _HUGE_LOGIT:

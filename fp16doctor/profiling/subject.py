@@ -45,6 +45,11 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+def fresh(batch: Any) -> Any:
+    """The loss may pop keys or work in place, and a batch is used many times."""
+    return map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch)
+
+
 class Subject:
     def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
         self.workload, self.model, self.device = workload, model, device
@@ -54,10 +59,8 @@ class Subject:
     def batches(self, **options: int) -> Iterator[Any]:
         with user_code("batches()"):
             given = self.workload.batches(**options)
-        if (
-            isinstance(given, (Tensor, dict, str))
-            or (not hasattr(given, "__iter__")
-            and not hasattr(given, "__getitem__"))
+        if isinstance(given, (Tensor, dict, str)) or (
+            not hasattr(given, "__iter__") and not hasattr(given, "__getitem__")
         ):
             raise InputError(f"batches() must yield batches, or return a list of them, not {type(given).__name__}.")
         with user_code("batches()"):
@@ -82,9 +85,7 @@ class Subject:
         return optimizer
 
     def loss(self, batch: Any) -> Tensor:
-        # The loss may pop keys or work in place, and the batch is used again.
-        fresh = map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch)
-        loss = self.workload.loss(self.model, fresh)
+        loss = self.workload.loss(self.model, batch)
         if not isinstance(loss, Tensor):
             raise InputError(f"loss() must return a scalar tensor, not {type(loss).__name__}.")
         if loss.numel() != 1:
@@ -108,6 +109,7 @@ class Subject:
             enforcement.remove()
 
     def forward(self, batch: Any, region: Any, recorder: OpRecorder | None, listener: Listener | None = None) -> Tensor:
+        batch = fresh(batch)
         with self.tracker.tracking(listener), region(), recorder or contextlib.nullcontext():
             return self.loss(batch)
 
@@ -163,7 +165,7 @@ def _initialised(subject: Subject) -> Subject:
     if any(isinstance(weight, nn.UninitializedParameter) for weight in subject.model.parameters()):
         for batch in subject.batches():
             with user_code("loss()"):
-                subject.loss(batch)
+                subject.loss(fresh(batch))
             break
     return subject
 

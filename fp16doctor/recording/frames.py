@@ -34,6 +34,16 @@ def calling_line() -> Line:
     return None, None
 
 
+def module_being_entered() -> object:
+    """The module whose arguments a map is converting, which happens before any hook hears of the call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_call_impl" and _role(frame.f_code.co_filename) == "through":
+        if frame.f_code.co_name == "_call_converted":
+            return frame.f_locals["module"]
+        frame = frame.f_back
+    return None
+
+
 def raising_line(error: BaseException) -> Line:
     for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
         if _role(frame.f_code.co_filename) == "user":

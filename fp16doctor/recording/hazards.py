@@ -8,7 +8,7 @@ from torch import Tensor
 from fp16doctor.limits import SPACING
 from fp16doctor.records.profile import Site
 
-_SQUASHES = frozenset({"sigmoid", "tanh", "_softmax", "_safe_softmax", "erf"})
+SQUASHES = frozenset({"sigmoid", "tanh", "_softmax", "_safe_softmax", "erf"})
 _CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"})
 _SHIFTS = frozenset({"add", "sub", "rsub"})
 
@@ -34,7 +34,7 @@ def passed_on(hazards: list[Hazard]) -> tuple[Hazard, ...]:
 def find(site: Site, args: Any, rounded: Tensor, exact: Tensor) -> Hazard | None:
     """What rounding `exact` to `rounded` did, if it made a zero or a one, or undid the op."""
     vanished = (rounded == 0) & (exact != 0)
-    if site.op in _SQUASHES:
+    if site.op in SQUASHES:
         became_one = (rounded.abs() == 1) & (exact.abs() != 1)
         return Hazard("saturated", site, {}) if (vanished | became_one).any() else None
     constants = _constants(args[1:])
@@ -57,7 +57,7 @@ def flush_values(vanished: Tensor, exact: Tensor) -> dict[str, float]:
 
 def _constants(args: Any) -> list[float]:
     numbers = (each for each in args if isinstance(each, float) or (isinstance(each, Tensor) and each.numel() == 1))
-    return [float(each) for each in numbers]
+    return [each if isinstance(each, float) else float(each.detach()) for each in numbers]
 
 
 def _as_fp16(number: float) -> float:

@@ -129,7 +129,9 @@ class Tracer(OpRecorder):
                 if replacement is not None:
                     output, origin, (low, high) = replacement, None, map(float, extremes(replacement))
         elif exact is not None:
-            carried += self._roundings(site, args, output, exact)
+            # Narrowing a softmax's result saturates it just as computing it in FP16 would.
+            squash = info.name in CASTS and known and known[-1].site.op in hazards.SQUASHES
+            carried += self._roundings(site._replace(op=known[-1].site.op) if squash else site, args, output, exact)
         if info.name in _SINGULAR and not carried and any((each == 0).any() for each in inputs[-1:]):
             self.singular_nodes.add(private.latest_node_number())
 

@@ -42,7 +42,9 @@ class ModuleTracker:
         return self.names[self._stack[-1]] if self._stack else None
 
     def site(self, op: str | None) -> Site:
-        return Site(op, self.current, *frames.calling_line())
+        entered = frames.module_being_entered() if op == "_to_copy" else None
+        module = self.names.get(entered, self.current) if isinstance(entered, nn.Module) else self.current
+        return Site(op, module, *frames.calling_line())
 
     def site_of(self, error: BaseException, op: str | None) -> Site:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)

@@ -91,17 +91,26 @@ def _weights_widened(module: nn.Module) -> Iterator[None]:
 
 
 def _call_converted(call: Call, module: nn.Module, arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Any:
-    if torch.compiler.is_compiling():
-        args, kwargs = map_tensors(convert, arguments)
-        return call(module, *args, **kwargs)
     copies: list[tuple[Any, Any]] = []
-    args, kwargs = map_tensors(_once_each(convert), arguments, copies)
-    before = [(original, copy, _fingerprint(copy)) for original, copy in copies if not isinstance(copy, tuple)]
+    compiling = torch.compiler.is_compiling()
+    args, kwargs = map_tensors(convert if compiling else _once_each(convert), arguments, copies)
+    containers = [(old, new, _contents(new)) for old, new in copies if not isinstance(new, (Tensor, tuple))]
     result = call(module, *args, **kwargs)
-    for original, copy, fingerprint in before:
-        if _fingerprint(copy) != fingerprint:
-            _write_back(original, copy, copies)
+    # An in-place change to a converted argument must reach the caller.
+    for old, new in copies:
+        if isinstance(new, Tensor):
+            _copy_back_if_changed(old, new)
+    for old, new, before in containers:
+        if _has_changed(before, _contents(new)):
+            _write_back(old, new, copies)
     return result
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _copy_back_if_changed(original: Tensor, copy: Tensor) -> None:
+    """Dynamo cannot branch on a tensor's version, so it passes this call on whole to a stage that can."""
+    if private.version(copy):
+        original.copy_(copy)
 
 
 def _once_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -121,20 +130,24 @@ def _once_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor
     return once
 
 
-def _fingerprint(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return private.version(value)
-    if isinstance(value, list):
-        return [id(item) for item in value]
-    return [(key, id(item)) for key, item in (value if isinstance(value, MutableMapping) else vars(value)).items()]
+def _contents(container: Any) -> list[tuple[Any, Any]]:
+    if isinstance(container, list):
+        return list(enumerate(container))
+    return list((container if isinstance(container, MutableMapping) else vars(container)).items())
+
+
+def _has_changed(before: list[tuple[Any, Any]], after: list[tuple[Any, Any]]) -> bool:
+    if [key for key, _ in before] != [key for key, _ in after]:
+        return True
+    # Dynamo can tell only tensors apart by identity.
+    compiling = torch.compiler.is_compiling()
+    pairs = [(old, new) for (_, old), (_, new) in zip(before, after, strict=True)]
+    return any(old is not new for old, new in pairs if not compiling or isinstance(old, Tensor))
 
 
 def _write_back(original: Any, copy: Any, copies: list[tuple[Any, Any]]) -> None:
-    """An in-place change to a converted argument must reach the caller."""
     source = {id(new): old for old, new in copies}
-    if isinstance(original, Tensor):
-        original.copy_(copy)
-    elif isinstance(original, list):
+    if isinstance(original, list):
         original[:] = [source.get(id(item), item) for item in copy]
     else:
         old, new = (original, copy) if isinstance(original, MutableMapping) else (vars(original), vars(copy))

@@ -112,9 +112,7 @@ def _small_batch_reasons(results: Sequence[Timing], fp32: dict[int, Timing], pay
     if flat:
         small, large = flat[-1]
         growth = (fp32[large].step_ms or 0.0) / (fp32[small].step_ms or 1.0)
-        return [
-            f"Small batches are launch-bound: {large} samples take only {growth:.1f}× as long as {small}."
-        ]
+        return [f"Small batches are launch-bound: {large} samples take only {growth:.1f}× as long as {small}."]
     timed = any(row.step_ms and row.mode in FP16_MODES for row in results)
     return (
         ["The device has fast FP16, but these batches are too small to repay the casts."] if timed and not pays else []

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.profiling.subject import Subject
+from fp16doctor.profiling.subject import Subject, fresh
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.runtime.enforcement import Enforcement
@@ -29,6 +29,7 @@ class Trainee:
 
     def timed_step(self, batch: Any) -> float:
         """In milliseconds."""
+        batch = fresh(batch)
         synchronise(self._subject.device)
         started = time.perf_counter()
         self._optimizer.zero_grad()

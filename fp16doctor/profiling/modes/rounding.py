@@ -59,7 +59,7 @@ class RoundingSurvey(Tracer):
             self._note_op(key, inputs, output)
         self._computed[storage_key(output)] = None
         for hazard in lineage.hazards:
-            if hazard.site == site:
+            if hazard.age == 1:
                 self.hazards[line_of(site)].append(hazard)
             elif hazard.kind == "mask-overflow" and reads_masks(site):
                 self.mask_lines.add(line_of(hazard.site))

@@ -1,6 +1,5 @@
 """Keeps a step's calls into the model, so that a bad one can be run again under the tracer."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -120,4 +119,4 @@ def _callables(module: nn.Module) -> Iterator[nn.Module]:
 
 def eager() -> Any:
     """Compiled code hides its ops from the tracer."""
-    return torch.compiler.set_stance("force_eager") if private.compiler_in_use() else contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")

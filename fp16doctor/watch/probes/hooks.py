@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.watch.probes.loop import Loop
 
 
@@ -22,15 +23,13 @@ def installed(loop: Loop) -> Iterator[None]:
         (scaler, "unscale_", loop.around_unscale),
         (scaler, "step", loop.around_scaler_step),
         (scaler, "update", loop.around_update),
+        # Ours overrides these two whole.
+        (Scaler, "scale", loop.around_scale),
+        (Scaler, "update", loop.around_update),
     ]
     with contextlib.ExitStack() as undo:
         for owner, name, around in wrapped:
             undo.enter_context(_wrapping(owner, name, around))
-        # Our own scaler overrides these two whole.
-        for subclass in scaler.__subclasses__():
-            for name, around in (("scale", loop.around_scale), ("update", loop.around_update)):
-                if name in vars(subclass):
-                    undo.enter_context(_wrapping(subclass, name, around))
         undo.enter_context(register_optimizer_step_pre_hook(loop.before_optimizer_step))
         undo.enter_context(register_optimizer_step_post_hook(loop.after_optimizer_step))
         undo.enter_context(loop.tracker.tracking(loop.on_output))

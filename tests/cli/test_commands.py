@@ -1,0 +1,143 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from tests.zoo import CASES, ROOT
+
+GOOD = (ROOT / "fp16doctor/workload/starter.txt").read_text()
+RETURN = "    return F.cross_entropy(model(inputs), labels)"
+
+
+def strict_json(path):
+    return json.loads(Path(path).read_text(), parse_constant=pytest.fail)
+
+
+def validate(path, schema):
+    schema = strict_json(ROOT / "docs" / "schemas" / f"{schema}.schema.json")
+    jsonschema.Draft202012Validator(schema).validate(strict_json(path))
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["scan", "--help"], ["rules"]])
+def test_help_and_version_do_not_import_torch(arguments):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fp16doctor", *arguments], capture_output=True, text=True, check=True
+    )
+    assert result.stdout
+    assert "torch" not in {line.split()[-1] for line in result.stderr.splitlines()}
+
+
+def test_scan_then_a_bare_tune_then_scan_with_the_map(cli):
+    model = CASES / "ffn_outlier.py"
+    scanned = cli("scan", model, "--steps", 3, "--seed", 5)
+    assert scanned.exit_code == 1
+    assert scanned.stdout.startswith("broken")
+    assert scanned.stdout.rstrip().endswith("fp16doctor tune")
+    assert max(map(len, scanned.stdout.splitlines())) <= 80
+    assert "\x1b" not in scanned.stdout
+
+    assert cli("tune", "--json", "tune.json").exit_code == 0
+    tuned = strict_json("tune.json")
+    assert (tuned["trials"], tuned["run"]["steps"], tuned["run"]["seed"]) == (2, 3, 5)
+    assert strict_json("precision_map.json")["modules"] == {"layers.4.down": "fp32"}
+    validate("precision_map.json", "map")
+    assert cli("scan", model, "--map", "precision_map.json", "--fail-on", "warning").exit_code == 0
+
+
+def test_no_map_is_written_when_none_can_cure_it(cli):
+    assert cli("tune", CASES / "broken_in_fp32.py").exit_code == 1
+    assert not Path("precision_map.json").exists()
+
+
+@pytest.mark.parametrize("name", ["nan_in_data", "eps_rounds_to_zero", "variance_cancels", "healthy_convnet"])
+def test_the_report_is_strict_json_that_fits_its_schema(cli, name):
+    cli("scan", CASES / f"{name}.py", "--steps", 3, "--json", "report.json")
+    validate("report.json", "report")
+
+
+def test_fail_on_warning_and_github_annotations(cli):
+    Path("a,b.py").write_text(GOOD.replace(RETURN, "    return F.cross_entropy(model(inputs) * 3e4 / 3e4, labels)"))
+    assert cli("scan", "a,b.py").exit_code == 0
+    result = cli("scan", "a,b.py", "--fail-on", "warning", "--format", "github")
+    first = result.stdout.splitlines()[0]
+    assert result.exit_code == 1
+    assert first.startswith("::warning file=a%2Cb.py,line=23,title=OV008 ")
+    assert "%0AFix:" in first
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "message"),
+    [
+        (None, [], "There is no file model.py"),
+        ("def build_model(:", [], "model.py:1: syntax error"),
+        (GOOD.replace("def loss(", "def los("), [], "no function loss(model, batch). Did you mean 'los'?"),
+        (GOOD.replace("def loss(model, batch)", "def loss(batch)"), [], "callable as loss(model, batch)"),
+        (GOOD.replace(RETURN, "    return model(inputs)"), [], "must return a scalar"),
+        (GOOD.replace(RETURN, RETURN + ".item()"), [], "not float"),
+        (GOOD.replace(RETURN, RETURN + ".detach()"), [], "no gradient"),
+        (GOOD.replace("while True", "while False"), [], "gave no batch"),
+        (GOOD.replace("10))", "10)).half()"), [], "must be in FP32"),
+        (GOOD, ["--map", "bad.json"], "Did you mean '2'?"),
+        (GOOD, ["--map", "model.py"], "not valid JSON"),
+        (GOOD, ["--map", "bad.json", "--mode", "master"], "The map is for mode 'autocast'"),
+        (GOOD, ["--json", "missing/report.json"], "there is no folder"),
+        (GOOD, ["--json", "model.py"], "would overwrite"),
+        (GOOD, ["--device", "tpu"], "must be cpu, cuda"),
+        (GOOD, ["--mode", "mastr"], "Did you mean 'master'?"),
+    ],
+    ids=lambda value: "" if not isinstance(value, str) or "\n" in value else value,
+)
+def test_bad_input_gets_one_message_and_no_traceback(cli, source, options, message):
+    Path("bad.json").write_text('{"schema": 1, "modules": {"2.": "fp32"}}')
+    if source is not None:
+        Path("model.py").write_text(source)
+    result = cli("scan", "model.py", *options)
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_an_exception_in_the_users_code_shows_their_frames_and_none_of_ours(cli):
+    Path("model.py").write_text(GOOD.replace(RETURN, "    return 1 / 0"))
+    result = cli("scan", "model.py")
+    assert result.exit_code == 2
+    assert "return 1 / 0" in result.stderr
+    assert str(ROOT / "fp16doctor") not in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("statement", "status", "message"),
+    [("raise KeyboardInterrupt", 130, "interrupted"), ("torch.empty(2**60, dtype=torch.int8)", 3, "Out of memory")],
+)
+@pytest.mark.parametrize("command", ["scan", "tune"])
+def test_an_interrupt_or_a_full_memory_in_the_fp16_run_loses_no_file(cli, command, statement, status, message):
+    Path("model.py").write_text(GOOD.replace(RETURN, f"    if torch.is_autocast_enabled('cpu'): {statement}\n{RETURN}"))
+    for name in ("report.json", "precision_map.json"):
+        Path(name).write_text("earlier")
+    result = cli(command, "model.py", "--json", "report.json", "--device", "cpu")
+    assert (result.exit_code, message in result.stderr) == (status, True)
+    assert Path("report.json").read_text() == Path("precision_map.json").read_text() == "earlier"
+
+
+def test_names_and_source_lines_stay_text(cli):
+    name = "[bold red]x[/]\\x1b[2J"
+    model = f'nn.Sequential(__import__("collections").OrderedDict({{"{name}": nn.Linear(32, 10)}}))'
+    source = GOOD.replace("nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 10))", model)
+    Path("model.py").write_text(
+        source.replace("model(inputs), labels)", "model(inputs * 1e5), labels)  # [/oops] :smile:")
+    )
+    for command in ("scan", "tune"):
+        shown = cli(command, "model.py", "--steps", 2).stdout
+        assert name in shown
+        assert "\x1b" not in shown
+        assert command == "tune" or "[/oops] :smile:" in shown
+
+
+def test_init_writes_a_file_that_scans_and_never_overwrites(cli):
+    assert cli("init").exit_code == 0
+    assert cli("scan", "model.py").stdout.startswith("safe")
+    Path("model.py").write_text("mine")
+    assert (cli("init").exit_code, Path("model.py").read_text()) == (2, "mine")

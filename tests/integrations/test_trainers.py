@@ -1,0 +1,171 @@
+"""Each trainer, real: catch promotes the part at fault, and a resumed run ends where an unbroken one does."""
+
+import lightning
+import peft
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, GradientState
+
+from fp16doctor import InputError
+from fp16doctor.integrations import accelerate as with_accelerate
+from fp16doctor.integrations import transformers as with_transformers
+from fp16doctor.integrations.lightning import PrecisionPlugin
+from tests import zoo
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+OPTIONS = {"catch": True, "emulate_cuda": True}
+FAULTY = "model.layers.0.mlp.down_proj"
+modes = pytest.mark.parametrize("mode", ["autocast", "master"])
+
+
+@pytest.fixture(autouse=True)
+def _fresh_accelerate_state():
+    yield
+    AcceleratorState._reset_state(True)
+    GradientState._reset_state()
+
+
+def start(mode):
+    return {"schema": 1, "mode": mode, "scaler": {"init_scale": 256, "growth_interval": 3}}
+
+
+def llama():
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 20,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, mlp_bias=True))
+    mlp = model.model.layers[0].mlp
+    with torch.no_grad():
+        mlp.up_proj.weight *= 300
+        mlp.gate_proj.weight *= 300
+        mlp.down_proj.weight *= 5000
+    return model
+
+
+def finish(precision, model):
+    result = (
+        precision.stats(),
+        precision.map.modules,
+        [weight.detach().float().tolist() for weight in model.parameters()],
+    )
+    precision.remove()
+    return result
+
+
+@modes
+def test_transformers_trainer(mode):
+    def run(resume=None):
+        settings = {"max_steps": 8, "save_steps": 4, "fp16": True, "use_cpu": True, "disable_tqdm": True}
+        arguments = transformers.TrainingArguments("run", gradient_accumulation_steps=2, logging_steps=1, **settings)
+        rows = [{"input_ids": row, "labels": row} for row in (torch.arange(200)[:, None] + torch.arange(9)) % 20]
+        trainer = transformers.Trainer(llama(), arguments, train_dataset=rows)
+        precision = with_transformers.attach(trainer, start(mode), **OPTIONS)
+        trainer.train(resume)
+        norms.append(trainer.state.log_history[-2]["grad_norm"])
+        return finish(precision, trainer.model)
+
+    norms = []
+    whole = run()
+    assert (whole[0]["skipped_steps"], whole[1]) == (1, {FAULTY: "fp32"})
+    assert 0 < norms[0] < 10
+    assert run("run/checkpoint-4") == whole
+
+
+@modes
+def test_accelerate(mode):
+    def run(resume):
+        accelerator, model = Accelerator(cpu=True), zoo.loud_net()
+        precision = with_accelerate.attach(accelerator, model, start(mode), **OPTIONS)
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        with pytest.raises(InputError, match="before"):
+            with_accelerate.attach(accelerator, model)
+        if resume:
+            accelerator.load_state("state")
+        for step, batch in list(enumerate(zoo.data(8)))[4 * resume :]:
+            optimizer.zero_grad()
+            accelerator.backward(zoo.classify(model, batch))
+            norm = accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            assert optimizer.step_was_skipped == (step == 0) == (not norm < 10)
+            if step == 3:
+                accelerator.save_state("state")
+        return finish(precision, model)
+
+    whole = run(False)
+    assert whole[1]["0"] == "fp32"
+    assert run(True) == whole
+
+
+@modes
+def test_lightning(mode):
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = zoo.loud_net()
+
+        def training_step(self, batch):
+            return zoo.classify(self.net, batch)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+    def run(epochs, resume=None):
+        task, plugin = Task(), PrecisionPlugin(start(mode), root="net", **OPTIONS)
+        quiet = {
+            "logger": False,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+        }
+        trainer = lightning.Trainer(
+            accelerator="cpu", plugins=[plugin], max_epochs=epochs, gradient_clip_val=1.0, **quiet
+        )
+        trainer.fit(task, torch.utils.data.DataLoader(list(zoo.data(4)), batch_size=None), ckpt_path=resume)
+        trainer.save_checkpoint(f"{epochs}.ckpt")
+        return finish(plugin.runtime, task)
+
+    whole = run(2)
+    assert (whole[0]["skipped_steps"], whole[1]["0"]) == (1, "fp32")
+    run(1)
+    assert run(2, "1.ckpt") == whole
+
+
+def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compiles(apply):
+    model, tokens = llama(), torch.arange(8)[None]
+    wanted = model.generate(tokens, max_new_tokens=4, do_sample=False)
+    precision = apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.1": "fp32"}}, catch=True)
+    assert torch.equal(model.generate(tokens, max_new_tokens=4, do_sample=False), wanted)
+    with precision.autocast():
+        output = model(tokens, labels=tokens, output_hidden_states=True)
+    assert (len(output.hidden_states), output.logits.dtype, bool(output.loss.isfinite())) == (3, torch.float32, True)
+    model.save_pretrained("saved")
+    assert type(transformers.AutoModelForCausalLM.from_pretrained("saved")) is transformers.LlamaForCausalLM
+
+    model = llama()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    with apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.1": "fp32"}}).autocast():
+        assert compiled(tokens, labels=tokens, use_cache=False).loss.item() == pytest.approx(
+            output.loss.item(), rel=1e-3
+        )
+
+
+def test_a_map_made_on_the_bare_model_applies_under_peft(apply):
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
+    model, tokens = peft.get_peft_model(llama(), config), torch.arange(8)[None]
+
+    def is_finite(modules):
+        with apply(model, {"modules": modules}).autocast():
+            return bool(model(input_ids=tokens, labels=tokens).loss.isfinite())
+
+    assert not is_finite({})
+    assert is_finite({FAULTY: "fp32", "lm_head": "fp32"})
+    assert is_finite({f"base_model.model.{FAULTY}": "fp32"})
+    assert is_finite({"": "fp32"})

@@ -1,0 +1,171 @@
+import copy
+import dataclasses
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fp16doctor
+from tests import zoo
+
+
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    rest: dict
+
+
+class Awkward(nn.Module):
+    """In-place ops, nested outputs, keyword arguments, reuse, frozen weights, state and three random generators."""
+
+    def __init__(self, reentrant=False):
+        super().__init__()
+        self.frozen, self.twice, self.head = (
+            nn.Linear(32, 32).requires_grad_(False),
+            nn.Linear(32, 32),
+            nn.Linear(32, 8),
+        )
+        self.alias, self.relu, self.norm = self.twice, nn.ReLU(inplace=True), nn.BatchNorm1d(32)
+        self.calls, self.reentrant = 0, reentrant
+
+    def forward(self, *, x):
+        self.calls += 1
+        h = self.relu(self.twice(self.frozen(x))) * (1 + random.random() + np.random.rand() + self.calls % 2)
+        h = checkpoint(self.alias, h + torch.randn_like(h), use_reentrant=self.reentrant)
+        return Pair(self.head(self.norm(h)), {"hidden": (h, None)})
+
+
+def awkward_loss(model, batch):
+    return nn.functional.cross_entropy(model(x=batch.pop("x")).first, batch["label"])
+
+
+def dicts(count=None):
+    return [{"x": x, "label": label} for x, label in zoo.data(count)]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_awkward_healthy_model_is_safe_and_each_call_is_counted_once(reentrant):
+    torch.manual_seed(0)
+    report = fp16doctor.scan(Awkward(reentrant), dicts(4), awkward_loss, steps=4)
+    modules = {module.name: module for module in report.modules}
+    assert report.verdict == "safe"
+    assert modules["twice"].activation.count == modules["twice"].gradient.count == 4 * 2 * 32 * 32
+    assert modules[""].activation.count == 4 * (32 * 8 + 32 * 32)
+    assert modules["frozen"].weight_gradient.max is None
+
+
+def test_ranges_are_those_of_an_fp32_run():
+    model, (x, label) = zoo.mlp(), next(zoo.data())
+    report = fp16doctor.scan(model, [(x, label)], zoo.classify, steps=1)
+    hidden = model[0](x)
+    hidden.retain_grad()
+    nn.functional.cross_entropy(model[1:](hidden), label).backward()
+    first = report.modules[1]
+    assert first.activation.max == hidden.abs().max()
+    assert first.gradient.max == hidden.grad.abs().max()
+    assert first.weight_gradient.max == max(weight.grad.abs().max() for weight in model[0].parameters())
+
+
+@pytest.mark.parametrize("mode", ["autocast", "master"])
+@pytest.mark.parametrize("fails_at", [None, 7])
+def test_the_model_is_left_exactly_as_it_was_found(mode, fails_at):
+    model = Awkward().eval()
+    model.head.weight.grad = torch.ones(8, 32)
+    before, calls, random_state = copy.deepcopy(model.state_dict()), itertools.count(), torch.get_rng_state()
+
+    def loss(model, batch):
+        if next(calls) == fails_at:
+            raise KeyboardInterrupt
+        return awkward_loss(model, batch)
+
+    options = {"mode": mode, "precision_map": {"schema": 1, "mode": mode, "modules": {"head": "fp32"}}}
+    try:
+        fp16doctor.scan(model, dicts(8), loss, build_optimizer=lambda m: torch.optim.SGD(m.parameters(), 1), **options)
+    except KeyboardInterrupt:
+        assert fails_at
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert (model.calls, type(model.head), any(each.training for each in model.modules())) == (0, nn.Linear, False)
+    assert torch.equal(model.head.weight.grad, torch.ones(8, 32))
+    assert model.twice.weight.grad is None
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert not nn.modules.module._global_forward_hooks
+    assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_model_that_arrives_in_eval_mode_is_scanned_as_it_trains():
+    modes = set()
+
+    def loss(model, batch):
+        modes.add(model[0].training)
+        return zoo.classify(model, batch)
+
+    fp16doctor.scan(zoo.mlp().eval(), zoo.data(), loss, steps=1)
+    assert modes == {True}
+
+
+@pytest.mark.parametrize("name", ["healthy_convnet", "healthy_transformer", "tiny_gradients"])
+def test_real_steps_are_faithful_at_both_ends_of_the_window_and_fail_well_outside(name, apply):
+    window, case = zoo.scan_case(name).loss_scale, zoo.case(name)
+    torch.manual_seed(0)
+    model, batch = case.build_model(), next(case.batches())
+
+    def gradient(region, scale):
+        model.zero_grad()
+        torch.manual_seed(1)
+        with region():
+            loss = case.loss(model, batch)
+        (loss.float() * scale).backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()]) / scale
+
+    wanted, region = gradient(torch.enable_grad, 1.0), apply(model).autocast
+    assert zoo.relative_error(gradient(region, window.min), wanted) < 0.1
+    assert zoo.relative_error(gradient(region, window.max), wanted) < 0.1
+    assert zoo.relative_error(gradient(region, window.min / 256), wanted) > 0.1
+    assert not gradient(region, window.max * 16).isfinite().all()
+
+
+def test_one_scan_names_every_overflow_and_no_layer_that_passes_one_on():
+    torch.manual_seed(0)
+    model = nn.Sequential(zoo.Loud(), nn.Linear(32, 32), zoo.Loud(1), nn.LayerNorm(32), zoo.Loud(), nn.Linear(32, 8))
+    report = fp16doctor.scan(model, zoo.data(), zoo.classify)
+    assert [(finding.module, finding.op) for finding in report.findings] == [("0", "mul"), ("4", "mul")]
+
+
+def test_an_overflow_inside_dropout_is_blamed_on_the_layer_before_it():
+    model = nn.Sequential(nn.Linear(32, 8), nn.Dropout(0.2), nn.LayerNorm(8))
+    nn.init.constant_(model[0].bias[:1], 60_000)
+    report = fp16doctor.scan(model, zoo.data(), zoo.classify)
+    assert [(finding.code, finding.module) for finding in report.findings] == [("OV002", "0")]
+
+
+def test_results_print_well_and_say_when_the_batches_ran_out():
+    report = fp16doctor.scan(zoo.loud_net(), zoo.data(3), zoo.classify)
+    assert str(report).startswith("broken")
+    assert "batches() ended after 3 of 8 steps" in repr(report)
+    assert report._repr_html_().startswith("<iframe")
+
+
+@pytest.mark.parametrize("mode", ["master", "memory-efficient"])
+def test_half_weight_modes_put_norms_and_sums_at_risk_too(mode):
+    assert zoo.scan_case("healthy_promoted", mode=mode).verdict == "safe"
+
+    class Total(nn.Module):
+        def forward(self, x):
+            return x / (x.abs() * 9000).sum(-1, keepdim=True).log()
+
+    model = nn.Sequential(*zoo.mlp()[:1], Total(), nn.Linear(64, 8))
+    assert fp16doctor.scan(model, zoo.data(), zoo.classify).exit_status() == 0
+    first = fp16doctor.scan(model, zoo.data(), zoo.classify, mode=mode).findings[0]
+    assert (first.severity, first.module, first.op) == ("error", "1", "sum")
+
+
+def test_the_cast_back_to_fp16_weights_is_checked():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 8), nn.LayerNorm(8))
+    nn.init.constant_(model[0].bias, 1e5)
+    kept = {"schema": 1, "mode": "master", "modules": {"0": "fp32"}}
+    first = fp16doctor.scan(model, zoo.data(), zoo.classify, precision_map=kept).findings[0]
+    assert (first.code, first.module) == ("OV003", "1")

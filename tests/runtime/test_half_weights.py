@@ -1,0 +1,92 @@
+import pytest
+import torch
+from torch import nn
+
+from fp16doctor.numerics.trees import tensors_in
+from fp16doctor.runtime.half_optimizer import round_stochastically
+from tests import zoo
+
+MODES = ["master", "memory-efficient"]
+
+
+def test_listed_modules_and_their_tied_partners_keep_fp32_weights(apply):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8))
+    model[2].weight = model[0].weight
+    original = model[1].weight.detach().clone()
+    precision = apply(model, {"mode": "master", "modules": {"0": "fp32"}})
+    assert [layer.weight.dtype for layer in model] == [torch.float32, torch.float16, torch.float32]
+    assert model[2].weight is model[0].weight
+    assert model(torch.ones(2, 8)).dtype == torch.float32
+    precision.remove()
+    assert torch.equal(model[1].weight, original)
+
+
+def test_masters_are_taken_before_rounding_and_follow_a_loaded_checkpoint(apply):
+    model = nn.Linear(1, 1, bias=False)
+    nn.init.constant_(model.weight, 1.0001)
+    precision = apply(model, {"mode": "master"})
+    optimizer = precision.prepare(torch.optim.SGD(model.parameters(), 0.0))
+    assert optimizer.state_dict()["fp16doctor"]["masters"][0].item() == pytest.approx(1.0001, abs=1e-7)
+    zoo.train(model, precision, optimizer, [torch.ones(1, 1)] * 3, lambda model, x: model(x).sum() / 8)
+    model.load_state_dict({"weight": torch.full((1, 1), 3.0)})
+    zoo.train(model, precision, optimizer, [torch.ones(1, 1)], lambda model, x: model(x).sum() / 8)
+    assert model.weight.item() == 3
+
+
+@pytest.mark.parametrize("value", [1.0001, -3.0004, 2.0**-26, 0.99999, 0.0])
+def test_stochastic_rounding_picks_a_neighbour_and_is_right_on_average(value):
+    rounded = round_stochastically(torch.full((200_000,), value), torch.Generator().manual_seed(0))
+    assert torch.equal(rounded, rounded.half().float())
+    assert len(rounded.unique()) <= 2
+    assert rounded.double().mean() == pytest.approx(value, abs=abs(float(torch.tensor(value).half()) - value) * 0.2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_updates_too_small_for_fp16_still_add_up(apply, mode):
+    def build():
+        model = nn.Linear(512, 1, bias=False)
+        nn.init.ones_(model.weight)
+        return model, torch.optim.SGD(model.parameters(), 1e-4)
+
+    def loss(model, x):
+        return model(x.to(model.weight.dtype)).float().sum()
+
+    batches = [torch.ones(1, 512)] * 100
+    plain, optimizer = build()
+    zoo.train_fp32(plain.half(), optimizer, batches, loss)
+    model, optimizer = build()
+    precision = apply(model, {"mode": mode, "scaler": {"init_scale": 8}})
+    zoo.train(model, precision, precision.prepare(optimizer), batches, loss)
+    assert plain.weight.float().mean() == 1
+    assert model.weight.float().mean().item() == pytest.approx(0.99, abs=5e-4)
+
+
+@pytest.mark.parametrize(("mode", "wanted"), [("autocast", 16), ("master", 16), ("memory-efficient", 12)])
+def test_bytes_a_parameter_between_adam_steps(apply, mode, wanted):
+    model = zoo.mlp()
+    precision = apply(model, {"mode": mode, "scaler": {"init_scale": 64}})
+    optimizer = precision.prepare(torch.optim.Adam(model.parameters()))
+    zoo.train(model, precision, optimizer, zoo.data(2))
+    weights, originals = list(model.parameters()), getattr(precision._enforcement.weights, "originals", {})
+    held = tensors_in([weights, [each.grad for each in weights], optimizer.state_dict(), originals])
+    size = sum({each.data_ptr(): each.nbytes for each in held}.values())
+    assert size / sum(each.numel() for each in weights) == pytest.approx(wanted, abs=0.01)
+
+
+def test_pieces_give_the_same_adam_state_as_one_whole_step(apply, monkeypatch):
+    def moments():
+        model = zoo.mlp()
+        precision = apply(model, {"mode": "memory-efficient", "scaler": {"init_scale": 64}})
+        optimizer = precision.prepare(torch.optim.Adam(model.parameters()))
+        zoo.train(model, precision, optimizer, zoo.data(1))
+        return optimizer.state_dict()["state"]
+
+    whole = moments()
+    monkeypatch.setattr("fp16doctor.runtime.half_optimizer._PIECE", 100)
+    torch.testing.assert_close(moments(), whole, rtol=0, atol=0)
+
+
+def test_an_unprepared_optimizer_is_told_about_prepare(apply):
+    model = zoo.mlp()
+    with pytest.raises(ValueError, match="prepare"):
+        zoo.train(model, apply(model, {"mode": "master"}), torch.optim.Adam(model.parameters()), zoo.data(1))

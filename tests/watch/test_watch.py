@@ -1,0 +1,147 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cli.test_commands import validate
+from tests.zoo import CASES, ROOT
+
+SCRIPT = """
+import runpy, sys, torch
+case = runpy.run_path(sys.argv[1])
+assert sys.argv[2:] == ["--steps", "7"] and __name__ == "__main__"
+torch.manual_seed(0)
+model = case["build_model"]()
+optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+scaler = torch.amp.GradScaler("cpu", 2.0**24)
+for index, batch in enumerate(case["batches"]()):
+    try:
+        with torch.autocast("cpu", torch.float16):
+            loss = case["loss"](model, batch)
+        scaler.scale(loss).backward()
+        if index % 2:
+            assert all(each.grad is None or each.grad.isnan().numel() for each in model.parameters())
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad(set_to_none=False)
+    except ValueError:
+        pass
+"""
+
+
+def watch(cli, *arguments, steps=20):
+    result = cli("watch", "--steps", steps, "--json", "report.json", *arguments)
+    return result, json.loads(Path("report.json").read_text())
+
+
+def watch_case(cli, name, steps=20):
+    Path("train.py").write_text(SCRIPT)
+    return watch(cli, "train.py", CASES / f"{name}.py", "--steps", 7, steps=steps)
+
+
+@pytest.mark.parametrize("name", ["healthy_convnet", "healthy_transformer", "healthy_recurrent"])
+def test_a_correct_loop_is_safe_though_its_first_steps_are_skipped(cli, name):
+    backward = torch.autograd.backward
+    result, report = watch_case(cli, name)
+    assert (result.exit_code, report["verdict"], report["findings"], report["run"]["steps"]) == (0, "safe", [], 20)
+    assert "cannot check" in report["run"]["caveats"][0]
+    assert report["loss_scale"]["max"] < 2**24
+    assert torch.autograd.backward is backward
+    validate("report.json", "report")
+
+
+@pytest.mark.parametrize(
+    ("name", "module", "code"),
+    [
+        ("attention_logits", "blocks.2.attn", "OV001"),
+        ("eps_rounds_to_zero", "level", "CN001"),
+        ("mask_constant", "pool", "CN004"),
+        ("focal_loss", None, "LS001"),
+    ],
+)
+def test_a_fault_in_the_model_is_diagnosed_to_its_line(cli, name, module, code):
+    result, report = watch_case(cli, name, steps=3)
+    first = report["findings"][0]
+    assert (result.exit_code, report["verdict"], first["code"], first["module"]) == (1, "broken", code, module)
+    assert first["source"].endswith("# <- fault")
+
+
+def test_clipping_before_unscaling_is_diagnosed_to_its_line(cli):
+    _, report = watch(cli, ROOT / "examples/clips_too_early.py")
+    (finding,) = report["findings"]
+    assert (finding["code"], finding["source"]) == ("LP001", "nn.utils.clip_grad_norm_(model.parameters(), 1.0)")
+
+
+@pytest.mark.parametrize("source", ["print('no training here')", "raise SystemExit(0)", "open('missing')"])
+def test_a_script_that_never_steps_is_inconclusive(cli, source):
+    Path("train.py").write_text(source)
+    result, report = watch(cli, "train.py")
+    assert (result.exit_code, report["verdict"]) == (3, "inconclusive")
+    assert ("FileNotFoundError" in result.stdout) == ("open" in source)
+
+
+LIGHTNING = """
+import lightning, torch
+from lightning.pytorch.plugins import MixedPrecision
+from tests import zoo
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = zoo.loud_net(float(__import__("sys").argv[1]))
+    def training_step(self, batch):
+        return zoo.classify(self.net, batch)
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+plugins = [MixedPrecision("16-mixed", "cpu")] if __import__("sys").argv[2] == "half" else None
+trainer = lightning.Trainer(accelerator="cpu", plugins=plugins, logger=False, gradient_clip_val=1.0, enable_progress_bar=False)
+trainer.fit(Task(), zoo.data())
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("arguments", "wanted"),
+    [((1, "half"), []), ((600, "half"), [("OV005", "net.0"), ("DT001", "net.2")]), ((1, "full"), [("LP010", "")])],
+)
+def test_it_finds_its_way_in_lightning(cli, arguments, wanted):
+    Path("train.py").write_text(LIGHTNING)
+    _, report = watch(cli, "train.py", *arguments, steps=6)
+    assert (report["run"]["steps"], [(each["code"], each["module"]) for each in report["findings"]]) == (6, wanted)
+
+
+TRAINER = """
+import sys, torch, transformers
+from fp16doctor.integrations.transformers import attach
+sizes = dict(n_embd=16, n_layer=1, n_head=2, vocab_size=20)
+model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (400, 9))]
+trainer = transformers.Trainer(model, transformers.TrainingArguments("run", fp16=True, use_cpu=True), train_dataset=rows)
+if sys.argv[1:]:
+    attach(trainer)
+trainer.train()
+"""
+
+
+@pytest.mark.parametrize(("arguments", "codes"), [([], ["LP009"]), (["really"], [])])
+def test_it_finds_its_way_in_trainer_where_fp16_on_a_cpu_does_nothing(arguments, codes):
+    Path("train.py").write_text(TRAINER)
+    command = [
+        sys.executable,
+        "-m",
+        "fp16doctor",
+        "watch",
+        "--steps",
+        "5",
+        "--json",
+        "report.json",
+        "train.py",
+        *arguments,
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    report = json.loads(Path("report.json").read_text())
+    assert (report["run"]["steps"], [each["code"] for each in report["findings"]]) == (5, codes)
