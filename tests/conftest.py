@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 import fp16doctor
 from fp16doctor.cli import app
 from fp16doctor.numerics.emulation import is_emulating
+from fp16doctor.runtime.precision import _emulating
 
 # Test processes share a few cores, and the models are too small to gain from threads.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -24,7 +25,10 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("FP16DOCTOR", raising=False)
     yield
-    assert not is_emulating(), "the test left CUDA's numerics switched on"
+    leaked = is_emulating()
+    for precision in list(_emulating):
+        precision.remove()
+    assert not leaked, "the test left CUDA's numerics switched on"
 
 
 @pytest.fixture

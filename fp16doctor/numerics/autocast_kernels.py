@@ -37,7 +37,10 @@ def kernel(op: Op, rule: Rule | None, stock: Any) -> Callable[..., Any]:
         if not is_fp16 and stock is not None:
             return stock.call_boxed(keys, *args, **kwargs)
         # Autocast stays on for the ops that this one is made of.
-        return op.redispatch(private.below_cpu_autocast(keys), *args, **kwargs)
+        if (result := private.run_as_parts(op, args, kwargs)) is not NotImplemented:
+            return result
+        with private.cpu_autocast_excluded():
+            return op(*args, **kwargs)
 
     return run
 

@@ -23,8 +23,9 @@ def ops_with_kernel(dispatch_key: str) -> list[str]:
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
-def below_cpu_autocast(keys: KeySet) -> KeySet:
-    return keys.remove(_AUTOCAST_CPU)
+def run_as_parts(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a composite op through the ops that it is made of. NotImplemented for any other op."""
+    return op.decompose(*args, **kwargs)
 
 
 def cpu_autocast_excluded() -> Any:
@@ -45,7 +46,7 @@ def mutates(op: Op) -> bool:
 
 def latest_node_number() -> int:
     """Inside a dispatch mode, the number of the autograd node made for the op being run."""
-    return int(torch.autograd._get_sequence_nr()) - 1
+    return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
 def node_number(node: Any) -> int:

@@ -94,7 +94,7 @@ class RangeCollector:
     def flush(self) -> None:
         """Read the step's rows back from the device, all at once."""
         pending, self._pending = self._pending, []
-        rows = torch.stack([row.to(pending[0][1].device) for _, row in pending]).cpu().numpy() if pending else []
+        rows: Any = torch.stack([row.to(pending[0][1].device) for _, row in pending]).cpu().numpy() if pending else []
         for (key, _), row in zip(pending, rows, strict=True):
             old = self._rows.setdefault(key, np.array([0.0] * _MIN + [math.inf, 0.0]))
             old[:_MIN] += row[:_MIN]

@@ -1,6 +1,7 @@
 """The FP32 run, one moment a batch, which every FP16 run is measured against."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,13 +11,18 @@ import torch
 
 from fp16doctor.errors import InputError, user_code
 from fp16doctor.limits import SPACING
+from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.profiling import sketch
 from fp16doctor.profiling.fidelity import Pool
 from fp16doctor.profiling.half_modes import HalfModeWatch
 from fp16doctor.profiling.ranges import RangeCollector
 from fp16doctor.profiling.sketch import Sketches, Squares
 from fp16doctor.profiling.subject import Subject
+from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.state import ModelState
+
+# With more values than this, a parameter's sums do not all cancel by chance.
+_SMALL = 16
 
 
 @dataclass
@@ -88,8 +94,9 @@ class Reference:
         subject, generator = self.subject, torch.Generator(self.subject.device).manual_seed(seed)
         weights = [weight for weight in subject.model.parameters() if weight.is_floating_point()]
         nudged = [_nudged(weight.data, generator) for weight in weights]
+        listener = functools.partial(_blur_gradients, generator)
         with _swapped(weights, nudged), subject.running(moment.state) as region, user_code("loss()"):
-            subject.backward(subject.forward(moment.batch, region, None), 1.0, None)
+            subject.backward(subject.forward(moment.batch, region, None, listener), 1.0, None, listener)
             gradients = sketch.of_gradients(subject.weights)
         return sketch.compare(gradients, moment.gradients) if sketch.are_finite(gradients) else {}
 
@@ -131,6 +138,21 @@ class Reference:
 def _nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     factors = torch.empty_like(values).bernoulli_(0.5, generator=generator)
     return factors.mul_(2 * SPACING).add_(1 - SPACING).mul_(values)
+
+
+def _blur_gradients(generator: torch.Generator, name: str, module: torch.nn.Module, output: Any) -> None:
+    """A small parameter's gradient can be a sum that nearly cancels, which only the terms' own rounding disturbs."""
+
+    def blurred(gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None or not has_values(gradient) or gradient.device.type != generator.device.type:
+            return gradient
+        return gradient * torch.empty_like(gradient).uniform_(1 - SPACING / 2, 1 + SPACING / 2, generator=generator)
+
+    weights = list(module.parameters(recurse=False))
+    if weights and min(weight.numel() for weight in weights) <= _SMALL:
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(blurred)
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class Localiser:
 
     def explain(self, precision_map: PrecisionMap, scale: float | None) -> list[Signal]:
         causes.trace(self._subject, self._moment, precision_map, self._survey, scale)
-        lines, found = [line for line, roundings in self._survey.roundings.items() if roundings], []
+        lines, found = [line for line, roundings in self._survey.roundings.items() if roundings], list[Signal]()
         while lines and len(found) < _MOST_PLACES and self._error_with(lines) >= self._needed:
             if (line := self._culprit(lines)) is None:
                 break

@@ -68,7 +68,7 @@ class OpRecorder(private.TorchDispatchMode):
     """Passes every op that computes values to `record`, which must run it."""
 
     def __init__(self, tracker: ModuleTracker, equal_draws: bool = True) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker
         self.phase = "forward"
         self._equal_draws = equal_draws

@@ -71,9 +71,9 @@ class HalfOptimizer(Optimizer):
         for weight in self._weights():
             if weight.grad is not None:
                 unscaled = weight.grad.float() * inverse_scale.to(weight.device)
-                weight.grad_dtype = None
                 saves_memory = self._masters is None and weight.dtype == torch.float16
-                weight.grad = unscaled.bfloat16() if saves_memory else unscaled
+                # Through `.data`, as `grad` itself takes only the weight's dtype.
+                weight.grad.data = unscaled.bfloat16() if saves_memory else unscaled
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]

@@ -58,7 +58,6 @@ class HalfWeights:
     def restore(self) -> None:
         for weight in self._weights:
             weight.grad, weight.data = None, widest_known(weight.data, self.originals.pop(weight, None))
-            weight.grad_dtype = torch.float32
         self._weights = []
         for module in list(self._buffers):
             self.restore_buffers(module)

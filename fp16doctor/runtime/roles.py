@@ -45,7 +45,8 @@ def set_entry(module: nn.Module, entry: Entry | None) -> None:
 
 
 def _set(module: nn.Module, key: str, value: object) -> None:
-    cls, attributes = type(module), vars(module)
+    cls: Any = type(module)
+    attributes = vars(module)
     if value is not None:
         attributes[key] = value
         if not hasattr(cls, _KEY):
@@ -79,6 +80,6 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     return subclass
 
 
-def rebuild(base: type[nn.Module]) -> nn.Module:
+def rebuild(base: Any) -> nn.Module:
     """Pickled models name this function, so it cannot move."""
     return object.__new__(_with_roles(base))

@@ -90,7 +90,7 @@ def _reasons(results: Sequence[Timing], facts: Facts, fp32: dict[int, Timing], p
     if not slow_units:
         reasons += _small_batch_reasons(results, fp32, pays)
         reasons += [
-            f"{each.module}: {each.dimension} is {each.size}, no multiple of 8. Tensor cores want {each.pad_to}: pad it."
+            f"{each.module}: {each.dimension} is {each.size}, no multiple of 8. Pad it to {each.pad_to}."
             for each in facts.misaligned
         ]
     if (facts.loading_share or 0.0) > _LOADING_BOUND:

@@ -13,7 +13,7 @@ from fp16doctor.numerics.trees import tensors_in
 
 class MemoryMeter(private.TorchDispatchMode):
     def __init__(self, existing: Iterable[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.peak = self._live = 0
         self._known: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._count(existing)

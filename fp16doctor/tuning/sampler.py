@@ -35,7 +35,7 @@ class PlanSampler(optuna.samplers.BaseSampler):
                     guessed = True
                 candidate = plan.send(finished.get(candidate.key, Outcome("assumed")))
         except StopIteration as stop:
-            return None if guessed else stop.value  # type: ignore[no-any-return]
+            return None if guessed else stop.value
         if guessed and candidate.stage != "check":
             return None
         self.propose(candidate)

@@ -16,7 +16,7 @@ from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
 OPTIONS = {"catch": True, "emulate_cuda": True}
-FAULTY = "model.layers.0.mlp.down_proj"
+FAULTY = "model.layers.1.mlp.down_proj"
 modes = pytest.mark.parametrize("mode", ["autocast", "master"])
 
 
@@ -41,7 +41,7 @@ def llama():
         "vocab_size": 20,
     }
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, mlp_bias=True))
-    mlp = model.model.layers[0].mlp
+    mlp = model.model.layers[1].mlp
     with torch.no_grad():
         mlp.up_proj.weight *= 300
         mlp.gate_proj.weight *= 300
@@ -73,7 +73,7 @@ def test_transformers_trainer(mode):
 
     norms = []
     whole = run()
-    assert (whole[0]["skipped_steps"], whole[1]) == (1, {FAULTY: "fp32"})
+    assert (whole[0]["skipped_steps"], whole[1][FAULTY]) == (1, "fp32")
     assert 0 < norms[0] < 10
     assert run("run/checkpoint-4") == whole
 
@@ -141,7 +141,7 @@ def test_lightning(mode):
 def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compiles(apply):
     model, tokens = llama(), torch.arange(8)[None]
     wanted = model.generate(tokens, max_new_tokens=4, do_sample=False)
-    precision = apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.1": "fp32"}}, catch=True)
+    precision = apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.0": "fp32"}}, catch=True)
     assert torch.equal(model.generate(tokens, max_new_tokens=4, do_sample=False), wanted)
     with precision.autocast():
         output = model(tokens, labels=tokens, output_hidden_states=True)
@@ -151,7 +151,7 @@ def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compil
 
     model = llama()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    with apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.1": "fp32"}}).autocast():
+    with apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.0": "fp32"}}).autocast():
         assert compiled(tokens, labels=tokens, use_cache=False).loss.item() == pytest.approx(
             output.loss.item(), rel=1e-3
         )

@@ -12,6 +12,8 @@ aten = torch.ops.aten
 
 def test_the_dispatcher_lists_kernels_and_schemas():
     assert "mm" in private.ops_with_kernel("AutocastCPU")
+    assert private.run_as_parts(aten.square.default, (torch.tensor(3),), {}) == 9
+    assert private.run_as_parts(aten.neg.default, (torch.tensor(3),), {}) is NotImplemented
     assert private.argument_names(aten.mm.default) == ["self", "mat2"]
     assert (private.mutates(aten.add_.Tensor), private.mutates(aten.add.Tensor)) == (True, False)
 
@@ -22,10 +24,7 @@ def test_autocast_can_be_excluded_and_a_kernel_replaced_and_restored():
         assert (x @ x).dtype == torch.float32
     library = torch.library.Library("aten", "IMPL")
 
-    def doubled(keys, value):
-        return aten.sinc.default.redispatch(private.below_cpu_autocast(keys), value * 0) * 2
-
-    library.impl("sinc", doubled, "AutocastCPU", with_keyset=True)
+    library.impl("sinc", lambda value: value * 2, "AutocastCPU")
     with torch.autocast("cpu"):
         replaced = x.sinc().sum().item()
         private.unregister(library)

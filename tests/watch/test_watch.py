@@ -86,19 +86,19 @@ def test_a_script_that_never_steps_is_inconclusive(cli, source):
 
 
 LIGHTNING = """
-import lightning, torch
+import sys, lightning, torch
 from lightning.pytorch.plugins import MixedPrecision
 from tests import zoo
 class Task(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net = zoo.loud_net(float(__import__("sys").argv[1]))
+        self.net = zoo.loud_net(float(sys.argv[1]))
     def training_step(self, batch):
         return zoo.classify(self.net, batch)
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
-plugins = [MixedPrecision("16-mixed", "cpu")] if __import__("sys").argv[2] == "half" else None
-trainer = lightning.Trainer(accelerator="cpu", plugins=plugins, logger=False, gradient_clip_val=1.0, enable_progress_bar=False)
+plugins = [MixedPrecision("16-mixed", "cpu")] if sys.argv[2] == "half" else None
+trainer = lightning.Trainer(accelerator="cpu", plugins=plugins, logger=False, gradient_clip_val=1.0)
 trainer.fit(Task(), zoo.data())
 """
 
@@ -120,7 +120,8 @@ from fp16doctor.integrations.transformers import attach
 sizes = dict(n_embd=16, n_layer=1, n_head=2, vocab_size=20)
 model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(20, (400, 9))]
-trainer = transformers.Trainer(model, transformers.TrainingArguments("run", fp16=True, use_cpu=True), train_dataset=rows)
+arguments = transformers.TrainingArguments("run", fp16=True, use_cpu=True)
+trainer = transformers.Trainer(model, arguments, train_dataset=rows)
 if sys.argv[1:]:
     attach(trainer)
 trainer.train()

@@ -32,11 +32,11 @@ def scan(cli, *arguments):
 
 def test_a_model_file_imports_its_neighbours_and_may_have_a_bom_and_crlf(cli):
     Path("project").mkdir()
-    Path("project/neighbour_of_the_model.py").write_text((CASES / "silent_norm.py").read_text())
+    Path("project/its_neighbour.py").write_text((CASES / "silent_norm.py").read_text())
     Path("project/model.py").write_bytes(
-        b"\xef\xbb\xbfimport argparse\r\nargparse.ArgumentParser().parse_args()\r\nfrom neighbour_of_the_model import *\r\n"
+        b"\xef\xbb\xbfimport argparse\r\nargparse.ArgumentParser().parse_args()\r\nfrom its_neighbour import *\r\n"
     )
-    assert scan(cli, "project/model.py")["findings"][0]["file"].endswith("neighbour_of_the_model.py")
+    assert scan(cli, "project/model.py")["findings"][0]["file"].endswith("its_neighbour.py")
 
 
 def test_a_bare_class_runs_on_made_up_data_and_the_report_says_so(cli):
@@ -108,7 +108,9 @@ def test_a_transformers_folder_is_scanned_with_a_loss_for_its_task(cli, architec
     cls = getattr(transformers, architecture)
     cls(cls.config_class(**ARCHITECTURES[architecture])).save_pretrained("folder")
     words = Tokenizer(
-        models.WordLevel({word: at for at, word in enumerate(["[PAD]", "[UNK]", "[MASK]", "the", "a", "of", "and", "to"])}, "[UNK]")
+        models.WordLevel(
+            {word: at for at, word in enumerate(["[PAD]", "[UNK]", "[MASK]", "the", "a", "of", "and", "to"])}, "[UNK]"
+        )
     )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="[PAD]", mask_token="[MASK]")

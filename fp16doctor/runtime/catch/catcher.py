@@ -28,8 +28,8 @@ _EARLY_PROBES = (0, 32)
 _PROBE_INTERVAL = 1000
 # Recording is slow, so the wait for a rare fault to come again has an end.
 _LONGEST_WAIT = 500
-# One cure can uncover the next fault in the same batch.
-_MOST_ROUNDS = 6
+# One cure can uncover the next fault in the same batch, or hand FP32 to code that cannot take it.
+_MOST_ROUNDS = 64
 # When every gradient is zero, nothing tells how far the scale can rise.
 _LARGEST_RAISE = 2.0**12
 
@@ -105,7 +105,8 @@ class Catcher:
         return dataclasses.asdict(self.progress)
 
     def load(self, state: dict[str, Any]) -> None:
-        self.progress = Progress(**(state | {"promotions": [Promotion(**each) for each in state["promotions"]]}))
+        self.progress = Progress(**state)
+        self.progress.promotions = [Promotion(**each) for each in state["promotions"]]
 
     def _begin_step(self) -> None:
         if not self._begun:
@@ -132,7 +133,6 @@ class Catcher:
         placing_next = not evidence.faults and not self._inquiry.has_recording and not progress.bad_in_a_row
         if not placing_next and self._handle(step, faults):
             progress.bad_in_a_row = 0
-            self._follow_up(step)
             return False
         progress.bad_in_a_row += 1
         if progress.bad_in_a_row >= self._policy.patience and self._policy.action != "warn":
@@ -173,13 +173,16 @@ class Catcher:
         if self._handle(step, faults) or not before:
             self._record_next(step, 1)
 
-    def _follow_up(self, step: int) -> None:
-        for _ in range(_MOST_ROUNDS):
-            if not self._handle(step, from_all_ranks(Evidence(self._inquiry.replayed_faults())).faults):
-                return
-
     def _handle(self, step: int, faults: list[Fault]) -> bool:
         """Promote what can be cured and report the rest. Returns whether anything was promoted."""
+        if not self._answer(step, faults):
+            return False
+        for _ in range(_MOST_ROUNDS):
+            if not self._answer(step, from_all_ranks(Evidence(self._inquiry.replayed_faults())).faults):
+                break
+        return True
+
+    def _answer(self, step: int, faults: list[Fault]) -> bool:
         if faults and self._policy.action == "raise":
             raise TrainingFault(f"Step {step}: {faults[0]}.")
         promoted: set[str | None] = set()
@@ -187,7 +190,7 @@ class Catcher:
             if fault.site.module in promoted:
                 continue
             options = candidates(self._enforcement, fault) if fault.curable and self._policy.action == "promote" else []
-            if options and is_affordable(self._enforcement, self.progress.promotions, options[0]):
+            if options and (fault.raises or is_affordable(self._enforcement, self.progress.promotions, options[0])):
                 self._promote(Promotion(step, options[0], f"{fault.site.op or 'backward'}: {fault.reason}"), fault)
                 promoted |= {options[0], fault.site.module}
             elif (fault.site, fault.curable) not in self._reported:

@@ -25,6 +25,8 @@ class Fault(NamedTuple):
     # Whether FP32 would cure it.
     curable: bool
     related: tuple[Site, ...] = ()
+    # An earlier promotion makes the step raise, so this one cannot be refused.
+    raises: bool = False
 
     def __str__(self) -> str:
         return f"{self.site}: {self.reason}" if any(self.site) else self.reason

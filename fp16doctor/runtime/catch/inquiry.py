@@ -65,7 +65,9 @@ class Inquiry:
             return [fault_from(fp32_origins[0], curable=False)]
         faults = [fault_from(signal, curable=True) for signal in tracer.signals]
         if error is not None and not faults:
-            faults.append(Fault(self.tracker.site_of(error, tracer.last_op), "met FP32 and FP16 tensors", True))
+            faults.append(
+                Fault(self.tracker.site_of(error, tracer.last_op), "met FP32 and FP16 tensors", True, raises=True)
+            )
         return faults
 
     def _live_faults(self, skipped: bool) -> list[Fault]:

@@ -1,7 +1,7 @@
 """Follows a training loop from step to step."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -77,16 +77,15 @@ class Loop:
             with self._as_scaler():
                 self.seen.after_backward(self.tracer, scaled)
             if scaled and self.seen.ranges.scale != 1:
-                self.tracer.scaled_gradients = _gradient_storages(list(self.tracker.names))
+                weights = (each for root in self.tracker.roots for each in root.parameters())
+                self.tracer.scaled_gradients = _gradient_storages(weights)
 
     def around_unscale(self, original: Original, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
         weights = _weights(optimizer)
         halves = [each for each in weights if each.grad is not None and each.grad.dtype == torch.float16]
         if halves and scaler.is_enabled() and not isinstance(optimizer, HalfOptimizer):
             self.seen.add(Signal("half-parameters", self.tracker.site(None), {"count": len(halves)}, "optimizer"))
-        self.tracer.scaled_gradients -= {
-            storage_key(each.grad) for each in weights if each.grad is not None and has_values(each.grad)
-        }
+        self.tracer.scaled_gradients -= _gradient_storages(weights)
         with self._as_scaler():
             original(scaler, optimizer)
 
@@ -109,9 +108,7 @@ class Loop:
         if self._optimizer_depth > 1 or not self._backwards:
             return
         weights = _weights(optimizer)
-        still_scaled = any(
-            storage_key(each.grad) in self.tracer.scaled_gradients for each in weights if has_values(each.grad)
-        )  # type: ignore[arg-type]
+        still_scaled = _gradient_storages(weights) & self.tracer.scaled_gradients
         if still_scaled and not self._inside_scaler:
             self.seen.add(
                 Signal("past-scaler", self.tracker.site(None), {"scale": self.seen.ranges.scale}, "optimizer")
@@ -178,6 +175,6 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _gradient_storages(modules: list[nn.Module]) -> set[torch.UntypedStorage]:
-    gradients = (weight.grad for module in modules for weight in module.parameters(recurse=False))
+def _gradient_storages(weights: Iterable[Tensor]) -> set[torch.UntypedStorage]:
+    gradients = (weight.grad for weight in weights)
     return {storage_key(each) for each in gradients if each is not None and has_values(each)}

@@ -1,0 +1,75 @@
+"""What a scanned batch costs beside a plain FP32 step and two other debuggers, on distilgpt2 with 4 × 128 tokens.
+
+Each row runs in a fresh process, so that its peak memory is its own.
+"""
+
+import contextlib
+import itertools
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+from torch import nn
+
+from fp16doctor.profiling.profiler import profile
+from fp16doctor.profiling.subject import Settings
+from fp16doctor.workload.workload import Workload
+
+
+def gpt2():
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    tokens = [torch.randint(50257, (4, 128)) for _ in range(32)]
+    return Workload("distilgpt2", lambda: model, lambda: tokens, lambda model, x: model(x, labels=x).loss)
+
+
+def encoder(layers):
+    model = nn.Sequential(*(nn.TransformerEncoderLayer(128, 4, 512, norm_first=True) for _ in range(layers)))
+    batches = list(torch.randn(8, 32, 4, 128))
+    return Workload("encoder", lambda: model, lambda: batches, lambda model, x: (model(x) - x).square().mean())
+
+
+def plain_steps(workload, steps, tool):
+    model = workload.build_model()
+    if tool == "DebugUnderflowOverflow":
+        from transformers.debug_utils import DebugUnderflowOverflow
+
+        DebugUnderflowOverflow(model)
+    with torch.autograd.set_detect_anomaly(True) if tool == "detect_anomaly" else contextlib.nullcontext():
+        for batch in itertools.islice(workload.batches(), steps):
+            model.zero_grad()
+            workload.loss(model, batch).backward()
+
+
+def measure(tool, steps, layers=None):
+    """Seconds a batch, and the process's peak megabytes."""
+    torch.manual_seed(0)
+    workload = encoder(layers) if layers else gpt2()
+    plain_steps(workload, 1, "warm-up")
+    started = time.perf_counter()
+    if tool == "scan":
+        profile(workload, Settings(steps, device="cpu"), None, "autocast")
+    else:
+        plain_steps(workload, steps, tool)
+    return (time.perf_counter() - started) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def isolated(*arguments):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(measure, *arguments).result()
+
+
+if __name__ == "__main__":
+    rows = [("FP32 step", 8), ("detect_anomaly", 8), ("DebugUnderflowOverflow", 8), ("scan", 8), ("scan", 24)]
+    results = {row: isolated(*row) for row in rows}
+    step_seconds, step_megabytes = results[rows[0]]
+    for (tool, steps), (seconds, megabytes) in results.items():
+        cost = (
+            f"{seconds:5.2f} s {seconds / step_seconds:5.2f}×  {megabytes:6.0f} MB {megabytes / step_megabytes:5.2f}×"
+        )
+        print(f"{tool:24} {steps:2} steps  {cost}")
+    few, many = (isolated("scan", 8, layers)[0] for layers in (10, 100))
+    print(f"10 layers {few:.2f} s, 100 layers {many:.2f} s: {many / few:.1f}×")
