@@ -56,13 +56,15 @@ def raised(site: Site, error: BaseException, phase: str) -> Signal:
 
 def fp16_tracer(subject: Subject, moment: Moment, precision_map: PrecisionMap, scale: float | None = None) -> Tracer:
     """Trace the FP16 step, excusing whatever is non-finite in FP32 too and does no harm there."""
-    tracer = Tracer(subject.tracker, repair=scale is None)
+    excused = subject.non_finite_in_fp32
+    tracer = Tracer(subject.tracker, repair=scale is None, excused=excused)
     trace(subject, moment, precision_map, tracer, scale)
-    if any(signal.kind not in ("overflow", "raises") for signal in tracer.signals):
-        baseline = Tracer(subject.tracker)
+    if any(signal.kind not in ("overflow", "raises", "flushed") or signal.related for signal in tracer.signals):
+        baseline = Tracer(subject.tracker, excused=excused)
         trace(subject, moment, None, baseline, scale)
         if baseline.signals:
-            tracer = Tracer(subject.tracker, repair=scale is None, excused={each.site for each in baseline.signals})
+            excused.update(signal.site for signal in baseline.signals)
+            tracer = Tracer(subject.tracker, repair=scale is None, excused=excused)
             trace(subject, moment, precision_map, tracer, scale)
     return tracer
 

@@ -16,6 +16,7 @@ from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
 from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import Site
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import eager
 from fp16doctor.runtime.enforcement import Enforcement
@@ -55,6 +56,8 @@ class Subject:
         self.workload, self.model, self.device = workload, model, device
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.tracker = ModuleTracker({module: name for name, module in model.named_modules()})
+        # Ops that give an infinity on purpose, as T5's log of a distance of zero does.
+        self.non_finite_in_fp32: set[Site] = set()
 
     def batches(self, **options: int) -> Iterator[Any]:
         with user_code("batches()"):

@@ -119,6 +119,7 @@ class Tracer(OpRecorder):
         carried = [] if info.name in PRODUCTS else [hazard for each in known for hazard in each.hazards]
         low, high = map(float, extremes(output))
         origin = replacement = None
+        activation = info.name not in CASTS or not any(isinstance(each, torch.nn.Parameter) for each in inputs)
         if not (math.isfinite(low) and math.isfinite(high)):
             overflow = self._overflow(site, known, output, exact)
             if overflow is not None and overflow.kind == "mask-overflow":
@@ -128,7 +129,7 @@ class Tracer(OpRecorder):
                 replacement = self._repaired(info, origin, output, exact)
                 if replacement is not None:
                     output, origin, (low, high) = replacement, None, map(float, extremes(replacement))
-        elif exact is not None:
+        elif exact is not None and activation:
             # Narrowing a softmax's result saturates it just as computing it in FP16 would.
             squash = info.name in CASTS and known and known[-1].site.op in hazards.SQUASHES
             carried += self._roundings(site._replace(op=known[-1].site.op) if squash else site, args, output, exact)
@@ -142,7 +143,6 @@ class Tracer(OpRecorder):
             halves = (self._lineage.get(storage_key(each)) for each in inputs if each.dtype == torch.float16)
             keep_largest(self.peaks, site, Peak(peak, max((each.peak for each in halves if each), default=0.0)))
         noise = info.name == "bernoulli" or (info.mutates and len(inputs) == 1 and any(each.noise for each in known))
-        activation = info.name not in CASTS or not any(isinstance(each, torch.nn.Parameter) for each in inputs)
         lineage = Lineage(site, peak, hazards.passed_on(carried), origin, noise, activation, _operands(known))
         self._lineage[storage_key(output)] = lineage
         self.inspected(lineage, inputs, output)

@@ -49,12 +49,12 @@ class Trainee:
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
             self.timed_step(batch)
-            return int(torch.cuda.max_memory_allocated(device))
+            return torch.cuda.max_memory_allocated(device)
         held = tensors_in([*model.parameters(), *model.buffers(), self._optimizer.state_dict(), batch])
         self._optimizer.zero_grad()
         with MemoryMeter(held) as meter:
             self.timed_step(batch)
-        return meter.peak
+        return int(meter.peak)
 
 
 class Stage:
