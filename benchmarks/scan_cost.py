@@ -42,19 +42,28 @@ def plain_steps(workload, steps, tool):
         for batch in itertools.islice(workload.batches(), steps):
             model.zero_grad()
             workload.loss(model, batch).backward()
+    if tool == "DebugUnderflowOverflow":
+        # It has no way of its own to take its hooks off.
+        for module in model.modules():
+            module._forward_hooks.clear()
 
 
-def measure(tool, steps, layers=None):
-    """Seconds a batch, and the process's peak megabytes."""
-    torch.manual_seed(0)
-    workload = encoder(layers) if layers else gpt2()
-    plain_steps(workload, 1, "warm-up")
+def seconds_a_batch(workload, steps, tool):
     started = time.perf_counter()
     if tool == "scan":
         profile(workload, Settings(steps, device="cpu"), None, "autocast")
     else:
         plain_steps(workload, steps, tool)
-    return (time.perf_counter() - started) / steps, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return (time.perf_counter() - started) / steps
+
+
+def measure(tool, steps, layers=None):
+    """Seconds a batch, those of plain steps just before and after, and the process's peak megabytes."""
+    torch.manual_seed(0)
+    workload = encoder(layers) if layers else gpt2()
+    plain_steps(workload, 1, "warm-up")
+    before, seconds, after = (seconds_a_batch(workload, *run) for run in ((2, "plain"), (steps, tool), (2, "plain")))
+    return seconds, (before + after) / 2, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def isolated(*arguments):
@@ -63,13 +72,10 @@ def isolated(*arguments):
 
 
 if __name__ == "__main__":
-    rows = [("FP32 step", 8), ("detect_anomaly", 8), ("DebugUnderflowOverflow", 8), ("scan", 8), ("scan", 24)]
+    rows = [("FP32 step", 2), ("detect_anomaly", 3), ("DebugUnderflowOverflow", 3), ("scan", 4), ("scan", 16)]
     results = {row: isolated(*row) for row in rows}
-    step_seconds, step_megabytes = results[rows[0]]
-    for (tool, steps), (seconds, megabytes) in results.items():
-        cost = (
-            f"{seconds:5.2f} s {seconds / step_seconds:5.2f}×  {megabytes:6.0f} MB {megabytes / step_megabytes:5.2f}×"
-        )
-        print(f"{tool:24} {steps:2} steps  {cost}")
+    for (tool, steps), (seconds, plain, megabytes) in results.items():
+        memory = f"{megabytes:6.0f} MB {megabytes / results[rows[0]][2]:5.2f}×"
+        print(f"{tool:24} {steps:2} steps  {seconds:5.2f} s {seconds / plain:5.2f}×  {memory}")
     few, many = (isolated("scan", 8, layers)[0] for layers in (10, 100))
     print(f"10 layers {few:.2f} s, 100 layers {many:.2f} s: {many / few:.1f}×")

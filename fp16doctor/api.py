@@ -44,9 +44,7 @@ class TuneResult(Tuning):
     """Its `map` is None if nothing passed, and `failure` says why."""
 
     def save(self, path: StrPath) -> None:
-        if self.map is None:
-            raise InputError(f"There is no map to save. {self.failure}")
-        self.map.save(path)
+        as_map(self).save(path)
 
     def __repr__(self) -> str:
         return as_text(tuning_text.render(self, None))

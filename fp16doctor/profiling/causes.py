@@ -10,7 +10,7 @@ from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.profiling.reference import Moment
 from fp16doctor.profiling.subject import Subject
 from fp16doctor.recording.ops import has_values
-from fp16doctor.recording.tracer import Tracer
+from fp16doctor.recording.tracer import SINGULAR, Tracer
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
 
@@ -80,6 +80,14 @@ def backward_fault(tracer: Tracer) -> Signal:
     births = (each for each in tracer.signals if each.phase == "backward" and each.kind != "flushed")
     first = next(births, Signal("non-finite", phase="backward"))
     return first if first.kind == "raises" else dataclasses.replace(first, kind="non-finite", values={})
+
+
+def steep_op(tracer: Tracer) -> Signal | None:
+    """The first overflow of a backward pass, if it is on a line that divides or takes a root or a norm."""
+    fault = backward_fault(tracer)
+    steep = (site for site in tracer.node_sites.values() if site.op in SINGULAR and site[1:] == fault.site[1:])
+    site = fault.site if fault.site.op in SINGULAR else next(steep, None)
+    return dataclasses.replace(fault, site=site) if site is not None and fault.kind == "non-finite" else None
 
 
 def fp32_fault(subject: Subject, moment: Moment) -> Signal:

@@ -158,13 +158,15 @@ class Examiner:
     def _explain(self, worst: _Worst, deviations: list[Deviation]) -> list[Signal]:
         if any(each.kind == "hidden-overflow" and each.step == worst.moment.step for each in self.faults):
             return []
+        subject = self.reference.subject
         observed = Pool(worst.run.squares).typical_error([each.parameter for each in deviations])
         with self.reference.at(worst.moment):
-            localiser = Localiser(self.reference.subject, worst.moment, deviations, observed)
-            return [
-                dataclasses.replace(each, step=worst.moment.step)
-                for each in localiser.explain(self.map, worst.run.scale)
-            ]
+            signals = Localiser(subject, worst.moment, deviations, observed).explain(self.map, worst.run.scale)
+            # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.
+            if worst.run.scale < 1 and all(each.kind == "underflow" for each in signals):
+                steep = causes.steep_op(causes.fp16_tracer(subject, worst.moment, self.map, 4.0))
+                signals = [steep] if steep else signals
+        return [dataclasses.replace(each, step=worst.moment.step) for each in signals]
 
     def _scale_signals(self, moment: Moment, window: ScaleWindow, deviations: list[Deviation]) -> list[Signal]:
         values = {"scale": self.start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}

@@ -29,7 +29,7 @@ from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
 
 # Their slope is infinite at zero.
-_SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
+SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
 LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
 # Of a gradient's norm: less than this lost in one op is the ordinary cost of FP16.
 _NOTABLE_LOSS = 0.2
@@ -64,7 +64,7 @@ class Tracer(OpRecorder):
         self.signals: list[Signal] = []
         self.peaks: dict[Site, Peak] = {}
         self.node_sites: dict[int, Site] = {}
-        # Nodes at a zero that FP16 had no part in: FP32's slope is infinite there too.
+        # Nodes at a zero or a NaN that FP16 had no part in: FP32's gradient is non-finite there too.
         self.singular_nodes: set[int] = set()
         self.last_op: str | None = None
         self._repair, self._excused, self._widened = repair, excused, False
@@ -133,7 +133,8 @@ class Tracer(OpRecorder):
             # Narrowing a softmax's result saturates it just as computing it in FP16 would.
             squash = info.name in CASTS and known and known[-1].site.op in hazards.SQUASHES
             carried += self._roundings(site._replace(op=known[-1].site.op) if squash else site, args, output, exact)
-        if info.name in _SINGULAR and not carried and any((each == 0).any() for each in inputs[-1:]):
+        at_zero = info.name in SINGULAR and not carried and any((each == 0).any() for each in inputs[-1:])
+        if at_zero or (origin is not None and origin.kind in ("bad-values", "non-finite")):
             self.singular_nodes.add(private.latest_node_number())
 
         peak = peak_without_masks(info.name, low, high)

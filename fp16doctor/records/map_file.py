@@ -9,6 +9,7 @@ from fp16doctor.errors import InputError, suggestion
 from fp16doctor.records.files import StrPath, nesting, read_text
 from fp16doctor.records.precision_map import MODES, SCHEMA, PrecisionMap, default_loss
 from fp16doctor.records.scaling import LARGEST_SCALE, ScalerSettings
+from fp16doctor.records.tuning import Tuning
 
 # Room for some 40,000 entries.
 MOST_BYTES = 4 * 2**20
@@ -43,7 +44,11 @@ def load(path: StrPath) -> PrecisionMap:
         raise InputError(f"{path}: {error}") from None
 
 
-def as_map(source: PrecisionMap | dict[str, Any] | StrPath) -> PrecisionMap:
+def as_map(source: PrecisionMap | Tuning | dict[str, Any] | StrPath) -> PrecisionMap:
+    if isinstance(source, Tuning):
+        if source.map is None:
+            raise InputError(f"tune found no map. {source.failure}")
+        return source.map
     if isinstance(source, PrecisionMap):
         return parse(source.to_dict())
     return parse(source) if isinstance(source, dict) else load(source)

@@ -47,7 +47,7 @@ class Tuning:
     history: tuple[TrialRow, ...]
     fp32_flop_share: float | None
     loss_scale: ScaleWindow | None
-    modules: tuple[ModuleProfile, ...]
+    layers: tuple[ModuleProfile, ...]
     run: Run
     warnings: tuple[str, ...] = ()
     curves: tuple[Curve, ...] = ()

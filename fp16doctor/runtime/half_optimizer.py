@@ -62,7 +62,7 @@ class HalfOptimizer(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         for weight in self._weights():
             # DDP expects the next gradient in the weight's own dtype.
-            if weight.grad is not None and weight.grad.dtype != weight.dtype:
+            if not set_to_none and weight.grad is not None and weight.grad.dtype != weight.dtype:
                 weight.grad = torch.zeros_like(weight)
         self.inner.zero_grad(set_to_none)
 

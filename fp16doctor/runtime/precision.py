@@ -18,6 +18,7 @@ from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.tuning import Tuning
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.catcher import Catcher, Policy
 from fp16doctor.runtime.catch.promotion import Promotion
@@ -27,7 +28,7 @@ from fp16doctor.runtime.hardware import slow_fp16_reason
 from fp16doctor.runtime.names import names_for, without_wrappers
 from fp16doctor.runtime.scaler import Scaler
 
-MapSource = PrecisionMap | dict[str, Any] | StrPath | None
+MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
 CatchOption = bool | Literal["warn", "raise"]
 
 STATE_SCHEMA = 1

@@ -112,15 +112,22 @@ class _Sweep:
             running = [cell for cell in cells if cell.status == "ok" and (cell.times or not round_number)]
             for position, cell in enumerate(running):
                 turns_left = (_ROUNDS - round_number) * len(running) - position
-                self._turn(cell, batch, max(share_ends - time.perf_counter(), 0.0) / turns_left)
+                share = max(share_ends - time.perf_counter(), 0.0)
+                if self._fits(cell, share, share / turns_left):
+                    self._turn(cell, batch, share / turns_left)
         if cells[0].times:
             self.facts = dataclasses.replace(self.facts, loading_share=loading_ms / (loading_ms + min(cells[0].times)))
 
-    def _turn(self, cell: _Cell, batch: Any, seconds: float) -> None:
+    def _fits(self, cell: _Cell, share: float, turn: float) -> bool:
+        """A step cannot be interrupted, so one that would overrun is never started."""
         expected = self._expected_seconds(cell)
-        # A step cannot be interrupted, so one that would overrun is never started.
-        if _FEWEST_STEPS * expected > self._seconds_left() or (cell.times and 2 * expected > seconds):
-            return
+        if cell.times:
+            return 2 * expected <= turn
+        # The baseline, and the first FP16 timing, may take time from later sizes.
+        essential = cell.mode == "fp32" or not any(each.times for each in self.cells if each.mode in FP16_MODES)
+        return _FEWEST_STEPS * expected <= (self._seconds_left() if essential else share)
+
+    def _turn(self, cell: _Cell, batch: Any, seconds: float) -> None:
         try:
             with self._stage.turn(cell.mode) as trainee:
                 ends = time.perf_counter() + seconds

@@ -40,7 +40,7 @@ def study_name(judge: Judge, options: dict[str, Any]) -> str:
         "switches": judge.space.switches,
         "values": [f"{first.loss:.4g}", *sizes],
         "device": subject.device.type,
-        "versions": [versions()["fp16doctor"], versions()["torch"]],
+        "torch": versions()["torch"],
         "options": options,
     }
     return f"fp16doctor-{STUDY_FORMAT}-{hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]}"

@@ -169,3 +169,14 @@ def test_the_cast_back_to_fp16_weights_is_checked():
     kept = {"schema": 1, "mode": "master", "modules": {"0": "fp32"}}
     first = fp16doctor.scan(model, zoo.data(), zoo.classify, precision_map=kept).findings[0]
     assert (first.code, first.module) == ("OV003", "1")
+
+
+def test_a_norm_whose_gradient_forces_the_scale_down_is_named_in_place_of_what_flushes():
+    class Normalise(nn.Module):
+        def forward(self, x):
+            return nn.functional.normalize(x)
+
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), Normalise(), *zoo.mlp())
+    padded = [(x.index_fill(0, torch.tensor(0), 0), label) for x, label in zoo.data(4)]
+    first = fp16doctor.scan(model, padded, zoo.classify).findings[0]
+    assert (first.code, first.module, first.op) == ("LS005", "1", "div")

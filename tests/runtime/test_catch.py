@@ -224,3 +224,23 @@ def test_a_healthy_step_reads_the_device_once_as_gradscaler_does(apply):
         precision.scaler.step(optimizer)
         precision.scaler.update()
     assert reads.count == 1
+
+
+def test_an_infinity_returned_on_purpose_does_not_stop_the_scaler_backing_off(apply):
+    class Masked(nn.Module):
+        def forward(self, x):
+            return x + torch.arange(8.0).flip(0).clamp(max=1).log()
+
+    model = nn.Sequential(*zoo.mlp(), Masked())
+    precision = apply(model, {"scaler": {"init_scale": 2**32}}, catch=True)
+    zoo.train(model, precision, adam(model), ((x, label % 7) for x, label in zoo.data(20)))
+    assert (wide(precision), 10 < precision.stats()["skipped_steps"] < 18) == (set(), True)
+
+
+def test_nan_data_that_the_loss_leaves_out_promotes_nothing(apply):
+    model = zoo.mlp()
+    precision = apply(model, {"scaler": {"init_scale": 64}}, catch=True, patience=3)
+    batches = ((x.index_fill(0, torch.tensor(0), torch.nan), label) for x, label in zoo.data(9))
+    with pytest.raises(TrainingFault, match="FP16 is not the cause"):
+        zoo.train(model, precision, adam(model), batches, lambda model, batch: model(batch[0])[1:].float().mean())
+    assert wide(precision) == set()

@@ -62,6 +62,7 @@ def test_pins_hold_and_a_dear_map_gets_a_warning():
     result = fp16doctor.tune(zoo.loud_net(), zoo.data(), zoo.classify, keep_fp32=["1", "4"])
     assert result.map.modules == {"0": "fp32", "0.inner": "fp16", "1": "fp32", "4": "fp32"}
     assert "may no longer pay" in str(result)
+    assert fp16doctor.scan(zoo.loud_net(), zoo.data(), zoo.classify, precision_map=result).verdict == "safe"
     assert fp16doctor.tune(zoo.loud_net(), zoo.data(), zoo.classify, keep_fp16="0").map is None
 
 

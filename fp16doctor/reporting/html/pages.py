@@ -34,7 +34,7 @@ def tuning_page(tuning: Tuning) -> str:
         "tuning",
         tuning=tuning,
         run=tuning.run,
-        layers=_layers(tuning.modules, set(tuning.map.modules if tuning.map else ()), scale),
+        layers=_layers(tuning.layers, set(tuning.map.modules if tuning.map else ()), scale),
         trials=charts.trials(tuning.history),
         curves=charts.curves(tuning.curves),
     )

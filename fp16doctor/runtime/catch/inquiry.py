@@ -50,18 +50,19 @@ class Inquiry:
 
     def evidence(self, skipped: bool) -> Evidence:
         loss_finite = all(bool(loss.isfinite().all()) for loss in self._losses)
-        faults = (self.replayed_faults() if skipped else []) + self._live_faults(skipped)
+        faults = (self.replayed_faults(loss_finite) if skipped else []) + self._live_faults(skipped)
         if skipped and loss_finite and not faults:
             faults = self._backward_faults()
         peak = max((probe.peak for probe in self._probes), default=0.0)
         return Evidence(faults, loss_finite, () if skipped else self._starved(), peak)
 
-    def replayed_faults(self) -> list[Fault]:
+    def replayed_faults(self, loss_finite: bool = True) -> list[Fault]:
         baseline = Tracer(self.tracker, live=True)
         fp32_origins, _ = self._replayer.replay(baseline, self._enforcement.suspended)
         tracer = Tracer(self.tracker, live=True, repair=True, excused={each.site for each in baseline.signals})
         _, error = self._replayer.replay(tracer, self._enforcement.context)
-        if fp32_origins:
+        # A model may return an infinity on purpose, as the log of an action mask.
+        if fp32_origins and not loss_finite:
             return [fault_from(fp32_origins[0], curable=False)]
         faults = [fault_from(signal, curable=True) for signal in tracer.signals]
         if error is not None and not faults:
@@ -80,7 +81,9 @@ class Inquiry:
         # With no rounding of FP16's upstream, FP32 would have done the same.
         unexplained = [each for each in origins if each.kind in ("non-finite", "bad-values")]
         explained = [each for each in self._live.signals if each.kind != "non-finite"]
-        return [fault_from(each, False) for each in unexplained] or [fault_from(each, True) for each in explained]
+        if explained and not any(each.kind == "bad-values" for each in unexplained):
+            return [fault_from(each, True) for each in explained]
+        return [fault_from(each, False) for each in unexplained]
 
     def _backward_faults(self) -> list[Fault]:
         births = [probe.birth for probe in self._probes if probe.birth and probe.birth.at_any_scale]
