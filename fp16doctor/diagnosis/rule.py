@@ -69,10 +69,10 @@ class Rule:
 
 
 def fill(template: str, signal: Signal) -> str:
-    values = signal.values | {"op": signal.site.op or "op", "module": signal.site.module, "step": signal.step}
+    values = signal.values | {"op": signal.site.op or "op", "module": signal.site.module or "", "step": signal.step}
 
     def show(found: re.Match[str]) -> str:
-        value = values.get(found[1])
+        value = values.get(found[1], "")
         if not isinstance(value, (int, float)):
             return str(value)
         return {"percent": percent, "scale": scale}.get(found[2], number)(value)

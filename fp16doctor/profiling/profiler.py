@@ -124,7 +124,8 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
     peaks: dict[str | None, float] = {}
     for signal in signals:
         large = signal.values.get("peak", 0.0) > FP16_MAX / DEFAULT_HEADROOM
-        if large and signal.kind in ("peak", "overflow", "hidden-overflow") and signal.site.op not in CASTS:
+        own = signal.site.op not in CASTS and "when" not in signal.values
+        if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
             peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))
     return peaks
 

@@ -95,14 +95,17 @@ class Tracer(OpRecorder):
         if self.recomputing or not has_values(output) or "out" in kwargs:
             self.last_op = None
             return result
-        exact = self._exact(op, info, before, kwargs, output)
+        exact = self._exact(op, info, before, kwargs, result)
         replacement = self._inspect(site, info, before, inputs, output, exact)
         self.last_op = None
         return result if replacement is None or result is not output else replacement
 
-    def _exact(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], output: Tensor) -> Tensor | None:
-        if output.dtype != torch.float16 or info.once_only:
+    def _exact(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Tensor | None:
+        if first_output(result).dtype != torch.float16:
             return None
+        if info.once_only:
+            # A GPU's fused dropout returns its mask, so it need not draw again.
+            return args[0].float() * result[1] / (1 - args[1]) if info.name == "native_dropout" else None
         wide = map_tensors(lambda each: widen(each).clone() if info.mutates else widen(each), args)
         options = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") == torch.float16 else kwargs
         try:
@@ -172,7 +175,9 @@ class Tracer(OpRecorder):
             return Signal("mask-overflow", site, {"peak": peak})
         if known and _is_dropout(site, known):
             source = max(known, key=lambda each: each.peak)
-            return self._emit("overflow", source.site, {"peak": peak, "activations": source.operands})
+            return self._emit(
+                "overflow", source.site, {"peak": peak, "activations": source.operands, "when": " after dropout"}
+            )
         return self._emit("overflow", site, {"peak": peak, "activations": _operands(known)})
 
     def _birth(

@@ -1,5 +1,6 @@
 """What a run measured, before any rule has judged it."""
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,6 +48,12 @@ class ModuleProfile:
     # The relative error of its parameters' gradients against FP32, and the error that rounding alone gives.
     error: float | None = None
     floor: float | None = None
+
+
+def layers_to_show(modules: Sequence[ModuleProfile], named: Container[str | None]) -> list[ModuleProfile]:
+    """The leaves, and any module that is named. Containers and dropout only repeat another layer's values."""
+    parents = {module.name.rpartition(".")[0] for module in modules if module.name}
+    return [each for each in modules if each.name in named or not (each.name in parents or "Dropout" in each.type)]
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ _SCALES = ("lowest", "highest", "suggested")
 SIGNALS = {
     "peak": Kind("the largest value that an FP16 op gave", ("peak", "input_peak", "headroom")),
     "growth": Kind("an FP16 op's peak rises steadily", ("first", "last", "steps", "steps_left")),
-    "overflow": Kind("a finite FP32 result became infinite in FP16", ("peak", "activations")),
+    "overflow": Kind("a finite FP32 result became infinite in FP16", ("peak", "activations", "when")),
     "hidden-overflow": Kind("an overflow that left the loss finite", ("peak", "error")),
     "mask-overflow": Kind("a mask overflowed to -inf, and a later op gave NaN", ("peak", "effect")),
     "lost-constant": Kind("a small constant rounded to zero", ("constant", "effect")),

@@ -16,7 +16,7 @@ FP16_MODES = BENCH_MODES[3:]
 class Timing:
     mode: str
     batch_size: int
-    # The median, and the distance between the quartiles. None unless the status is "ok".
+    # The median, and the distance between the quartiles. None unless "ok", and the spread also for one timing.
     step_ms: float | None = None
     spread_ms: float | None = None
     peak_bytes: int | None = None

@@ -7,6 +7,8 @@ from fp16doctor.records.timing import FP16_MODES, Facts, Recommendation, Timing
 
 # However steady the timings, a smaller gain is not worth a change of precision.
 _LEAST_GAIN = 0.03
+# One timing says nothing of the noise, so assume a lot.
+_ASSUMED_SPREAD = 0.25
 # A step whose time grows this little with its batch is waiting on kernel launches, not on arithmetic.
 _LAUNCH_BOUND = 0.1
 _LOADING_BOUND = 0.3
@@ -25,8 +27,14 @@ _NAMES = {
 def compare(row: Timing, baseline: Timing) -> str:
     """Gives "faster", "slower", or "tie" for a difference within the noise."""
     mine, theirs = row.step_ms or 0.0, baseline.step_ms or 0.0
-    noise = max((row.spread_ms or 0.0) + (baseline.spread_ms or 0.0), _LEAST_GAIN * theirs)
+    noise = max(_spread(row) + _spread(baseline), _LEAST_GAIN * theirs)
     return "tie" if abs(mine - theirs) <= noise else "faster" if mine < theirs else "slower"
+
+
+def _spread(row: Timing) -> float:
+    if row.spread_ms is not None:
+        return row.spread_ms
+    return _ASSUMED_SPREAD * (row.step_ms or 0.0) if row.repeats == 1 else 0.0
 
 
 def recommend(results: Sequence[Timing], facts: Facts) -> Recommendation:

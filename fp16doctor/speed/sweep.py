@@ -43,11 +43,9 @@ class _Cell:
             status = "out-of-time" if self.status == "ok" else self.status
             return Timing(self.mode, self.size, status=status, finite=self.finite, detail=self.detail)
         median = statistics.median(self.times)
-        # One timing says nothing of the noise, so assume a lot.
-        low, _, high = (
-            statistics.quantiles(self.times, method="inclusive") if self.times[1:] else (0.0, 0.0, median / 4)
-        )
-        return Timing(self.mode, self.size, median, high - low, self.peak_bytes, len(self.times), finite=self.finite)
+        quartiles = statistics.quantiles(self.times, method="inclusive") if self.times[1:] else None
+        spread = quartiles[2] - quartiles[0] if quartiles else None
+        return Timing(self.mode, self.size, median, spread, self.peak_bytes, len(self.times), finite=self.finite)
 
 
 def bench(

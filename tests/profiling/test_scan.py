@@ -135,11 +135,20 @@ def test_one_scan_names_every_overflow_and_no_layer_that_passes_one_on():
     assert [(finding.module, finding.op) for finding in report.findings] == [("0", "mul"), ("4", "mul")]
 
 
-def test_an_overflow_inside_dropout_is_blamed_on_the_layer_before_it():
-    model = nn.Sequential(nn.Linear(32, 8), nn.Dropout(0.2), nn.LayerNorm(8))
+class FusedDropout(nn.Dropout):
+    """The op that dropout is on a GPU."""
+
+    def forward(self, x):
+        return torch.native_dropout(x, self.p, True)[0]
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout, FusedDropout])
+def test_an_overflow_inside_dropout_is_blamed_on_the_layer_before_it(dropout):
+    model = nn.Sequential(nn.Linear(32, 8), dropout(0.2), nn.LayerNorm(8))
     nn.init.constant_(model[0].bias[:1], 60_000)
     report = fp16doctor.scan(model, zoo.data(), zoo.classify)
     assert [(finding.code, finding.module) for finding in report.findings] == [("OV002", "0")]
+    assert "after dropout" in report.findings[0].message
 
 
 def test_results_print_well_and_say_when_the_batches_ran_out():

@@ -244,3 +244,18 @@ def test_nan_data_that_the_loss_leaves_out_promotes_nothing(apply):
     with pytest.raises(TrainingFault, match="FP16 is not the cause"):
         zoo.train(model, precision, adam(model), batches, lambda model, batch: model(batch[0])[1:].float().mean())
     assert wide(precision) == set()
+
+
+def test_a_rare_fault_of_the_backward_pass_is_placed_and_the_scale_put_back(apply):
+    class Root(nn.Module):
+        eps = 1.0
+
+        def forward(self, x):
+            return (x * (x > 0) + self.eps).sqrt()
+
+    model = nn.Sequential(*zoo.mlp(), Root())
+    precision, optimizer = apply(model, {"scaler": {"init_scale": 64}}, catch=True), adam(model)
+    for step, batch in enumerate(zoo.data(30), start=1):
+        model[5].eps = 1e-9 if step % 6 == 0 else 1.0
+        zoo.train(model, precision, optimizer, [batch])
+    assert (wide(precision), precision.stats()["scale"]) == ({"5"}, 64)

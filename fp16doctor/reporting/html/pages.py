@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from fp16doctor.records import quantities
-from fp16doctor.records.profile import ModuleProfile
+from fp16doctor.records.profile import ModuleProfile, layers_to_show
 from fp16doctor.records.report import VERDICTS, Report
 from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
@@ -45,14 +45,14 @@ def bench_page(bench: Bench) -> str:
 
 
 def _layers(modules: tuple[ModuleProfile, ...], flagged: set[str | None], scale: float | None) -> dict[str, Any]:
-    parents = {module.name.rpartition(".")[0] for module in modules if module.name}
+    shown = {module.name for module in layers_to_show(modules, flagged)}
     rows = [
         {
             "name": module.name,
             "type": module.type,
             "precision": module.precision,
             "half": module.returns_fp16,
-            "layer": module.name not in parents or module.name in flagged,
+            "layer": module.name in shown,
             "peak": module.activation.max,
             "activation": module.activation.histogram,
             "gradient": _merged(module.gradient.histogram, module.weight_gradient.histogram),

@@ -37,5 +37,9 @@ def _cells(row: Timing, fp32_ms: float | None) -> list[str]:
     if row.step_ms is None:
         return [row.status.replace("-", " ")]
     speed = "NaN loss" if not row.finite else f"{fp32_ms / row.step_ms:.2f}×" if fp32_ms else ""
-    timing = [f"{row.step_ms:,.1f}", f"{row.spread_ms:,.1f}", f"{row.samples_per_second:,.1f}"]
+    timing = [
+        f"{row.step_ms:,.1f}",
+        "" if row.spread_ms is None else f"{row.spread_ms:,.1f}",
+        f"{row.samples_per_second:,.1f}",
+    ]
     return [*timing, decimal(row.peak_bytes or 0), speed]

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from fp16doctor.limits import DEFAULT_HEADROOM, FP16_MAX
-from fp16doctor.records.profile import ModuleProfile
+from fp16doctor.records.profile import ModuleProfile, layers_to_show
 from fp16doctor.records.quantities import counted, number, percent
 from fp16doctor.records.report import Report
 from fp16doctor.reporting.terminal.parts import plain_table, text
@@ -22,10 +22,7 @@ _FIXED_WIDTH = 46
 
 def table(report: Report, width: int) -> RenderableType | None:
     named = {finding.module for finding in report.findings}
-    parents = {module.name.rpartition(".")[0] for module in report.modules if module.name}
-    layers = [
-        each for each in report.modules if each.activation.max and (each.name not in parents or each.name in named)
-    ]
+    layers = [each for each in layers_to_show(report.modules, named) if each.activation.max]
     if not layers:
         return None
     ranked = sorted(
@@ -71,5 +68,5 @@ def _colour(layer: ModuleProfile) -> str:
 
 def _shortened(name: str, width: int) -> str:
     """From the middle: the front says which block, and the end which layer."""
-    front = (width - 1) * 3 // 5
+    front = (width - 1) * 2 // 3
     return name if len(name) <= width else f"{name[:front]}…{name[front + 1 - width :]}"

@@ -28,6 +28,8 @@ _EARLY_PROBES = (0, 32)
 _PROBE_INTERVAL = 1000
 # Recording is slow, so the wait for a rare fault to come again has an end.
 _LONGEST_WAIT = 500
+# Healthy runs overflow too, but seldom twice within this many steps.
+_RECENT = 32
 # One cure can uncover the next fault in the same batch, or hand FP32 to code that cannot take it.
 _MOST_ROUNDS = 64
 # When every gradient is zero, nothing tells how far the scale can rise.
@@ -117,14 +119,14 @@ class Catcher:
         return step < self.progress.record_until or step in _EARLY_PROBES or step % _PROBE_INTERVAL == 0
 
     def _record_next(self, step: int, count: int) -> None:
-        self.progress.record_until = max(self.progress.record_until, step + 1 + min(count, _LONGEST_WAIT))
+        self.progress.record_until = max(self.progress.record_until, step + 1 + count)
 
     def _after_bad_step(self, step: int, evidence: Evidence) -> bool:
         progress, scale = self.progress, self._scaler.get_scale()
         if not evidence.faults and evidence.loss_finite and scale > self._scaler.settings.min_scale:
             self._after_routine_overflow(step)
             return True
-        if progress.scale_before is not None and evidence.faults:
+        if progress.scale_before is not None and evidence.faults and self._since_recent_overflow(step):
             self._scaler.jump_to(progress.scale_before)
         progress.scale_before, progress.record_until = None, 0
         self._record_next(step, 1 if evidence.faults else _LONGEST_WAIT)
@@ -140,18 +142,18 @@ class Catcher:
         return False
 
     def _after_routine_overflow(self, step: int) -> None:
-        progress = self.progress
-        gap = None if progress.last_overflow is None else step - progress.last_overflow
-        # With no growth since the last one, the scale has not earned this overflow.
-        unearned = gap is not None and gap < self._scaler.settings.growth_interval
-        if not unearned or progress.scale_before is None or (gap or 0) > _LONGEST_WAIT:
-            progress.scale_before = self._scaler.get_scale()
-        # A recorded overflow is known to be routine.
+        """Only a recording can show that a lower scale really cures it, so look at the next one."""
+        progress, gap = self.progress, self._since_recent_overflow(step)
         if self._inquiry.has_recording:
-            progress.scale_before, progress.record_until = None, 0
-        suspicious = unearned and not self._inquiry.has_recording
-        self._record_next(step, 2 * (gap or 0) if suspicious else 1)
+            progress.scale_before, progress.record_until, gap = None, 0, None
+        elif gap is None or progress.scale_before is None:
+            progress.scale_before = self._scaler.get_scale()
+        self._record_next(step, 2 * gap if gap else 1)
         progress.last_overflow = step
+
+    def _since_recent_overflow(self, step: int) -> int | None:
+        last = self.progress.last_overflow
+        return step - last if last is not None and step - last <= _RECENT else None
 
     def _after_recorded_step(self, step: int, evidence: Evidence) -> None:
         before, self.progress.starved = self.progress.starved, evidence.starved
