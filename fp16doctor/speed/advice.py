@@ -46,8 +46,7 @@ def recommend(results: Sequence[Timing], facts: Facts) -> Recommendation:
         usable = [row for row in usable if row.mode != "autocast"]
     fp32 = {row.batch_size: row for row in usable if row.mode == "fp32"}
     shared = [row for row in usable if row.mode != "fp32" and row.batch_size in fp32]
-    largest = max((row.batch_size for row in shared), default=None)
-    rivals = [row for row in shared if row.batch_size == largest and compare(row, fp32[row.batch_size]) == "faster"]
+    rivals = _winners(shared, fp32)
     reasons = _reasons(results, facts, fp32, pays=any(row.mode in FP16_MODES for row in rivals))
     if not rivals:
         return _without_winner(results, usable, shared, fp32, reasons)
@@ -55,13 +54,28 @@ def recommend(results: Sequence[Timing], facts: Facts) -> Recommendation:
     # Results are in order of how little each mode asks of the user, so a tie goes to the simplest.
     best = next(row for row in rivals if compare(row, fastest) == "tie")
     first = best.batch_size
-    for row in sorted((row for row in shared if row.mode == best.mode), key=lambda row: -row.batch_size):
+    for row in sorted(
+        (row for row in shared if row.mode == best.mode and row.batch_size < first), key=lambda row: -row.batch_size
+    ):
         if compare(row, fp32[row.batch_size]) != "faster":
             break
         first = row.batch_size
     speedup = (fp32[best.batch_size].step_ms or 0.0) / (best.step_ms or 1.0)
     summary = f"Use {_NAMES[best.mode]} from batch size {first}: {speedup:.2f}× FP32's speed at {best.batch_size}."
     return Recommendation(best.mode, summary, first, speedup, reasons)
+
+
+def _winners(rows: list[Timing], fp32: dict[int, Timing]) -> list[Timing]:
+    """At the largest size where any mode is clearly faster, and not behind at a larger size."""
+    behind = [row for row in rows if (row.step_ms or 0.0) >= (fp32[row.batch_size].step_ms or 0.0)]
+    faster = [
+        row
+        for row in rows
+        if compare(row, fp32[row.batch_size]) == "faster"
+        and not any(each.mode == row.mode and each.batch_size > row.batch_size for each in behind)
+    ]
+    largest = max((row.batch_size for row in faster), default=None)
+    return [row for row in faster if row.batch_size == largest]
 
 
 def _without_winner(

@@ -48,6 +48,12 @@ def test_a_difference_within_the_noise_is_a_tie():
     assert (advice.mode, "ties" in advice.summary) == ("fp32", True)
 
 
+def test_noise_at_the_largest_size_does_not_hide_a_clear_win_but_a_loss_there_does():
+    small = rows(fp32={8: 100}, bf16={8: 60})
+    assert recommend([*small, Timing("fp32", 32, 400, 150), Timing("bf16", 32, 250, 90)], FAST).mode == "bf16"
+    assert recommend([*small, *rows(fp32={32: 400}, bf16={32: 500})], FAST).mode == "fp32"
+
+
 def test_bfloat16_wins_a_tie_with_fp16_as_it_needs_no_map():
     assert recommend(rows(fp32={8: 100}, bf16={8: 51}, autocast={8: 50}), FAST).mode == "bf16"
 
