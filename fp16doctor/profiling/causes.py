@@ -79,7 +79,14 @@ def forward_faults(tracer: Tracer) -> list[Signal]:
 def backward_fault(tracer: Tracer) -> Signal:
     births = (each for each in tracer.signals if each.phase == "backward" and each.kind != "flushed")
     first = next(births, Signal("non-finite", phase="backward"))
-    return first if first.kind == "raises" else dataclasses.replace(first, kind="non-finite", values={})
+    if first.kind == "raises":
+        return first
+    # A widened op's gradient overflows in the cast on its own line.
+    guards = (guard for site, guard in tracer.lost_guards.items() if site[1:] == first.site[1:])
+    if (guard := next(guards, None)) is not None:
+        effect = {"effect": f"the gradient of the {str(first.site.op).strip('_')} after it is infinite"}
+        return Signal(guard.kind, guard.site, guard.values | effect, "backward", related=(first.site,))
+    return dataclasses.replace(first, kind="non-finite", values={})
 
 
 def steep_op(tracer: Tracer) -> Signal | None:

@@ -156,7 +156,7 @@ class Examiner:
             self._ruined = deviations if whole > _RUINED and whole_floor < SENSITIVE else []
 
     def _explain(self, worst: _Worst, deviations: list[Deviation]) -> list[Signal]:
-        if any(each.kind == "hidden-overflow" and each.step == worst.moment.step for each in self.faults):
+        if any(each.kind == "hidden-overflow" for each in self.faults):
             return []
         subject = self.reference.subject
         observed = Pool(worst.run.squares).typical_error([each.parameter for each in deviations])

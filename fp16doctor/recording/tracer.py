@@ -66,6 +66,8 @@ class Tracer(OpRecorder):
         self.node_sites: dict[int, Site] = {}
         # Nodes at a zero or a NaN that FP16 had no part in: FP32's gradient is non-finite there too.
         self.singular_nodes: set[int] = set()
+        # Ops whose input had a guard that FP16 undid.
+        self.lost_guards: dict[Site, Hazard] = {}
         self.last_op: str | None = None
         self._repair, self._excused, self._widened = repair, excused, False
         self._patched: set[str] = set()
@@ -136,6 +138,9 @@ class Tracer(OpRecorder):
             # Narrowing a softmax's result saturates it just as computing it in FP16 would.
             squash = info.name in CASTS and known and known[-1].site.op in hazards.SQUASHES
             carried += self._roundings(site._replace(op=known[-1].site.op) if squash else site, args, output, exact)
+        for hazard in carried:
+            if hazard.kind in ("rounded-bound", "lost-constant") and self.phase == "forward":
+                self.lost_guards.setdefault(site, hazard)
         at_zero = info.name in SINGULAR and not carried and any((each == 0).any() for each in inputs[-1:])
         if at_zero or (origin is not None and origin.kind in ("bad-values", "non-finite")):
             self.singular_nodes.add(private.latest_node_number())

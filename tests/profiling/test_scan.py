@@ -180,6 +180,16 @@ def test_the_cast_back_to_fp16_weights_is_checked():
     assert (first.code, first.module) == ("OV003", "1")
 
 
+def test_a_lost_bound_is_named_though_only_a_later_lines_gradient_fails():
+    class Angle(nn.Module):
+        def forward(self, x):
+            cosine = (x * 6).tanh().clamp(-1 + 1e-5, 1 - 1e-5)
+            return cosine.acos()
+
+    first = fp16doctor.scan(nn.Sequential(nn.Linear(32, 32), Angle(), *zoo.mlp()), zoo.data(), zoo.classify).findings[0]
+    assert (first.code, first.phase, first.op, "clamp" in first.source) == ("CN003", "backward", "clamp", True)
+
+
 def test_a_norm_whose_gradient_forces_the_scale_down_is_named_in_place_of_what_flushes():
     class Normalise(nn.Module):
         def forward(self, x):
