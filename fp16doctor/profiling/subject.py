@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError, user_code
+from fp16doctor.numerics import private
 from fp16doctor.numerics.draws import RandomState, one_attention_kernel, seed_everything
 from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.numerics.trees import map_tensors
@@ -150,6 +151,9 @@ def _build(workload: Workload) -> nn.Module:
         model = workload.build_model()
     if not isinstance(model, nn.Module):
         raise InputError(f"The model must be an nn.Module, not {type(model).__name__}. Several go in one ModuleDict.")
+    # It runs eagerly here, and the map should have the bare model's names.
+    if (original := private.compiled_original(model)) is not None:
+        model = original
     if any(roles.role_of(module) for module in model.modules()):
         raise InputError(
             "A precision map is in force on this model. Call precision.remove(), and pass the map instead."

@@ -151,6 +151,11 @@ def test_an_overflow_inside_dropout_is_blamed_on_the_layer_before_it(dropout):
     assert "after dropout" in report.findings[0].message
 
 
+def test_a_compiled_model_is_scanned_under_its_bare_names():
+    report = fp16doctor.scan(torch.compile(zoo.loud_net()), zoo.data(), zoo.classify, steps=1, mode="master")
+    assert report.findings[0].module == "0"
+
+
 def test_results_print_well_and_say_when_the_batches_ran_out():
     report = fp16doctor.scan(zoo.loud_net(), zoo.data(3), zoo.classify)
     assert str(report).startswith("broken")
