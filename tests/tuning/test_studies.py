@@ -16,8 +16,12 @@ from tests.zoo import CASES
 
 # The fault gives no usable lead, so the tuner must bisect. With STALL set, a process hangs in its fifth trial.
 MODEL = """
-import os, pathlib, time, torch
+import os, pathlib, signal, time, torch
 from torch import nn
+
+# A background job, as CI may be, hands down an ignored Ctrl-C.
+if os.environ.get("STALL"):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 class Layer(nn.Linear):
     def forward(self, x):
