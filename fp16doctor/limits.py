@@ -7,6 +7,8 @@ SMALLEST_NORMAL = 2.0**-14
 SMALLEST_SUBNORMAL = 2.0**-24
 # Below half the smallest subnormal, round-to-nearest gives zero.
 FLUSHES_TO_ZERO = 2.0**-25
+# A tensor whose largest value is this small has at most four bits left, and its typical values one or two.
+STARVED = 2.0**-20
 # The gap between neighbouring FP16 values, relative to the lower power of two.
 SPACING = 2.0**-10
 

@@ -164,6 +164,9 @@ class Tracer(OpRecorder):
         if self.phase == "forward":
             hazard = hazards.find(site, args, output, exact)
             return [hazard] if hazard else []
+        # A bias's gradient is a sum that may truly be near zero. A real flush shows in its terms first.
+        if self.last_op == "sum":
+            return []
         lost = float((output - exact).double().norm() / exact.double().norm())
         if lost > _NOTABLE_LOSS and float(exact.abs().max()) < 1:
             self._emit("flushed", site, {"peak": float(exact.abs().max()), "share": lost, "effect": "it is lost"})

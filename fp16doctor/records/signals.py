@@ -40,6 +40,7 @@ SIGNALS = {
     "small-average": Kind("a moving average's updates are below FP16's spacing", ("share", "tensor")),
     "scaled-gradients": Kind("gradients were used before `unscale_`", ("action", "scale")),
     "no-scaler": Kind("gradients flushed in a loop with no scaler", ("share",)),
+    "starved": Kind("a module's gradients flushed under the loop's scaler", ("share", "scale", "room")),
     "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),
     "half-parameters": Kind("a GradScaler met FP16 parameters", ("count",)),
     "scale-history": Kind("how the loop's scale moved", ("first", "last", "steps", "skipped", "late_skips")),

@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
+from collections import Counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.limits import FP16_MAX, power_of_two_below
+from fp16doctor.limits import FP16_MAX, SMALLEST_SUBNORMAL, STARVED, power_of_two_below
 from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.profiling.causes import poisoned_buffers
 from fp16doctor.profiling.half_modes import median_signals
 from fp16doctor.profiling.peak_history import PeakHistory
 from fp16doctor.profiling.ranges import RangeCollector
 from fp16doctor.profiling.window import estimate
+from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.scaling import ScaleWindow
@@ -41,7 +43,6 @@ class Observations:
         self._step_failed = False
         self._hidden: list[Signal] = []
         self._backward_birth: Signal | None = None
-        self._flushed_steps = 0
 
     def add(self, signal: Signal) -> None:
         key = (signal.kind, signal.site)
@@ -76,8 +77,9 @@ class Observations:
             self._backward_birth = dataclasses.replace(births[0], kind="non-finite", values={})
         flushes = [each for each in signals if each.kind == "flushed"]
         if flushes and not scaled:
-            self._flushed_steps += 1
             self.samples.append(dataclasses.replace(flushes[0], kind="no-scaler"))
+        elif flushes and not births and not self._step_failed:
+            self.samples += self._starved(flushes[0])
         for signal in self._hidden:
             values = {"peak": signal.values.get("peak"), "error": math.inf if births and not scaled else 0.0}
             if signal.kind == "overflow":
@@ -87,6 +89,20 @@ class Observations:
         self._hidden = []
         self._step_failed |= bool(births)
         self.ranges.add_weight_gradients(self._tracker.names)
+
+    def _starved(self, flush: Signal) -> list[Signal]:
+        """Under a scaler, a flush counts only if some module's weights are left with no gradient."""
+        peaks = {}
+        for module, name in self._tracker.names.items():
+            gradients = [each.grad for each in module.parameters(recurse=False) if each.grad is not None]
+            if gradients and name in self.returns_fp16 and all(map(has_values, gradients)):
+                peaks[name] = max(float(each.abs().max()) for each in gradients)
+        starved = [name for name, peak in peaks.items() if peak < STARVED]
+        if not starved:
+            return []
+        room = FP16_MAX / max(*peaks.values(), SMALLEST_SUBNORMAL)
+        values = {"share": flush.values["share"], "scale": self.ranges.scale, "room": room}
+        return [Signal("starved", flush.site._replace(module=starved[0]), values, "backward")]
 
     def end_step(self, tracer: ScriptTracer, scale: float | None) -> None:
         self._history.add(self.steps, tracer.peaks)
@@ -117,11 +133,9 @@ class Observations:
         if len(self._skipped) >= _HOPELESS_SKIPS and all(self._skipped[-_HOPELESS_SKIPS:]) and not signals:
             signals += [self._backward_birth] if self._backward_birth else []
         # A gradient that flushes on one batch in many does no harm.
-        signals += [
-            each
-            for each in median_signals(self.samples)
-            if each.kind != "no-scaler" or 2 * self._flushed_steps >= self.steps
-        ]
+        counts = Counter(each.kind for each in self.samples)
+        rare = {kind for kind in ("no-scaler", "starved") if 2 * counts[kind] < self.steps - sum(self._skipped)}
+        signals += [each for each in median_signals(self.samples) if each.kind not in rare]
         if self._skipped:
             signals.append(self._scale_history())
         if self.steps and not saw_fp16:

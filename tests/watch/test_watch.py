@@ -71,6 +71,12 @@ def test_a_fault_in_the_model_is_diagnosed_to_its_line(cli, name, module, code):
     assert first["source"].endswith("# <- fault")
 
 
+def test_gradients_that_flush_under_the_scaler_are_seen(cli):
+    Path("train.py").write_text(SCRIPT.replace(", 2.0**24", ""))
+    _, report = watch(cli, "train.py", CASES / "tiny_gradients.py", "--steps", 7, steps=4)
+    assert (report["verdict"], report["findings"][0]["code"]) == ("needs-scale", "LP012")
+
+
 def test_clipping_before_unscaling_is_diagnosed_to_its_line(cli):
     _, report = watch(cli, ROOT / "examples/clips_too_early.py")
     (finding,) = report["findings"]

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp16doctor.limits import STARVED
 from fp16doctor.numerics import private
 from fp16doctor.recording.ops import has_values
 
-# A tensor whose largest value is this small has at most four bits left, and its typical values one or two.
-_STARVED = 2.0**-20
 # A gradient this small can flush whole in one op. From a larger one, a zero is a true zero.
 _FRAIL = 2.0**-10
 
@@ -61,7 +60,7 @@ class GradientProbe:
             if not math.isfinite(peak):
                 if self.birth is None and math.isfinite(incoming):
                     self.birth = Birth(private.node_number(node), self._fails_at_floor(node, given))
-            elif starved or (is_half and peak < _STARVED and (peak > 0 or 0 < incoming < _FRAIL)):
+            elif starved or (is_half and peak < STARVED and (peak > 0 or 0 < incoming < _FRAIL)):
                 self._starved.add(target)
             elif peak > 0:
                 self._fed.add(target)
