@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fp16doctor.numerics import private
 from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.recording.ops import extremes, has_values
+from fp16doctor.recording.ops import extremes, has_values, in_memory_order
 from fp16doctor.records.ranges import Range
 
 # Larger tensors are counted from an even sample of this size; their maximum is still exact.
@@ -61,7 +61,7 @@ def _sample(tensor: Tensor) -> Tensor:
     stride = -(-tensor.numel() // MOST_COUNTED)
     while math.gcd(stride, tensor.numel()) != 1:
         stride += 1
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)[::stride]
+    return in_memory_order(tensor).reshape(-1)[::stride]
 
 
 class RangeCollector:

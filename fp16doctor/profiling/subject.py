@@ -13,14 +13,14 @@ from fp16doctor.numerics import private
 from fp16doctor.numerics.draws import RandomState, one_attention_kernel, seed_everything
 from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.numerics.trees import map_tensors
-from fp16doctor.recording.ops import OpRecorder
+from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Site
 from fp16doctor.runtime import roles
-from fp16doctor.runtime.catch.replay import eager
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.workload.workload import Workload
 
 
@@ -103,14 +103,27 @@ class Subject:
         """The model as it was in `state`, under the map or else in FP32. Gives the context for the loss."""
         state.restore()
         self.model.zero_grad(set_to_none=True)
-        if precision_map is None:
-            yield contextlib.nullcontext
-            return
-        enforcement = Enforcement(self.model, precision_map)
+        with self._enforcing(precision_map) as enforcement:
+            yield enforcement.context if enforcement else contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def training(self, precision_map: PrecisionMap | None, rate: float) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
+        """The context for the loss, and the optimizer to step: the user's, or else AdamW at `rate`."""
+        optimizer = self.optimizer() or torch.optim.AdamW(self.weights.values(), rate)
+        with self._enforcing(precision_map) as enforcement:
+            if enforcement is None:
+                yield contextlib.nullcontext, optimizer
+            else:
+                yield enforcement.context, prepared(optimizer, enforcement.weights, enforcement.map.mode)
+
+    @contextlib.contextmanager
+    def _enforcing(self, precision_map: PrecisionMap | None) -> Iterator[Enforcement | None]:
+        enforcement = None if precision_map is None else Enforcement(self.model, precision_map)
         try:
-            yield enforcement.context
+            yield enforcement
         finally:
-            enforcement.remove()
+            if enforcement is not None:
+                enforcement.remove()
 
     def forward(self, batch: Any, region: Any, recorder: OpRecorder | None, listener: Listener | None = None) -> Tensor:
         batch = fresh(batch)

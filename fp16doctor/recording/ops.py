@@ -56,12 +56,21 @@ def storage_key(tensor: Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
 
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Reducing or flattening a transposed tensor would otherwise copy it first."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
 def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    # In memory order, or the reduction would copy a transposed tensor first.
-    if not tensor.is_contiguous():
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    low, high = torch.aminmax(tensor)
+    low, high = torch.aminmax(in_memory_order(tensor))
     return low, high
+
+
+def eager() -> Any:
+    """Compiled code hides its ops from a recorder."""
+    return torch.compiler.set_stance("force_eager")
 
 
 class OpRecorder(private.TorchDispatchMode):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -12,14 +13,14 @@ from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.profiling.subject import Subject, fresh
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.runtime.half_optimizer import prepared
+from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.speed.device import synchronise
 from fp16doctor.speed.memory import MemoryMeter
 
 # Low enough not to overflow: a skipped step leaves out the optimizer, and would look fast.
 _SCALE = 1.0
+_LEARNING_RATE = 1e-5
 
 
 class Trainee:
@@ -71,15 +72,10 @@ class Stage:
         with contextlib.ExitStack() as undo:
             undo.callback(self._restore)
             undo.enter_context(_tf32(mode == "tf32"))
-            optimizer = subject.optimizer() or torch.optim.AdamW(subject.weights.values(), 1e-5)
-            region: Any = contextlib.nullcontext
+            region, optimizer = undo.enter_context(subject.training(precision_map, _LEARNING_RATE))
             if mode == "bf16":
-                region = lambda: torch.autocast(subject.device.type, torch.bfloat16)  # noqa: E731
-            if precision_map is not None:
-                enforcement = Enforcement(subject.model, precision_map)
-                undo.callback(enforcement.remove)
-                region, optimizer = enforcement.context, prepared(optimizer, enforcement.weights, precision_map.mode)
-            settings = dataclasses.replace(PrecisionMap().scaler, init_scale=_SCALE)
+                region = functools.partial(torch.autocast, subject.device.type, torch.bfloat16)
+            settings = ScalerSettings(init_scale=_SCALE)
             yield Trainee(subject, region, optimizer, Scaler(settings, subject.device.type, precision_map is not None))
 
     def _map_for(self, mode: str) -> PrecisionMap | None:

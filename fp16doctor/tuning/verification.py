@@ -1,11 +1,7 @@
 """Trains in FP32, in plain FP16 and under the map, from one seed and with the same random draws."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any
-
-import torch
 
 from fp16doctor.numerics.draws import seed_everything
 from fp16doctor.profiling.causes import reraise_unless_the_steps
@@ -15,8 +11,6 @@ from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
-from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.workload.workload import Workload
 
@@ -50,13 +44,7 @@ def verify(
 def _train(
     subject: Subject, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
 ) -> Iterator[float]:
-    optimizer = subject.optimizer() or torch.optim.AdamW(subject.weights.values(), _LEARNING_RATE)
-    with contextlib.ExitStack() as undo:
-        region: Any = contextlib.nullcontext
-        if precision_map is not None:
-            enforcement = Enforcement(subject.model, precision_map)
-            undo.callback(enforcement.remove)
-            region, optimizer = enforcement.context, prepared(optimizer, enforcement.weights, precision_map.mode)
+    with subject.training(precision_map, _LEARNING_RATE) as (region, optimizer):
         for step, batch in enumerate(itertools.islice(subject.endless_batches(), steps)):
             seed_everything(seed + step + 1)
             optimizer.zero_grad()

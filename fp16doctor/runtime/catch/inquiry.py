@@ -5,12 +5,13 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from fp16doctor.recording.ops import eager
 from fp16doctor.recording.tracer import Tracer
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
 from fp16doctor.runtime.catch.faults import Evidence, Fault, fault_from
 from fp16doctor.runtime.catch.probe import GradientProbe
-from fp16doctor.runtime.catch.replay import Replayer, eager
+from fp16doctor.runtime.catch.replay import Replayer
 from fp16doctor.runtime.enforcement import Enforcement
 
 

@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fp16doctor.numerics import private
 from fp16doctor.numerics.trees import map_tensors, tensors_in
+from fp16doctor.recording.ops import eager
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracer import Tracer
 from fp16doctor.records.profile import Signal
@@ -115,8 +116,3 @@ def _callables(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _callables(child)
-
-
-def eager() -> Any:
-    """Compiled code hides its ops from the tracer."""
-    return torch.compiler.set_stance("force_eager")
