@@ -4,10 +4,16 @@ import json
 import shutil
 
 import optuna
+import pytest
+import torch
+from torch import nn
 
 import fp16doctor
-from fp16doctor.tuning.sampler import outcome_of
+from fp16doctor.numerics.emulation import cuda_numerics
+from fp16doctor.profiling.subject import Settings
 from fp16doctor.tuning.storage import open_storage
+from fp16doctor.tuning.tuner import Options, tune
+from fp16doctor.workload.workload import Workload
 from tests import zoo
 
 STORED = zoo.ROOT / "tests" / "stored"
@@ -22,12 +28,46 @@ def test_runtime_state_of_format_1(apply):
     precision.load_state_dict(saved)
     assert precision.stats() == {"scale": 512, "steps": 5, "skipped_steps": 1, "promotions": 1}
     assert precision.map.modules == {"0": "fp32", "0.inner": "fp16"}
-    assert precision.state_dict()["scaler"]["fp16doctor"]["settings"]["hysteresis"] == 2
+    ours = json.loads(json.dumps(precision.state_dict()))["scaler"]["fp16doctor"]
+    assert ours["settings"]["hysteresis"] == 2
+    assert saved["scaler"]["fp16doctor"]["progress"]["catch"].items() <= ours["progress"]["catch"].items()
 
 
-def test_a_study_of_format_1():
-    storage = open_storage(shutil.copy(STORED / "study-1.log", "study.log"))
-    (name,) = optuna.get_all_study_names(storage)
-    outcomes = [outcome_of(trial) for trial in optuna.load_study(study_name=name, storage=storage).trials]
-    assert [outcome.passed for outcome in outcomes] == [False, True, True]
-    assert outcomes[0].leads[0].switches == {"0"}
+def small_net():
+    return nn.Sequential(nn.Linear(32, 8), nn.Sequential(nn.Linear(8, 8), nn.GELU()), nn.Linear(8, 8))
+
+
+@pytest.mark.parametrize("mode", ["autocast", "master"])
+def test_a_pickled_model_of_format_1_still_runs_under_its_map(mode):
+    saved = torch.load(STORED / f"model-{mode}-1.pt", weights_only=False)
+    model, dtypes = saved["model"], []
+    for layer in (model[1][0], model[1][1]):
+        layer.register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
+    with cuda_numerics(), torch.autocast("cpu", torch.float16, enabled=mode == "autocast"):
+        output = model(next(zoo.data())[0])
+    assert dtypes == [torch.float16, torch.float32]
+    torch.testing.assert_close(output.float(), saved["output"], rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("mode", ["master", "memory-efficient"])
+def test_half_weight_optimizer_state_of_format_1_resumes_the_run(apply, mode):
+    saved, model = torch.load(STORED / f"optimizer-{mode}-1.pt"), small_net()
+    precision = apply(model, {"mode": mode, "modules": {"1": "fp32", "1.0": "fp16"}})
+    optimizer = precision.prepare(torch.optim.AdamW(model.parameters()))
+    for name, owner in {"model": model, "optimizer": optimizer, "precision": precision}.items():
+        owner.load_state_dict(saved[name])
+    for part in ("state", "fp16doctor"):
+        torch.testing.assert_close(optimizer.state_dict()[part], saved["optimizer"][part], rtol=0, atol=0)
+    assert zoo.train(model, precision, optimizer, zoo.data(4, seed=2)) == pytest.approx(saved["next_losses"], rel=1e-3)
+
+
+def test_a_study_of_format_1_resumes(monkeypatch):
+    # A study is tied to the torch release that it ran on.
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.13.0+cpu"))
+    journal = shutil.copy(STORED / "study-1.log", "study.log")
+    workload = Workload("loud_net", zoo.loud_net, zoo.data, zoo.classify)
+    tuning = tune(workload, Settings(steps=2, device="cpu"), Options(storage=journal))
+    assert len(optuna.get_all_study_names(open_storage(journal))) == 1
+    assert [row.passed for row in tuning.history[:3]] == [False, True, True]
+    assert tuning.map.modules == {"0": "fp32", "0.inner": "fp16"}
+    assert "OV005" in tuning.map.reasons["0"]
