@@ -1,6 +1,5 @@
 """The plan as an Optuna sampler, and candidates and outcomes as Optuna trials."""
 
-import dataclasses
 from typing import Any
 
 import optuna
@@ -84,14 +83,22 @@ def finished_trials(study: optuna.Study) -> list[FrozenTrial]:
 
 
 def record(trial: optuna.Trial, outcome: Outcome) -> None:
-    leads = {
-        kind: [[sorted(lead.switches), *lead[1:]] for lead in getattr(outcome, kind)] for kind in ("leads", "guesses")
-    }
-    trial.set_user_attr("outcome", dataclasses.asdict(outcome) | leads)
+    """The keys and the order of a lead's fields are part of study format 1, whatever the attributes are called."""
+
+    def stored(leads: tuple[Lead, ...]) -> list[list[Any]]:
+        return [[sorted(lead.switches), lead.reason, lead.certain, lead.divisible] for lead in leads]
+
+    fields = {"failure": outcome.failure, "hopeless": outcome.hopeless, "measured": outcome.measured}
+    trial.set_user_attr("outcome", fields | {"leads": stored(outcome.leads), "guesses": stored(outcome.guesses)})
     trial.set_constraint("fails", float(not outcome.passed))
 
 
 def outcome_of(trial: FrozenTrial) -> Outcome:
     saved = trial.user_attrs["outcome"]
-    leads = {kind: tuple(Lead(frozenset(each[0]), *each[1:]) for each in saved[kind]) for kind in ("leads", "guesses")}
-    return Outcome(**(saved | leads))
+
+    def loaded(rows: list[list[Any]]) -> tuple[Lead, ...]:
+        return tuple(Lead(frozenset(names), reason, certain, divisible) for names, reason, certain, divisible in rows)
+
+    return Outcome(
+        saved["failure"], saved["hopeless"], loaded(saved["leads"]), loaded(saved["guesses"]), saved["measured"]
+    )

@@ -1,7 +1,6 @@
 """Decides, after each step, what a fault calls for."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -45,6 +44,28 @@ class Progress:
     # Where to put the scale back, if the overflows since turn out to have had another cause.
     scale_before: float | None = None
     starved: tuple[str, ...] = ()
+
+    def to_stored(self) -> dict[str, Any]:
+        """The keys are part of runtime state format 1, whatever the attributes are called."""
+        return {
+            "promotions": [{"step": one.step, "module": one.module, "reason": one.reason} for one in self.promotions],
+            "record_until": self.record_until,
+            "bad_in_a_row": self.bad_in_a_row,
+            "last_overflow": self.last_overflow,
+            "scale_before": self.scale_before,
+            "starved": self.starved,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
+        return cls(
+            promotions=[Promotion(one["step"], one["module"], one["reason"]) for one in stored["promotions"]],
+            record_until=stored["record_until"],
+            bad_in_a_row=stored["bad_in_a_row"],
+            last_overflow=stored["last_overflow"],
+            scale_before=stored["scale_before"],
+            starved=tuple(stored["starved"]),
+        )
 
 
 @dataclass(frozen=True)
@@ -104,11 +125,10 @@ class Catcher:
         self._replayer.remove()
 
     def state(self) -> dict[str, Any]:
-        return dataclasses.asdict(self.progress)
+        return self.progress.to_stored()
 
     def load(self, state: dict[str, Any]) -> None:
-        self.progress = Progress(**state)
-        self.progress.promotions = [Promotion(**each) for each in state["promotions"]]
+        self.progress = Progress.from_stored(state)
 
     def _begin_step(self) -> None:
         if not self._begun:
