@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import fp16doctor
-from fp16doctor.numerics.emulation import cuda_numerics
+from fp16doctor.emulation.switch import cuda_numerics
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 WIDE = ("1.linear2", "3.linear2")

@@ -13,8 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch import nn
 
-from fp16doctor.profiling.profiler import profile
-from fp16doctor.profiling.subject import Settings
+from fp16doctor.execution.step_runner import Settings
+from fp16doctor.scanning.scan import profile
 from fp16doctor.workload.workload import Workload
 
 

@@ -7,10 +7,10 @@ import optuna
 import torch
 from torch import nn
 
-from fp16doctor.profiling.profiler import quietly
-from fp16doctor.profiling.reference import Reference
-from fp16doctor.profiling.subject import Settings, studying
-from fp16doctor.tuning.judge import Judge
+from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.step_runner import Settings, studying
+from fp16doctor.scanning.scan import quietly
+from fp16doctor.tuning.evaluator import Judge
 from fp16doctor.tuning.plan import Candidate
 from fp16doctor.tuning.tuner import Options, tune
 from fp16doctor.workload.workload import Workload

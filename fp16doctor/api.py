@@ -11,9 +11,8 @@ from torch import nn
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.errors import InputError
+from fp16doctor.execution.step_runner import Settings
 from fp16doctor.limits import DEFAULT_HEADROOM
-from fp16doctor.profiling.profiler import profile
-from fp16doctor.profiling.subject import Settings
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map, mode_for
 from fp16doctor.records.report import Report
@@ -23,6 +22,7 @@ from fp16doctor.reporting.terminal import report as report_text
 from fp16doctor.reporting.terminal import tuning as tuning_text
 from fp16doctor.reporting.terminal.parts import as_text
 from fp16doctor.runtime.precision import MapSource
+from fp16doctor.scanning.scan import profile
 from fp16doctor.workload.workload import Workload
 
 Batches = Iterable[Any] | Callable[[], Iterable[Any]]

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 import fp16doctor
 from fp16doctor.cli import app
-from fp16doctor.numerics.emulation import is_emulating
+from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.runtime.precision import _emulating
 
 # Test processes share a few cores, and the models are too small to gain from threads.

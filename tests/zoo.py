@@ -12,8 +12,8 @@ from torch import nn
 
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.profiling.profiler import profile
-from fp16doctor.profiling.subject import Settings
+from fp16doctor.execution.step_runner import Settings
+from fp16doctor.scanning.scan import profile
 from fp16doctor.workload import sources
 
 ROOT = Path(__file__).parents[1]

@@ -37,8 +37,8 @@ def bench(
         check_outputs([json, html], [target, map_path, data, checkpoint])
         sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
         with progress() as on_progress:
-            from fp16doctor.profiling.subject import Settings
-            from fp16doctor.speed import sweep
+            from fp16doctor.bench import sweep
+            from fp16doctor.execution.step_runner import Settings
             from fp16doctor.workload import sources
 
             workload = sources.load(sources.Source(target, data, input_shape, input_dtype, checkpoint))

@@ -41,8 +41,8 @@ def scan(
         given = load(map_path) if map_path else None
         mode = mode_for(given, mode)
         with progress() as on_progress:
-            from fp16doctor.profiling.profiler import profile
-            from fp16doctor.profiling.subject import Settings
+            from fp16doctor.execution.step_runner import Settings
+            from fp16doctor.scanning.scan import profile
             from fp16doctor.workload import sources
 
             source, settings = (

@@ -53,7 +53,7 @@ def tune(
         chosen = _with_defaults(given, {} if target else last_scan.recall())
         check_outputs([out, json, html], [chosen["target"], chosen["data"], chosen["checkpoint"], storage])
         with progress() as on_progress:
-            from fp16doctor.profiling.subject import Settings
+            from fp16doctor.execution.step_runner import Settings
             from fp16doctor.tuning import tuner
             from fp16doctor.workload import sources
 

@@ -1,1 +1,1 @@
-"""Sees what modules and ops do while a step runs."""
+"""Hooks and dispatch modes that report what a step does, as typed facts. They judge nothing."""

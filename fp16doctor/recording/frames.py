@@ -11,8 +11,8 @@ import torch
 
 _OURS = Path(__file__).parents[1]
 # These run in the middle of the user's code; the rest of the package only calls it.
-_SEEN_THROUGH = [Path(torch.__file__).parent, _OURS / "numerics", _OURS / "recording", _OURS / "runtime"]
-_SEEN_THROUGH += [_OURS / "watch" / "probes", _OURS / "profiling" / "modes", Path(contextlib.__file__)]
+_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "watch/probes")
+_SEEN_THROUGH = [Path(torch.__file__).parent, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
 
 Line = tuple[str, int] | tuple[None, None]
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp16doctor.numerics import draws, private
-from fp16doctor.numerics.private import Op
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
+from fp16doctor.torch_support import private, random_draws
+from fp16doctor.torch_support.private import Op
 
 CASTS = frozenset({"_to_copy", "copy"})
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
@@ -33,7 +33,7 @@ def describe(op: Op) -> OpInfo:
     in_place_view = torch.Tag.inplace_view in op.tags
     computes = op.namespace == "aten" and not (op.is_view or in_place_view or name.startswith(_NO_VALUES))
     once_only = torch.Tag.nondeterministic_seeded in op.tags or "batch_norm" in name
-    return OpInfo(name.removesuffix("_"), computes, private.mutates(op), name in draws.SAMPLERS, once_only)
+    return OpInfo(name.removesuffix("_"), computes, private.mutates(op), name in random_draws.SAMPLERS, once_only)
 
 
 def has_values(value: Any) -> bool:
@@ -94,7 +94,7 @@ class OpRecorder(private.TorchDispatchMode):
 
     def run(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if info.sampler and self._equal_draws:
-            return draws.draw_in_fp32(op, args, kwargs)
+            return random_draws.draw_in_fp32(op, args, kwargs)
         return op(*args, **kwargs)
 
     @property

@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fp16doctor.numerics.private import Op
-from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.recording.ops import PRODUCTS, OpInfo, OpRecorder, extremes, has_values, storage_key
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.trees import tensors_in
 
 # A mask pushes values one way only; real activations this large have a positive side too.
 _ONE_SIDED = 16.0

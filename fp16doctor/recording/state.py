@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
-from fp16doctor.numerics import private
-from fp16doctor.numerics.draws import RandomState
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.random_draws import RandomState
 
 # Hooks, children and the map's role are not a step's to change.
 _TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {"_fp16doctor_role", "_fp16doctor_entry"}

@@ -10,8 +10,8 @@ from torch.optim import Optimizer
 
 from fp16doctor.errors import InputError
 from fp16doctor.limits import SMALLEST_SUBNORMAL, SPACING
-from fp16doctor.numerics import private
 from fp16doctor.runtime.half_weights import HalfWeights, widest_known
+from fp16doctor.torch_support import private
 
 # How many weights are widened at once: 16 MB of FP32, or one larger tensor.
 _PIECE = 2**22

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError
-from fp16doctor.numerics import private
 from fp16doctor.runtime.names import is_wrapper
+from fp16doctor.torch_support import private
 
 
 def refuse_if_wrapped(model: nn.Module, mode: str) -> None:

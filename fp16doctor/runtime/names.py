@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.errors import InputError
-from fp16doctor.numerics import private
 from fp16doctor.records.resolution import resolve
+from fp16doctor.torch_support import private
 
 Named = list[tuple[str, nn.Module]]
 

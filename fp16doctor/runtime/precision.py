@@ -13,8 +13,8 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError
-from fp16doctor.numerics.emulation import cuda_numerics
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.numerics import private
-from fp16doctor.numerics.trees import map_tensors, narrow, widen
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import map_tensors, narrow, widen
 
 Call = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

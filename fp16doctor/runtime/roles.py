@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
-from fp16doctor.numerics.trees import map_tensors, widen
 from fp16doctor.runtime import regions
+from fp16doctor.torch_support.trees import map_tensors, widen
 
 _KEY = "_fp16doctor_role"
 _ENTRY = "_fp16doctor_entry"

@@ -8,7 +8,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fp16doctor.tuning.switches import Space, Switches
+from fp16doctor.tuning.search_space import Space, Switches
 
 # Each round that fails its proof adds the proof's batches to the search.
 _MOST_ROUNDS = 4

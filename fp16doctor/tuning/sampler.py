@@ -7,7 +7,7 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
 from fp16doctor.tuning.plan import Candidate, Lead, Outcome, Plan, Result
-from fp16doctor.tuning.switches import Space
+from fp16doctor.tuning.search_space import Space
 
 # Switches are packed into whole numbers, as each parameter is one write to the storage. Optuna keeps them as doubles.
 _BITS = 48

@@ -10,7 +10,7 @@ import optuna
 import psutil
 from optuna.trial import FrozenTrial, TrialState
 
-from fp16doctor.tuning.judge import Judge
+from fp16doctor.tuning.evaluator import Judge
 from fp16doctor.tuning.plan import Candidate, Result
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, record
 

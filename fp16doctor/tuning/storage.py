@@ -12,9 +12,9 @@ from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBSto
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from fp16doctor.errors import InputError
-from fp16doctor.profiling.profiler import versions
 from fp16doctor.records.files import check_writable
-from fp16doctor.tuning.judge import Judge
+from fp16doctor.scanning.scan import versions
+from fp16doctor.tuning.evaluator import Judge
 
 # Part of each study's name. Trials of another format stay in the storage, under their own name.
 STUDY_FORMAT = 1

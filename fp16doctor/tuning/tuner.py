@@ -11,22 +11,22 @@ from typing import Any
 import optuna
 
 from fp16doctor.errors import InputError
+from fp16doctor.execution.comparison import Examiner
+from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.step_runner import Settings, studying
 from fp16doctor.limits import DEFAULT_HEADROOM, FP16_MAX
-from fp16doctor.profiling.examiner import Examiner
-from fp16doctor.profiling.profiler import OnProgress, describe_run, module_profiles, quietly
-from fp16doctor.profiling.reference import Reference
-from fp16doctor.profiling.subject import Settings, studying
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.scaling import ScaleWindow
 from fp16doctor.records.tuning import Curve, TrialRow, Tuning
-from fp16doctor.tuning.judge import Judge
+from fp16doctor.scanning.scan import OnProgress, describe_run, module_profiles, quietly
+from fp16doctor.tuning.evaluator import Judge
 from fp16doctor.tuning.plan import Candidate, Outcome, Result
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of
 from fp16doctor.tuning.scaler_search import tune_scaler
 from fp16doctor.tuning.search import search
+from fp16doctor.tuning.search_space import Space
 from fp16doctor.tuning.storage import open_storage, study_name
-from fp16doctor.tuning.switches import Space
 from fp16doctor.tuning.verification import MADE_UP_OPTIMIZER, verify
 from fp16doctor.workload.workload import Workload
 

@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Iterator
 
-from fp16doctor.numerics.draws import seed_everything
-from fp16doctor.profiling.causes import reraise_unless_the_steps
-from fp16doctor.profiling.profiler import OnProgress
-from fp16doctor.profiling.subject import Settings, Subject, studying
+from fp16doctor.execution.step_runner import Settings, Subject, studying
+from fp16doctor.execution.tracing import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.scanning.scan import OnProgress
+from fp16doctor.torch_support.random_draws import seed_everything
 from fp16doctor.workload.workload import Workload
 
 # Transformers' default for fine-tuning.

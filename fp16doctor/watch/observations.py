@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.analysis.peak_history import PeakHistory
+from fp16doctor.execution.half_storage import median_signals
+from fp16doctor.execution.scale_window import estimate
+from fp16doctor.execution.tracing import poisoned_buffers
 from fp16doctor.limits import FP16_MAX, SMALLEST_SUBNORMAL, STARVED, power_of_two_below
-from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.profiling.causes import poisoned_buffers
-from fp16doctor.profiling.half_modes import median_signals
-from fp16doctor.profiling.peak_history import PeakHistory
-from fp16doctor.profiling.ranges import RangeCollector
-from fp16doctor.profiling.window import estimate
 from fp16doctor.recording.ops import has_values
+from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.scaling import ScaleWindow
+from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.watch.probes.ops import ScriptTracer
 
 # A stock scaler that is still backing off after this many steps has passed a scale of 1.

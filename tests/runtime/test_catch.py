@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fp16doctor import TrainingFault
-from fp16doctor.numerics import private
+from fp16doctor.torch_support import private
 from tests import zoo
 
 

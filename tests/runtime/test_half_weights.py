@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.runtime.half_optimizer import round_stochastically
+from fp16doctor.torch_support.trees import tensors_in
 from tests import zoo
 
 MODES = ["master", "memory-efficient"]

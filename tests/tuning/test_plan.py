@@ -7,7 +7,7 @@ import pytest
 from torch import nn
 
 from fp16doctor.tuning.plan import Lead, Outcome, Plan
-from fp16doctor.tuning.switches import Space
+from fp16doctor.tuning.search_space import Space
 
 
 def space(blocks):

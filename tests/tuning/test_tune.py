@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fp16doctor
-from fp16doctor.profiling.subject import Settings
+from fp16doctor.execution.step_runner import Settings
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
 from fp16doctor.tuning.scaler_search import tune_scaler, waste
 from fp16doctor.tuning.tuner import Options, tune

@@ -13,10 +13,10 @@ from fp16doctor.errors import TrainingFault
 from fp16doctor.limits import FP16_MAX, NARROWEST_WINDOW, power_of_two_below
 from fp16doctor.records.profile import Site
 from fp16doctor.runtime.catch.faults import Evidence, Fault, from_all_ranks
-from fp16doctor.runtime.catch.inquiry import Inquiry
 from fp16doctor.runtime.catch.promotion import Promotion, candidates, is_affordable, promote
 from fp16doctor.runtime.catch.replay import Replayer
 from fp16doctor.runtime.catch.statistics import RunningStatistics
+from fp16doctor.runtime.catch.step_analyzer import Inquiry
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.scaler import Scaler
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from fp16doctor.numerics import private
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.runtime.catch.faults import Fault
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.torch_support import private
 
 # With more of the weights than this in FP32, the run is diverging or FP16 is the wrong choice.
 _MOST_PROMOTED = 0.5

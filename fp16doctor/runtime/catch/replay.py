@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from fp16doctor.numerics import private
-from fp16doctor.numerics.trees import map_tensors, tensors_in
 from fp16doctor.recording.ops import eager
+from fp16doctor.recording.shadow import Tracer
 from fp16doctor.recording.state import ModelState
-from fp16doctor.recording.tracer import Tracer
 from fp16doctor.records.profile import Signal
 from fp16doctor.runtime.names import without_wrappers
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 # Enough for any gradient accumulation, and a bound on the batches held by a loop that never steps.
 _MOST_CALLS = 256

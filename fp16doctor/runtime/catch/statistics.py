@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.numerics import private
+from fp16doctor.torch_support import private
 
 
 class RunningStatistics:

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.numerics.trees import tensors_in
-from fp16doctor.profiling.half_modes import watching_step
+from fp16doctor.execution.half_storage import watching_step
 from fp16doctor.recording.ops import has_values, storage_key
 from fp16doctor.records.profile import Signal
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
+from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.watch.observations import Observations
 from fp16doctor.watch.probes.models import DiscoveringTracker
 from fp16doctor.watch.probes.ops import ScriptTracer

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16doctor.numerics.private import Op
-from fp16doctor.numerics.trees import tensors_in
 from fp16doctor.recording.ops import OpInfo, has_values, storage_key
-from fp16doctor.recording.tracer import Tracer
+from fp16doctor.recording.shadow import Tracer
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.trees import tensors_in
 
 # Asking whether a gradient is finite, or clearing it, means the same at any scale.
 _SCALE_FREE = frozenset(

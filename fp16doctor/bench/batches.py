@@ -1,0 +1,51 @@
+"""The user's batch, at another size."""
+
+import inspect
+import statistics
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp16doctor.errors import InputError
+from fp16doctor.execution.step_runner import Subject
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
+
+_TIMED_BATCHES = 4
+
+
+def takes_size(subject: Subject) -> bool:
+    return "batch_size" in inspect.signature(subject.workload.batches).parameters
+
+
+def size_of(batch: Any) -> int:
+    """The commonest first dimension."""
+    sizes = Counter(len(each) for each in tensors_in(batch) if each.dim())
+    if not sizes:
+        raise InputError("The batch has no tensor to resize. Give batches() a batch_size argument.")
+    return sizes.most_common(1)[0][0]
+
+
+def resized(batch: Any, size: int) -> Any:
+    own = size_of(batch)
+
+    def resize(tensor: Tensor) -> Tensor:
+        return tensor[torch.arange(size, device=tensor.device) % own] if tensor.dim() and len(tensor) == own else tensor
+
+    return map_tensors(resize, batch)
+
+
+def of_size(subject: Subject, size: int) -> tuple[Any, float]:
+    """A batch, and the milliseconds that it takes to make one."""
+    direct = takes_size(subject)
+    stream = subject.endless_batches(batch_size=size) if direct else subject.endless_batches()
+    batch, times = next(stream), []
+    for _ in range(_TIMED_BATCHES):
+        started = time.perf_counter()
+        next(stream)
+        times.append(1000 * (time.perf_counter() - started))
+    if direct:
+        return batch, statistics.median(times)
+    return resized(batch, size), statistics.median(times) * size / size_of(batch)

@@ -1,0 +1,1 @@
+"""CUDA's FP16 behaviour on a CPU."""

@@ -1,0 +1,94 @@
+"""One batch in FP16, at whatever loss scale it takes."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp16doctor.execution import tracing
+from fp16doctor.execution.reference import Moment
+from fp16doctor.execution.step_runner import Subject
+from fp16doctor.limits import FP16_MAX, SMALLEST_NORMAL, power_of_two_below
+from fp16doctor.recording import sketch
+from fp16doctor.recording.peaks import PeakRecorder, Readings
+from fp16doctor.recording.sketch import Squares
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import Signal
+from fp16doctor.torch_support.trees import tensors_in
+
+# A gradient that needs a scale outside these is taken to have none.
+LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**60
+
+
+@dataclass
+class HalfRun:
+    scale: float
+    readings: Readings
+    # False if the forward pass raised or gave a non-finite loss.
+    loss_finite: bool = False
+    # None unless the gradients are finite.
+    squares: dict[str, Squares] | None = None
+    raised: bool = False
+    poisoned: list[Signal] = field(default_factory=list)
+    # The lowest scale seen to overflow on this batch.
+    overflowed_at: float = 2 * HIGHEST_SCALE
+
+    @property
+    def ceiling(self) -> float:
+        """The largest scale that would not overflow. Scaling by a power of two only shifts every value."""
+        peak = self.readings.gradient_peak
+        reach = self.scale * FP16_MAX / peak if peak else HIGHEST_SCALE
+        return max(self.scale, power_of_two_below(min(reach, self.overflowed_at / 2, HIGHEST_SCALE)))
+
+
+class HalfRunner:
+    def __init__(self, subject: Subject, precision_map: PrecisionMap) -> None:
+        self.subject, self.map = subject, precision_map
+        self.returns_fp16: set[str] = set()
+
+    def run(self, moment: Moment, scale: float) -> HalfRun:
+        subject, recorder = self.subject, PeakRecorder(self.subject.tracker)
+        loss_finite, raised, squares, poisoned = False, False, None, []
+        with subject.running(moment.state, self.map) as region:
+            try:
+                loss = subject.forward(moment.batch, region, recorder, self._note_dtype)
+                loss_finite = bool(loss.isfinite())
+                if loss_finite:
+                    subject.backward(loss, scale, recorder)
+            except Exception as error:
+                tracing.reraise_unless_the_steps(error)
+                raised = True
+            gradients = sketch.of_gradients(subject.weights, scale)
+            if loss_finite and not raised and sketch.are_finite(gradients):
+                squares = sketch.compare(gradients, moment.gradients)
+            else:
+                poisoned = tracing.poisoned_buffers(subject.tracker.names)
+        return HalfRun(scale, recorder.read(), loss_finite, squares, raised, poisoned)
+
+    def backing_off(self, moment: Moment, scale: float) -> HalfRun:
+        """Lower the scale, in growing strides, until the gradients are finite."""
+        run, stride = self.run(moment, scale), 8.0
+        while run.loss_finite and not run.raised and run.squares is None and run.scale > LOWEST_SCALE:
+            overflowed_at = run.scale
+            run = self.run(moment, max(run.scale / stride, LOWEST_SCALE))
+            run.overflowed_at, stride = overflowed_at, stride * 4
+        return run
+
+    def climbing(self, moment: Moment, run: HalfRun) -> HalfRun:
+        """The same batch at the largest scale that it allows."""
+        while run.ceiling > run.scale:
+            # A peak that has itself half flushed says little of the room above it.
+            blind = run.readings.gradient_peak < SMALLEST_NORMAL
+            higher = self.backing_off(moment, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
+            if higher.squares is None or higher.scale <= run.scale:
+                run.overflowed_at = min(run.ceiling, higher.overflowed_at)
+                break
+            higher.overflowed_at = min(higher.overflowed_at, run.overflowed_at)
+            run = higher
+        return run
+
+    def _note_dtype(self, name: str, module: nn.Module, output: Any) -> None:
+        # An FP16 module called from FP32 code is seen before its result is widened.
+        if any(tensor.dtype == torch.float16 for tensor in tensors_in(output)):
+            self.returns_fp16.add(name)

@@ -1,0 +1,111 @@
+"""What FP16 storage does to weights, buffers and their updates."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.analysis.errors_from_fp32 import TOLERANCE
+from fp16doctor.limits import FLUSHES_TO_ZERO, FP16_MAX
+from fp16doctor.recording.ops import extremes, has_values
+from fp16doctor.recording.peaks import peak_without_masks
+from fp16doctor.records.profile import Signal, Site
+
+_SAMPLE = 4096
+
+
+def bad_casts(modules: dict[nn.Module, str]) -> list[Signal]:
+    signals = []
+    for module, name in modules.items():
+        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not has_values(tensor) or tensor.dtype != torch.float32:
+                continue
+            values = tensor.detach()
+            peak = peak_without_masks(None, *map(float, extremes(values)))
+            kept = values[values.abs() <= peak].double()
+            error = 1.0 if peak > FP16_MAX else float((kept.half() - kept).norm() / kept.norm())
+            if error > TOLERANCE:
+                signals.append(
+                    Signal("bad-cast", Site("_to_copy", name), {"tensor": key, "peak": peak, "error": error})
+                )
+    return signals
+
+
+def lost_share(before: Tensor, change: Tensor, moving: Tensor) -> float | None:
+    """Of the values that should move, the share that FP16 would leave where they are."""
+    stuck = (before.half().float() + change).half() == before.half()
+    return float(stuck[moving].float().mean()) if moving.any() else None
+
+
+@contextlib.contextmanager
+def watching_step(optimizer: torch.optim.Optimizer, weights: list[Tensor], template: Signal) -> Iterator[list[Signal]]:
+    """What the optimizer's step does, or would do, in FP16. The list is filled on the way out."""
+    weights = [weight for weight in weights if weight.grad is not None and has_values(weight.grad)]
+    signals: list[Signal] = []
+    if not weights:
+        yield signals
+        return
+
+    def signal(kind: str, **values: float) -> Signal:
+        return Signal(kind, template.site, template.values | values, "optimizer", template.step)
+
+    before = _sampled(weights)
+    gradients = _sampled([weight.grad for weight in weights if weight.grad is not None])
+    yield signals
+    moving = gradients != 0
+    eps = min((group["eps"] for group in optimizer.param_groups if isinstance(group.get("eps"), float)), default=None)
+    if eps is not None and moving.any():
+        group = optimizer.param_groups[0]
+        weight_of_new = 1 - float(group["betas"][1] if "betas" in group else group.get("alpha", 0.0))
+        share = float((gradients[moving].square() * weight_of_new < FLUSHES_TO_ZERO).float().mean())
+        signals.append(signal("optimizer-range", eps=eps, share=share))
+    stuck = lost_share(before, _sampled(weights) - before, moving)
+    # A warm-up starts from a rate of zero.
+    if stuck is not None and any(float(group.get("lr") or 0) > 0 for group in optimizer.param_groups):
+        signals.append(signal("small-update", share=stuck))
+
+
+def _sampled(tensors: list[Tensor]) -> Tensor:
+    return torch.cat([each.detach().reshape(-1)[:: each.numel() // _SAMPLE + 1].float().cpu() for each in tensors])
+
+
+class HalfModeWatch:
+    """Reads from the FP32 run what would be lost if these modules were stored in FP16."""
+
+    def __init__(self, modules: dict[nn.Module, str]) -> None:
+        self.signals: list[Signal] = []
+        self._modules = modules
+        self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+
+    def before_forward(self) -> None:
+        buffers = ((module, *each) for module in self._modules for each in module.named_buffers(recurse=False))
+        self._buffers = {(module, key): _sampled([buffer]) for module, key, buffer in buffers if has_values(buffer)}
+
+    def after_forward(self, step: int) -> None:
+        for (module, key), before in self._buffers.items():
+            now = getattr(module, key, None)
+            after = _sampled([now]) if now is not None and has_values(now) else before
+            share = lost_share(before, after - before, after != before) if after.shape == before.shape else None
+            if share is not None:
+                site = Site(module=self._modules[module])
+                self.signals.append(Signal("small-average", site, {"share": share, "tensor": key}, step=step))
+
+    @contextlib.contextmanager
+    def stepping(self, optimizer: torch.optim.Optimizer, step: int) -> Iterator[None]:
+        weights: list[Tensor] = [weight for module in self._modules for weight in module.parameters(recurse=False)]
+        template = Signal("", Site("step", ""), {"optimizer": "prepared"}, step=step)
+        with watching_step(optimizer, weights, template) as signals:
+            yield
+        self.signals += signals
+
+    def typical(self) -> list[Signal]:
+        return median_signals(self.signals)
+
+
+def median_signals(signals: list[Signal]) -> list[Signal]:
+    """One for each place: that of the middling step, since a single step proves little."""
+    groups: dict[tuple[object, ...], list[Signal]] = {}
+    for signal in signals:
+        groups.setdefault((signal.kind, signal.site, signal.values.get("tensor")), []).append(signal)
+    return [sorted(group, key=lambda each: each.values["share"])[(len(group) - 1) // 2] for group in groups.values()]

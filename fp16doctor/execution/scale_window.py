@@ -1,0 +1,46 @@
+"""The lowest loss scale that keeps gradients faithful."""
+
+import math
+
+from fp16doctor.analysis.errors_from_fp32 import TOLERANCE, Pool
+from fp16doctor.execution.half_runs import HIGHEST_SCALE, LOWEST_SCALE, HalfRun, HalfRunner
+from fp16doctor.execution.reference import Moment, Reference
+from fp16doctor.limits import NARROWEST_WINDOW, power_of_two_below
+from fp16doctor.records.ranges import Range
+from fp16doctor.records.scaling import ScaleWindow
+
+# For one tensor. The errors of many add up in a parameter's gradient, and those inside a module go unseen.
+_TENSOR_TOLERANCE = TOLERANCE / 8
+
+
+def find_window(
+    reference: Reference, runner: HalfRunner, moment: Moment, good: HalfRun, ceiling: float, start: float
+) -> ScaleWindow:
+    """Read off the histograms where that leaves plenty of room, and measured on `moment` where it matters."""
+    lowest = estimate(reference.ranges.ranges(), runner.returns_fp16)
+    if good.scale > start or lowest > start or lowest * NARROWEST_WINDOW > ceiling:
+        lowest = _measure(reference, runner, moment, good)
+    return ScaleWindow(min(lowest, ceiling), ceiling)
+
+
+def estimate(ranges: dict[str, dict[str, Range]], returns_fp16: set[str]) -> float:
+    weighted = [kinds for name, kinds in ranges.items() if name in returns_fp16 and "weight_gradient" in kinds]
+    scale = LOWEST_SCALE
+    for measured in (kinds[kind] for kinds in weighted for kind in ("gradient", "weight_gradient") if kind in kinds):
+        while scale < HIGHEST_SCALE and measured.underflow_error(scale) > _TENSOR_TOLERANCE:
+            scale *= 2
+    return scale
+
+
+def _measure(reference: Reference, runner: HalfRunner, moment: Moment, good: HalfRun) -> float:
+    floor = reference.floor(moment, max(len(moment.floors), 1))
+    regardless = {each.parameter for each in Pool(good.squares).deviations(floor)}
+    # FP16 spans 2^40, so whatever is faithful at one scale has flushed 2^40 below it.
+    high = int(math.log2(power_of_two_below(good.scale)))
+    low = max(high - 40, int(math.log2(LOWEST_SCALE)) - 1)
+    while high - low > 1:
+        middle = (low + high) // 2
+        squares = runner.run(moment, 2.0**middle).squares
+        faithful = squares is not None and {each.parameter for each in Pool(squares).deviations(floor)} <= regardless
+        low, high = (low, middle) if faithful else (middle, high)
+    return 2.0**high

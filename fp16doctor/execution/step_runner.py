@@ -1,0 +1,206 @@
+"""The model under study: built, placed, stepped, and left as it was found."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.emulation.switch import cuda_numerics
+from fp16doctor.errors import InputError, user_code
+from fp16doctor.recording.ops import OpRecorder, eager
+from fp16doctor.recording.state import ModelState
+from fp16doctor.recording.tracker import Listener, ModuleTracker
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import Site
+from fp16doctor.runtime import roles
+from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.half_optimizer import prepared
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.random_draws import RandomState, one_attention_kernel, seed_everything
+from fp16doctor.torch_support.trees import map_tensors
+from fp16doctor.workload.workload import Workload
+
+
+@dataclass(frozen=True)
+class Settings:
+    steps: int = 8
+    seed: int = 0
+    device: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.steps < 1:
+            raise InputError(f"steps is {self.steps}, but must be at least 1.")
+        if not 0 <= self.seed < 2**32:
+            raise InputError(f"seed is {self.seed}, but must be from 0 to {2**32 - 1}.")
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
+    kind, _, index = name.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise InputError(f"The device is {name!r}, but must be cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"There is no device {name!r} here. On cpu, CUDA's numerics are emulated.")
+    return torch.device(name)
+
+
+def fresh(batch: Any) -> Any:
+    """The loss may pop keys or work in place, and a batch is used many times."""
+    return map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch)
+
+
+class Subject:
+    def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
+        self.workload, self.model, self.device = workload, model, device
+        self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.tracker = ModuleTracker({module: name for name, module in model.named_modules()})
+        # Ops that give an infinity on purpose, as T5's log of a distance of zero does.
+        self.non_finite_in_fp32: set[Site] = set()
+
+    def batches(self, **options: int) -> Iterator[Any]:
+        with user_code("batches()"):
+            given = self.workload.batches(**options)
+        if isinstance(given, (Tensor, dict, str)) or (
+            not hasattr(given, "__iter__") and not hasattr(given, "__getitem__")
+        ):
+            raise InputError(f"batches() must yield batches, or return a list of them, not {type(given).__name__}.")
+        with user_code("batches()"):
+            for batch in given:
+                yield map_tensors(lambda each: each.to(self.device), batch)
+
+    def endless_batches(self, **options: int) -> Iterator[Any]:
+        while True:
+            count = 0
+            for count, batch in enumerate(self.batches(**options), start=1):  # noqa: B007 (read below)
+                yield batch
+            if not count:
+                raise InputError("batches() gave no batch.")
+
+    def optimizer(self) -> torch.optim.Optimizer | None:
+        if self.workload.build_optimizer is None:
+            return None
+        with user_code("build_optimizer()"):
+            optimizer = self.workload.build_optimizer(self.model)
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise InputError(f"build_optimizer() must return one optimizer, not {type(optimizer).__name__}.")
+        return optimizer
+
+    def loss(self, batch: Any) -> Tensor:
+        loss = self.workload.loss(self.model, batch)
+        if not isinstance(loss, Tensor):
+            raise InputError(f"loss() must return a scalar tensor, not {type(loss).__name__}.")
+        if loss.numel() != 1:
+            raise InputError(f"loss() must return a scalar, not shape {tuple(loss.shape)}. Reduce it, as with .mean().")
+        if not loss.requires_grad:
+            raise InputError("loss() returned a tensor with no gradient. Is it detached, or under no_grad?")
+        return loss
+
+    @contextlib.contextmanager
+    def running(self, state: ModelState, precision_map: PrecisionMap | None = None) -> Iterator[Any]:
+        """The model as it was in `state`, under the map or else in FP32. Gives the context for the loss."""
+        state.restore()
+        self.model.zero_grad(set_to_none=True)
+        with self._enforcing(precision_map) as enforcement:
+            yield enforcement.context if enforcement else contextlib.nullcontext
+
+    @contextlib.contextmanager
+    def training(self, precision_map: PrecisionMap | None, rate: float) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
+        """The context for the loss, and the optimizer to step: the user's, or else AdamW at `rate`."""
+        optimizer = self.optimizer() or torch.optim.AdamW(self.weights.values(), rate)
+        with self._enforcing(precision_map) as enforcement:
+            if enforcement is None:
+                yield contextlib.nullcontext, optimizer
+            else:
+                yield enforcement.context, prepared(optimizer, enforcement.weights, enforcement.map.mode)
+
+    @contextlib.contextmanager
+    def _enforcing(self, precision_map: PrecisionMap | None) -> Iterator[Enforcement | None]:
+        enforcement = None if precision_map is None else Enforcement(self.model, precision_map)
+        try:
+            yield enforcement
+        finally:
+            if enforcement is not None:
+                enforcement.remove()
+
+    def forward(self, batch: Any, region: Any, recorder: OpRecorder | None, listener: Listener | None = None) -> Tensor:
+        batch = fresh(batch)
+        with self.tracker.tracking(listener), region(), recorder or contextlib.nullcontext():
+            return self.loss(batch)
+
+    def backward(
+        self, loss: Tensor, scale: float, recorder: OpRecorder | None, listener: Listener | None = None
+    ) -> None:
+        if recorder is not None:
+            recorder.phase = "backward"
+        scaled = loss.float() * scale
+        with self.tracker.tracking(listener), recorder or contextlib.nullcontext():
+            scaled.backward()
+
+
+@contextlib.contextmanager
+def studying(workload: Workload, settings: Settings, emulate: bool = True) -> Iterator[Subject]:
+    device = choose_device(settings.device)
+    with contextlib.ExitStack() as undo:
+        undo.callback(RandomState().restore)
+        seed_everything(settings.seed)
+        model = _build(workload)
+        if workload.borrowed:
+            undo.enter_context(_put_back(model))
+        if not model.training:
+            model.train()
+        model.to(device)
+        undo.enter_context(torch.enable_grad())
+        if emulate:
+            for context in (cuda_numerics(device.type), one_attention_kernel(device), eager()):
+                undo.enter_context(context)
+        yield _initialised(Subject(workload, model, device))
+
+
+def _build(workload: Workload) -> nn.Module:
+    with user_code("build_model()"):
+        model = workload.build_model()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model must be an nn.Module, not {type(model).__name__}. Several go in one ModuleDict.")
+    # It runs eagerly here, and the map should have the bare model's names.
+    if (original := private.compiled_original(model)) is not None:
+        model = original
+    if any(roles.role_of(module) for module in model.modules()):
+        raise InputError(
+            "A precision map is in force on this model. Call precision.remove(), and pass the map instead."
+        )
+    trained = [(name, weight) for name, weight in model.named_parameters() if weight.requires_grad]
+    if not trained:
+        raise InputError("The model has no trainable parameter, so the loss has no gradient.")
+    for name, weight in trained:
+        if weight.dtype in (torch.float16, torch.bfloat16):
+            raise InputError(f"The model must be in FP32, but {name} is {weight.dtype}. Call .float() on it.")
+    return model
+
+
+def _initialised(subject: Subject) -> Subject:
+    """Lazy layers get their weights on the first call."""
+    if any(isinstance(weight, nn.UninitializedParameter) for weight in subject.model.parameters()):
+        for batch in subject.batches():
+            with user_code("loss()"):
+                subject.loss(fresh(batch))
+            break
+    return subject
+
+
+@contextlib.contextmanager
+def _put_back(model: nn.Module) -> Iterator[None]:
+    if any(nn.parameter.is_lazy(each) for each in (*model.parameters(), *model.buffers())):
+        raise InputError("The model has lazy layers with no weights yet. Call it once first.")
+    state = ModelState(model)
+    weights = [(each, each.data, each.detach().to("cpu", copy=True), each.grad) for each in model.parameters()]
+    model.zero_grad(set_to_none=True)
+    try:
+        yield
+    finally:
+        for weight, storage, values, gradient in weights:
+            weight.grad, weight.data = None, storage.copy_(values)
+            weight.grad = gradient
+        state.restore()

@@ -1,1 +1,0 @@
-"""CUDA's FP16 behaviour on a CPU, and equal random draws in both precisions."""

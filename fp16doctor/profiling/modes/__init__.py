@@ -1,1 +1,0 @@
-"""Op recorders that only the profiler uses."""

@@ -1,0 +1,115 @@
+"""Each module's activation, gradient and weight-gradient ranges, through hooks."""
+
+import functools
+import math
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.recording.ops import extremes, has_values, in_memory_order
+from fp16doctor.records.ranges import Range
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import tensors_in
+
+# Larger tensors are counted from an even sample of this size; their maximum is still exact.
+MOST_COUNTED = 2**18
+# Bins 0 to 255 are FP32's exponent field: zero first, non-finite last. Then come the count of those that
+# overflow FP16, the smallest magnitude and the largest.
+_BINS, _BIAS = 256, 127
+_OVERFLOWED, _MIN, _MAX = _BINS, _BINS + 1, _BINS + 2
+# Halfway from FP16's largest value to the next step up, where rounding gives infinity.
+_ROUNDS_TO_INFINITY = 65520.0
+
+Key = tuple[str, str]
+
+
+def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
+    """The range of `tensor / scale` as one row of numbers, on the tensor's device."""
+    tensor = tensor.detach()
+    values = _sample(tensor).float().abs() / scale
+    counts = torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=_BINS)
+    finite = values.nan_to_num(0.0, 0.0)
+    overflowed = (finite >= _ROUNDS_TO_INFINITY).sum()
+    smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()
+    if len(values) < tensor.numel():
+        ends = torch.stack(extremes(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
+        largest = torch.maximum(largest, ends.max())
+    weight = tensor.numel() / len(values)
+    return torch.cat(
+        [torch.cat([counts, overflowed[None]]).double() * weight, torch.stack([smallest, largest]).double()]
+    )
+
+
+def to_range(row: np.ndarray) -> Range:
+    counts = {index - _BIAS: round(row[index]) for index in (np.flatnonzero(row[1 : _BINS - 1]) + 1).tolist()}
+    largest = float(row[_MAX]) if counts or row[0] else None
+    # A sample may miss the one value that matters most.
+    if largest and largest >= 2.0 ** (1 - _BIAS):
+        counts.setdefault(math.floor(math.log2(largest)), 1)
+    overflowed = max(round(row[_OVERFLOWED]), int((largest or 0) >= _ROUNDS_TO_INFINITY))
+    smallest = float(row[_MIN]) if math.isfinite(row[_MIN]) else largest
+    return Range(smallest, largest, counts, round(row[0]), round(row[_BINS - 1]), overflowed)
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    if tensor.numel() <= MOST_COUNTED:
+        return tensor.reshape(-1)
+    # A stride that shares no factor with the shape visits every channel.
+    stride = -(-tensor.numel() // MOST_COUNTED)
+    while math.gcd(stride, tensor.numel()) != 1:
+        stride += 1
+    return in_memory_order(tensor).reshape(-1)[::stride]
+
+
+class RangeCollector:
+    def __init__(self) -> None:
+        # The loss scale that gradients arrive under.
+        self.scale = 1.0
+        self._pending: list[tuple[Key, Tensor]] = []
+        self._rows: dict[Key, np.ndarray] = {}
+
+    def on_output(self, name: str, module: nn.Module, output: Any) -> None:
+        recomputing = private.running_node() is not None
+        for tensor in filter(has_values, tensors_in(output)):
+            if not recomputing:
+                self._add((name, "activation"), 1.0, tensor)
+            # A hook on a parameter would outlive the step.
+            if tensor.grad_fn is not None:
+                tensor.register_hook(functools.partial(self._add_gradient, name))
+
+    def add_weight_gradients(self, names: dict[nn.Module, str]) -> None:
+        for module, name in names.items():
+            for weight in module.parameters(recurse=False):
+                gradient = (
+                    weight.grad.coalesce().values()
+                    if weight.grad is not None and weight.grad.is_sparse
+                    else weight.grad
+                )
+                if gradient is not None and has_values(gradient):
+                    self._add((name, "weight_gradient"), self.scale, gradient)
+
+    def flush(self) -> None:
+        """Read the step's rows back from the device, all at once."""
+        pending, self._pending = self._pending, []
+        rows: Any = torch.stack([row.to(pending[0][1].device) for _, row in pending]).cpu().numpy() if pending else []
+        for (key, _), row in zip(pending, rows, strict=True):
+            old = self._rows.setdefault(key, np.array([0.0] * _MIN + [math.inf, 0.0]))
+            old[:_MIN] += row[:_MIN]
+            old[_MIN], old[_MAX] = min(old[_MIN], row[_MIN]), max(old[_MAX], row[_MAX])
+
+    def ranges(self) -> dict[str, dict[str, Range]]:
+        found: dict[str, dict[str, Range]] = defaultdict(dict)
+        for (name, kind), row in self._rows.items():
+            found[name][kind] = to_range(row)
+        return dict(found)
+
+    def _add_gradient(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None and has_values(gradient):
+            self._add((name, "gradient"), self.scale, gradient)
+
+    def _add(self, key: Key, scale: float, tensor: Tensor) -> None:
+        with private.without_modes(), torch.autocast(tensor.device.type, enabled=False):
+            self._pending.append((key, measure(tensor, scale)))

@@ -1,0 +1,158 @@
+"""Workload → Profile."""
+
+import dataclasses
+import itertools
+import platform
+import time
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+import fp16doctor
+from fp16doctor.emulation.switch import describe
+from fp16doctor.execution.comparison import Conclusion, Examiner
+from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts
+from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.step_runner import Settings, Subject, studying
+from fp16doctor.limits import DEFAULT_HEADROOM, DEFAULT_SCALE, FP16_MAX
+from fp16doctor.recording.ops import CASTS
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
+from fp16doctor.records.ranges import Range
+from fp16doctor.records.resolution import is_within, matches, resolve
+from fp16doctor.runtime.half_weights import with_tied_owners
+from fp16doctor.runtime.names import names_for
+from fp16doctor.workload.workload import Workload
+
+# What is being done, how much of it is done, and of how much.
+OnProgress = Callable[[str, int, int | None], None]
+
+
+def quietly(stage: str, done: int, total: int | None) -> None:
+    """The default OnProgress."""
+
+
+def profile(
+    workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress = quietly
+) -> Profile:
+    precision_map = given or PrecisionMap(mode=mode)
+    on_progress("Building the model", 0, None)
+    with studying(workload, settings) as subject:
+        started, steps = time.perf_counter(), 0
+        halves = stored_in_fp16(subject, precision_map)
+        reference = Reference(subject, HalfModeWatch(halves) if precision_map.half_weights else None)
+        examiner = Examiner(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
+        casts = bad_casts(halves)
+        for steps, moment in enumerate(itertools.islice(reference.moments(), settings.steps), start=1):
+            on_progress("Scanning", steps - 1, settings.steps)
+            examiner.examine(moment)
+        on_progress("Weighing the evidence", steps, settings.steps)
+        conclusion = examiner.conclude()
+        extra = (reference.half_modes.typical() if reference.half_modes else []) + _map_signals(
+            subject, given, conclusion
+        )
+        short = (f"batches() ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
+        run = describe_run("scan", subject, settings, precision_map.mode, started)
+        return Profile(
+            run=dataclasses.replace(run, steps=steps, caveats=run.caveats + short),
+            signals=(*with_casts_first(casts, conclusion.signals), *extra),
+            modules=module_profiles(examiner, conclusion.signals),
+            window=conclusion.window,
+            gradient_error=None if examiner.faults else examiner.errors.error(examiner.errors.sums),
+            map=given,
+        )
+
+
+def stored_in_fp16(subject: Subject, precision_map: PrecisionMap) -> dict[nn.Module, str]:
+    names = subject.tracker.names
+    wide = with_tied_owners(_wide(subject, precision_map), list(names))
+    return {module: name for module, name in names.items() if module not in wide and precision_map.half_weights}
+
+
+def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
+    """An infinite weight is the cause of whatever is non-finite after it."""
+    infinite = any(each.values["peak"] > FP16_MAX for each in casts)
+    return casts + [each for each in signals if not (infinite and each.kind in ("non-finite", "rounding"))]
+
+
+def versions() -> dict[str, str]:
+    return {"fp16doctor": fp16doctor.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
+
+
+def describe_run(command: str, subject: Subject, settings: Settings, mode: str, started: float) -> Run:
+    return Run(
+        command=command,
+        source=subject.workload.source,
+        steps=settings.steps,
+        seed=settings.seed,
+        device=str(subject.device),
+        numerics=describe(subject.device),
+        mode=mode,
+        seconds=round(time.perf_counter() - started, 2),
+        versions=versions(),
+        caveats=subject.workload.caveats,
+    )
+
+
+def module_profiles(examiner: Examiner, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
+    subject, ranges = examiner.reference.subject, examiner.reference.ranges.ranges()
+    wide, inner = _wide(subject, examiner.map), inner_peaks(signals)
+    profiles = []
+    for module, name in subject.tracker.names.items():
+        own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
+        own = [each for each in own if not examiner.floors.is_noise(each)]
+        kinds = ranges.get(name, {})
+        profiles.append(
+            ModuleProfile(
+                name=name,
+                type=type(module).__name__,
+                precision="fp32" if module in wide else "fp16",
+                returns_fp16=name in examiner.runner.returns_fp16 or name in inner,
+                activation=with_peak(kinds.get("activation", Range()), inner.get(name)),
+                gradient=kinds.get("gradient", Range()),
+                weight_gradient=kinds.get("weight_gradient", Range()),
+                error=examiner.errors.error(own),
+                floor=examiner.floors.error(own),
+            )
+        )
+    return tuple(profiles)
+
+
+def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
+    """Large values inside a module's own code, which its output does not show."""
+    peaks: dict[str | None, float] = {}
+    for signal in signals:
+        large = signal.values.get("peak", 0.0) > FP16_MAX / DEFAULT_HEADROOM
+        own = signal.site.op not in CASTS and "when" not in signal.values
+        if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
+            peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))
+    return peaks
+
+
+def with_peak(measured: Range, peak: float | None) -> Range:
+    # Within rounding, it is the output itself.
+    if peak is None or peak < 1.01 * (measured.max or 0.0):
+        return measured
+    return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)
+
+
+def _wide(subject: Subject, precision_map: PrecisionMap) -> set[nn.Module]:
+    precisions = resolve(precision_map.modules, names_for(subject.model, precision_map.modules))
+    return {module for module, precision in precisions.items() if precision == "fp32"}
+
+
+def _map_signals(subject: Subject, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:
+    if given is None:
+        return []
+    named = names_for(subject.model, given.modules)
+    called = [name for name, module in named if subject.tracker.names[module] in subject.tracker.called]
+    signals = []
+    for entry in given.modules:
+        listed = [name for name, _ in named if matches(entry, name)]
+        if not any(is_within(name, each) for each in listed for name in called):
+            signals.append(Signal("unused-entry", Site(module=listed[0]), {"entry": entry}))
+    if conclusion.window is not None and conclusion.window.max < given.scaler.min_scale:
+        values = {"min_scale": given.scaler.min_scale, "highest": conclusion.window.max}
+        signals.append(Signal("scaler-bounds", Site(module=""), values, "backward"))
+    return signals

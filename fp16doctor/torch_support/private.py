@@ -1,0 +1,100 @@
+"""Every private torch API that the package uses, except GradScaler's own members.
+
+tests/torch_support/test_private.py exercises each, so a torch release that moves one fails there.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
+
+__all__ = ["TorchDispatchMode", "without_modes"]
+
+Op = Any  # torch._ops.OpOverload
+KeySet = Any  # torch._C.DispatchKeySet
+
+_AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
+
+
+def ops_with_kernel(dispatch_key: str) -> list[str]:
+    names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def run_as_parts(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a composite op through the ops that it is made of. NotImplemented for any other op."""
+    return op.decompose(*args, **kwargs)
+
+
+def cpu_autocast_excluded() -> Any:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST_CPU))
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def argument_names(op: Op) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def mutates(op: Op) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+def latest_node_number() -> int:
+    """Inside a dispatch mode, the number of the autograd node made for the op being run."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def running_node() -> Any:
+    """The autograd node whose backward is running, or None."""
+    return torch._C._current_autograd_node()
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The live table, which can hold a computed tensor where `setattr` would refuse one."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+
+
+def compiled_original(module: nn.Module) -> nn.Module | None:
+    """The module inside a `torch.compile` wrapper."""
+    return module._modules.get("_orig_mod")
+
+
+def allow_one_more_recompile() -> None:
+    torch._dynamo.config.recompile_limit += 1
+    torch._dynamo.config.accumulated_recompile_limit += 1
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """Unlike `named_children`, this lists a shared child under each of its names."""
+    return module._modules
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None

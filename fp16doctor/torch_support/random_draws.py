@@ -1,0 +1,60 @@
+"""The same random draws in an FP32 run and an FP16 run."""
+
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.trees import map_tensors, narrow, tensors_in, widen
+
+# Their draws depend on the dtype that they fill.
+SAMPLERS = frozenset({
+    "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "multinomial", "native_dropout",
+    "normal", "normal_", "poisson", "rand", "rand_like", "randn", "randn_like", "uniform_",
+})  # fmt: skip
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+class RandomState:
+    """Python's, NumPy's and torch's generators as they are now, and any that a model holds itself."""
+
+    def __init__(self, generators: Sequence[torch.Generator] = ()) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        self._torch = [(each, each.get_state()) for each in (torch.default_generator, *on_gpus, *generators)]
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for generator, state in self._torch:
+            generator.set_state(state)
+
+
+def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run one of SAMPLERS so that it draws what the FP32 run drew, rounded."""
+    asked = kwargs.get("dtype")
+    is_half = asked == torch.float16 if asked else any(each.dtype == torch.float16 for each in tensors_in(args))
+    if not is_half:
+        return op(*args, **kwargs)
+    result = op(*map_tensors(widen, args), **(kwargs | {"dtype": torch.float32} if asked else kwargs))
+    return args[0].copy_(result) if private.mutates(op) else map_tensors(narrow, result)
+
+
+@contextlib.contextmanager
+def one_attention_kernel(device: torch.device) -> Iterator[None]:
+    """On a GPU, flash attention takes no FP32 and draws its dropout differently, so both runs do without it."""
+    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(backends) if device.type == "cuda" else contextlib.nullcontext():
+        yield

@@ -1,0 +1,87 @@
+"""If torch moves one of its private APIs, the test that fails here names it."""
+
+import inspect
+
+import torch
+from torch import nn
+
+from fp16doctor.torch_support import private
+
+aten = torch.ops.aten
+
+
+def test_the_dispatcher_lists_kernels_and_schemas():
+    assert "mm" in private.ops_with_kernel("AutocastCPU")
+    assert private.run_as_parts(aten.square.default, (torch.tensor(3),), {}) == 9
+    assert private.run_as_parts(aten.neg.default, (torch.tensor(3),), {}) is NotImplemented
+    assert private.argument_names(aten.mm.default) == ["self", "mat2"]
+    assert (private.mutates(aten.add_.Tensor), private.mutates(aten.add.Tensor)) == (True, False)
+
+
+def test_autocast_can_be_excluded_and_a_kernel_replaced_and_restored():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu"), private.cpu_autocast_excluded():
+        assert (x @ x).dtype == torch.float32
+    library = torch.library.Library("aten", "IMPL")
+
+    library.impl("sinc", lambda value: value * 2, "AutocastCPU")
+    with torch.autocast("cpu"):
+        replaced = x.sinc().sum().item()
+        private.unregister(library)
+        assert (replaced, (x * 0).sinc().sum().item()) == (8, 4)
+
+
+def test_a_dispatch_mode_can_tie_a_backward_op_to_its_forward_op():
+    seen = {}
+
+    class Mode(private.TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            node = private.running_node()
+            seen[op] = private.node_number(node) if node else private.latest_node_number()
+            return op(*args, **(kwargs or {}))
+
+    x = torch.ones(1, requires_grad=True)
+    with Mode():
+        x.sigmoid().backward()
+        with private.without_modes():
+            x.cos()
+    assert seen[aten.sigmoid.default] == seen[aten.sigmoid_backward.default]
+    assert aten.cos.default not in seen
+
+
+def test_tensors_count_their_changes_and_change_in_bulk():
+    x = torch.ones(2)
+    before = private.version(x)
+    private.copy_all([x], [torch.full((2,), 3.0)])
+    private.multiply_all([x], torch.tensor(2.0))
+    assert x.tolist() == [6, 6]
+    assert private.version(x) > before
+
+
+def test_a_modules_own_tables_are_live():
+    norm = nn.BatchNorm1d(2)
+    assert private.own_parameters(norm)["weight"] is norm.weight
+    assert private.own_buffers(norm)["running_var"] is norm.running_var
+    assert list(private.children(nn.Sequential(norm, norm))) == ["0", "1"]
+
+
+def test_compiled_modules_are_recognised_and_the_recompile_limit_moves():
+    layer = nn.Linear(2, 2)
+    assert private.compiled_original(torch.compile(layer)) is layer
+    assert not private.is_compiled_in_place(layer)
+    layer.compile()
+    assert private.is_compiled_in_place(layer)
+    before = torch._dynamo.config.recompile_limit
+    private.allow_one_more_recompile()
+    assert torch._dynamo.config.recompile_limit == before + 1
+
+
+def test_gradscaler_still_has_the_methods_that_our_scaler_overrides():
+    stock = torch.amp.GradScaler
+    assert list(inspect.signature(stock._unscale_grads_).parameters)[1:] == [
+        "optimizer",
+        "inv_scale",
+        "found_inf",
+        "allow_fp16",
+    ]
+    assert list(inspect.signature(stock._maybe_opt_step).parameters)[1:3] == ["optimizer", "optimizer_state"]
