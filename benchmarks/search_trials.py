@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings, studying
+from fp16doctor.execution.step_runner import Settings, open_runner
 from fp16doctor.scanning.scan import quietly
-from fp16doctor.tuning.evaluator import Judge
+from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.plan import Candidate
 from fp16doctor.tuning.tuner import Options, tune
 from fp16doctor.workload.workload import Workload
@@ -51,13 +51,13 @@ def ours():
 
 def stock(sampler):
     """The fewest blocks in any trial that passed."""
-    with studying(WORKLOAD, SETTINGS) as subject:
-        judge = Judge(Reference(subject), "autocast", SETTINGS.steps, 4.0, quietly)
+    with open_runner(WORKLOAD, SETTINGS) as runner:
+        evaluator = TrialEvaluator(Reference(runner), "autocast", SETTINGS.steps, 4.0, quietly)
 
         def objective(trial):
             blocks = [index for index in range(BLOCKS) if trial.suggest_categorical(str(index), [False, True])]
             switches = frozenset(f"{index}.up" for index in blocks)
-            trial.set_constraint("fails", float(not judge(Candidate(switches, 0, "check")).passed))
+            trial.set_constraint("fails", float(not evaluator(Candidate(switches, 0, "check")).passed))
             return len(blocks)
 
         study = optuna.create_study(sampler=sampler)

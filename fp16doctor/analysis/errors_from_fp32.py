@@ -27,7 +27,7 @@ class Deviation(NamedTuple):
     floor: float
 
 
-class Pool:
+class GradientErrors:
     """Squared norms of each parameter, summed over batches."""
 
     def __init__(self, squares: dict[str, Squares] | None = None) -> None:
@@ -53,11 +53,11 @@ class Pool:
     def is_noise(self, name: str) -> bool:
         return (self.error([name]) or 0.0) > _PURE_NOISE
 
-    def suspects(self, floors: "Pool") -> list[str]:
+    def suspects(self, floors: "GradientErrors") -> list[str]:
         """Parameters whose error is high enough to be worth a floor."""
         return [name for name in self.sums if (self.error([name]) or 0.0) > TOLERANCE and not floors.is_noise(name)]
 
-    def deviations(self, floors: "Pool") -> list[Deviation]:
+    def deviations(self, floors: "GradientErrors") -> list[Deviation]:
         """The unfaithful parameters, worst first."""
         found = []
         for name in self.suspects(floors):
@@ -68,11 +68,11 @@ class Pool:
         return sorted(found, key=lambda each: -each.error)
 
 
-class Tally:
+class PerBatchErrors:
     """Errors at one choice of scale, pooled over the batches and counted by batch."""
 
-    def __init__(self, floors: Pool) -> None:
-        self.pool = Pool()
+    def __init__(self, floors: GradientErrors) -> None:
+        self.pool = GradientErrors()
         self._floors = floors
         self._seen: Counter[str] = Counter()
         self._wrong: Counter[str] = Counter()

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from fp16doctor.errors import InputError
-from fp16doctor.execution.step_runner import Subject
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 _TIMED_BATCHES = 4
 
 
-def takes_size(subject: Subject) -> bool:
-    return "batch_size" in inspect.signature(subject.workload.batches).parameters
+def takes_size(runner: StepRunner) -> bool:
+    return "batch_size" in inspect.signature(runner.workload.batches).parameters
 
 
 def size_of(batch: Any) -> int:
@@ -37,10 +37,10 @@ def resized(batch: Any, size: int) -> Any:
     return map_tensors(resize, batch)
 
 
-def of_size(subject: Subject, size: int) -> tuple[Any, float]:
+def of_size(runner: StepRunner, size: int) -> tuple[Any, float]:
     """A batch, and the milliseconds that it takes to make one."""
-    direct = takes_size(subject)
-    stream = subject.endless_batches(batch_size=size) if direct else subject.endless_batches()
+    direct = takes_size(runner)
+    stream = runner.endless_batches(batch_size=size) if direct else runner.endless_batches()
     batch, times = next(stream), []
     for _ in range(_TIMED_BATCHES):
         started = time.perf_counter()

@@ -11,10 +11,10 @@ import torch
 
 from fp16doctor.bench import batches, device
 from fp16doctor.bench.advice import recommend
-from fp16doctor.bench.timed_step import Stage
+from fp16doctor.bench.timed_step import ModeSwitcher
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.errors import InputError, is_out_of_memory, user_code
-from fp16doctor.execution.step_runner import Settings, Subject, studying
+from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.timing import BENCH_MODES, FP16_MODES, Bench, Facts, Timing
 from fp16doctor.runtime.names import names_for
@@ -60,15 +60,15 @@ def bench(
         raise InputError("bench times the device's own kernels. Remove emulate_cuda from the model file.")
     started = time.perf_counter()
     on_progress("Building the model", 0, None)
-    with studying(workload, settings, emulate=False) as subject:
-        names_for(subject.model, given.modules if given else {})
-        sweep = _Sweep(subject, given, device.examine(subject.device, subject.model), started + timeout)
-        sizes = sorted(set(sizes)) or _default_sizes(subject)
+    with open_runner(workload, settings, emulate=False) as runner:
+        names_for(runner.model, given.modules if given else {})
+        sweep = _Sweep(runner, given, device.examine(runner.device, runner.model), started + timeout)
+        sizes = sorted(set(sizes)) or _default_sizes(runner)
         for done, size in enumerate(sizes):
             on_progress(f"Timing batch size {size}", done, len(sizes))
             sweep.time_size(size, sizes_left=len(sizes) - done)
         results = tuple(cell.timing() for cell in sweep.cells)
-        run = describe_run("bench", subject, settings, "all", started)
+        run = describe_run("bench", runner, settings, "all", started)
     made_up = () if workload.build_optimizer else ("There is no build_optimizer(), so the steps use AdamW.",)
     cut = ("Some timings did not fit in --timeout.",) if any(row.status == "out-of-time" for row in results) else ()
     numerics = f"native on {sweep.facts.device_name}"
@@ -76,18 +76,18 @@ def bench(
     return Bench(recommend(results, sweep.facts), results, sweep.facts, run)
 
 
-def _default_sizes(subject: Subject) -> list[int]:
-    own = batches.size_of(next(subject.endless_batches()))
+def _default_sizes(runner: StepRunner) -> list[int]:
+    own = batches.size_of(next(runner.endless_batches()))
     return sorted({max(own // 4, 2), own, 4 * own})
 
 
 class _Sweep:
-    def __init__(self, subject: Subject, given: PrecisionMap | None, facts: Facts, deadline: float) -> None:
+    def __init__(self, runner: StepRunner, given: PrecisionMap | None, facts: Facts, deadline: float) -> None:
         self.cells: list[_Cell] = []
         self.facts = facts
-        self._subject, self._deadline, self._stage = subject, deadline, Stage(subject, given)
+        self._runner, self._deadline, self._switcher = runner, deadline, ModeSwitcher(runner, given)
         self._modes = [mode for mode in BENCH_MODES if mode != "map" or given is not None]
-        self._supported = {"tf32": device.has_tf32(subject.device), "bf16": device.has_bf16(subject.device)}
+        self._supported = {"tf32": device.has_tf32(runner.device), "bf16": device.has_bf16(runner.device)}
 
     def time_size(self, size: int, sizes_left: int) -> None:
         cells = [
@@ -97,7 +97,7 @@ class _Sweep:
         if self._seconds_left() <= 0:
             return
         try:
-            batch, loading_ms = batches.of_size(self._subject, size)
+            batch, loading_ms = batches.of_size(self._runner, size)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -127,17 +127,17 @@ class _Sweep:
 
     def _turn(self, cell: _Cell, batch: Any, seconds: float) -> None:
         try:
-            with self._stage.turn(cell.mode) as trainee:
+            with self._switcher.turn(cell.mode) as timer:
                 ends = time.perf_counter() + seconds
-                warm_up = trainee.timed_step(batch) / 1000
+                warm_up = timer.run(batch) / 1000
                 if 2 * warm_up > self._seconds_left():
                     return
-                cell.peak_bytes = cell.peak_bytes or trainee.peak_bytes(batch)
+                cell.peak_bytes = cell.peak_bytes or timer.peak_bytes(batch)
                 for _ in range(_MOST_STEPS_A_TURN):
-                    cell.times.append(trainee.timed_step(batch))
+                    cell.times.append(timer.run(batch))
                     if time.perf_counter() + cell.times[-1] / 1000 > ends:
                         break
-                cell.finite = cell.finite and trainee.finite
+                cell.finite = cell.finite and timer.finite
         except Exception as error:
             self._failed(cell, error)
 

@@ -11,7 +11,7 @@ import torch
 
 from fp16doctor.bench.device import synchronise
 from fp16doctor.bench.memory import MemoryMeter
-from fp16doctor.execution.step_runner import Subject, fresh
+from fp16doctor.execution.step_runner import StepRunner, fresh
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
@@ -23,60 +23,60 @@ _SCALE = 1.0
 _LEARNING_RATE = 1e-5
 
 
-class Trainee:
-    def __init__(self, subject: Subject, region: Any, optimizer: torch.optim.Optimizer, scaler: Scaler) -> None:
+class TimedStep:
+    def __init__(self, runner: StepRunner, region: Any, optimizer: torch.optim.Optimizer, scaler: Scaler) -> None:
         self.finite = True
-        self._subject, self._region, self._optimizer, self._scaler = subject, region, optimizer, scaler
+        self._runner, self._region, self._optimizer, self._scaler = runner, region, optimizer, scaler
 
-    def timed_step(self, batch: Any) -> float:
+    def run(self, batch: Any) -> float:
         """In milliseconds."""
         batch = fresh(batch)
-        synchronise(self._subject.device)
+        synchronise(self._runner.device)
         started = time.perf_counter()
         self._optimizer.zero_grad()
         with self._region():
-            loss = self._subject.loss(batch)
+            loss = self._runner.loss(batch)
         self._scaler.scale(loss).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        synchronise(self._subject.device)
+        synchronise(self._runner.device)
         elapsed = 1000 * (time.perf_counter() - started)
         self.finite = self.finite and bool(loss.isfinite())
         return elapsed
 
     def peak_bytes(self, batch: Any) -> int:
         """Of a step after the first, when the optimizer's state exists."""
-        device, model = self._subject.device, self._subject.model
+        device, model = self._runner.device, self._runner.model
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
-            self.timed_step(batch)
+            self.run(batch)
             return torch.cuda.max_memory_allocated(device)
         held = tensors_in([*model.parameters(), *model.buffers(), self._optimizer.state_dict(), batch])
         self._optimizer.zero_grad()
         with MemoryMeter(held) as meter:
-            self.timed_step(batch)
+            self.run(batch)
         return int(meter.peak)
 
 
-class Stage:
+class ModeSwitcher:
     """Puts the model back to its first weights after each mode's turn, as a mode that fails may leave NaN in them."""
 
-    def __init__(self, subject: Subject, given: PrecisionMap | None) -> None:
-        self._subject, self._given = subject, given
-        self._state = ModelState(subject.model)
-        self._weights = [(each, each.detach().to("cpu", copy=True)) for each in subject.weights.values()]
+    def __init__(self, runner: StepRunner, given: PrecisionMap | None) -> None:
+        self._runner, self._given = runner, given
+        self._state = ModelState(runner.model)
+        self._weights = [(each, each.detach().to("cpu", copy=True)) for each in runner.weights.values()]
 
     @contextlib.contextmanager
-    def turn(self, mode: str) -> Iterator[Trainee]:
-        subject, precision_map = self._subject, self._map_for(mode)
+    def turn(self, mode: str) -> Iterator[TimedStep]:
+        runner, precision_map = self._runner, self._map_for(mode)
         with contextlib.ExitStack() as undo:
             undo.callback(self._restore)
             undo.enter_context(_tf32(mode == "tf32"))
-            region, optimizer = undo.enter_context(subject.training(precision_map, _LEARNING_RATE))
+            region, optimizer = undo.enter_context(runner.training(precision_map, _LEARNING_RATE))
             if mode == "bf16":
-                region = functools.partial(torch.autocast, subject.device.type, torch.bfloat16)
+                region = functools.partial(torch.autocast, runner.device.type, torch.bfloat16)
             settings = ScalerSettings(init_scale=_SCALE)
-            yield Trainee(subject, region, optimizer, Scaler(settings, subject.device.type, precision_map is not None))
+            yield TimedStep(runner, region, optimizer, Scaler(settings, runner.device.type, precision_map is not None))
 
     def _map_for(self, mode: str) -> PrecisionMap | None:
         given = self._given or PrecisionMap()
@@ -85,7 +85,7 @@ class Stage:
         return {"autocast": PrecisionMap(), "map": dataclasses.replace(given, mode="autocast")}.get(mode)
 
     def _restore(self) -> None:
-        self._subject.model.zero_grad()
+        self._runner.model.zero_grad()
         self._state.restore()
         for weight, values in self._weights:
             weight.data.copy_(values)

@@ -68,8 +68,8 @@ def _widened_by_default(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _promoted(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    any_wide = any(tensor.dtype == torch.float32 for tensor in tensors_in((args, kwargs)))
-    return _widened(op, args, kwargs) if any_wide else op(*args, **kwargs)
+    any_fp32 = any(tensor.dtype == torch.float32 for tensor in tensors_in((args, kwargs)))
+    return _widened(op, args, kwargs) if any_fp32 else op(*args, **kwargs)
 
 
 def _refused(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -20,12 +20,12 @@ def fp32_inside(op: Op, stock: Any) -> Callable[..., Any]:
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
         if not _is_half(name, args):
             return stock.call_boxed(keys, *args, **kwargs)
-        wide = map_tensors(widen, args)
-        result = stock.call_boxed(keys, *wide, **map_tensors(widen, kwargs))
+        widened = map_tensors(widen, args)
+        result = stock.call_boxed(keys, *widened, **map_tensors(widen, kwargs))
         if "out" in kwargs:
             return kwargs["out"].resize_(result.shape).copy_(result)
         if name == "rrelu_with_noise":
-            args[1].copy_(wide[1])
+            args[1].copy_(widened[1])
         if name == _ATTENTION:
             # The second result, the log-sum-exp, is FP32 on every device.
             return narrow(result[0]), result[1]

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from fp16doctor.analysis.errors_from_fp32 import GROSS, Deviation, Pool
+from fp16doctor.analysis.errors_from_fp32 import GROSS, Deviation, GradientErrors
 from fp16doctor.execution import tracing
-from fp16doctor.execution.reference import Moment
-from fp16doctor.execution.step_runner import Subject
+from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.limits import SMALLEST_NORMAL, SMALLEST_SUBNORMAL, SPACING, power_of_two_below
 from fp16doctor.recording import sketch
 from fp16doctor.recording.ops import CASTS, PRODUCTS
@@ -25,17 +25,19 @@ _MAGNIFIED = 16.0
 _NOTABLE_FLUSH = 0.05
 
 
-class Localiser:
+class RoundingBisector:
     """`observed` is the typical error of the deviating parameters on this batch; infinite if the step was."""
 
-    def __init__(self, subject: Subject, moment: Moment, deviations: list[Deviation], observed: float) -> None:
-        self._subject, self._moment, self._deviations = subject, moment, deviations
+    def __init__(
+        self, runner: StepRunner, snapshot: StepSnapshot, deviations: list[Deviation], observed: float
+    ) -> None:
+        self._runner, self._snapshot, self._deviations = runner, snapshot, deviations
         self._needed = _ENOUGH * min(observed, 1.0) if math.isfinite(observed) else math.inf
-        self._survey = RoundingSurvey(subject.tracker)
+        self._survey = RoundingSurvey(runner.tracker)
         self._values: dict[str, Any] = deviations[0]._asdict()
 
     def explain(self, precision_map: PrecisionMap, scale: float | None) -> list[Signal]:
-        tracing.trace(self._subject, self._moment, precision_map, self._survey, scale)
+        tracing.trace(self._runner, self._snapshot, precision_map, self._survey, scale)
         lines, found = [line for line, roundings in self._survey.roundings.items() if roundings], list[Signal]()
         while lines and len(found) < _MOST_PLACES and self._error_with(lines) >= self._needed:
             if (line := self._culprit(lines)) is None:
@@ -72,16 +74,16 @@ class Localiser:
         return max((peak.value for site, peak in self._survey.peaks.items() if line_of(site) == line), default=0.0)
 
     def _error_with(self, lines: list[Site]) -> float:
-        subject = self._subject
-        injector = RoundingInjector(subject.tracker, {each for line in lines for each in self._survey.roundings[line]})
+        runner = self._runner
+        injector = RoundingInjector(runner.tracker, {each for line in lines for each in self._survey.roundings[line]})
         try:
-            with subject.running(self._moment.state) as region:
-                subject.backward(subject.forward(self._moment.batch, region, injector), 1.0, injector)
+            with runner.running(self._snapshot.state) as region:
+                runner.backward(runner.forward(self._snapshot.batch, region, injector), 1.0, injector)
         except Exception as error:
             tracing.reraise_unless_the_steps(error)
             return math.inf
-        squares = sketch.compare(sketch.of_gradients(subject.weights), self._moment.gradients)
-        return Pool(squares).typical_error([each.parameter for each in self._deviations])
+        squares = sketch.compare(sketch.of_gradients(runner.weights), self._snapshot.gradients)
+        return GradientErrors(squares).typical_error([each.parameter for each in self._deviations])
 
     def _op_on(self, line: Site) -> str | None:
         peaks = {site: peak.value for site, peak in self._survey.peaks.items() if line_of(site) == line}
@@ -128,7 +130,7 @@ class Localiser:
             return []
         flushes = [each.site for each in self._survey.signals if each.kind == "flushed" and each.phase == "backward"]
         signals = []
-        for module, worst in starved_modules(self._deviations, list(self._moment.gradients)).items():
+        for module, worst in starved_modules(self._deviations, list(self._snapshot.gradients)).items():
             if not flushes:
                 return [Signal("unfaithful", Site(module=module), worst._asdict(), "backward")]
             inside = [site for site in flushes if site.module is not None and is_within(site.module, module)]

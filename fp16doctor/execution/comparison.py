@@ -1,15 +1,15 @@
-"""Takes one precision map through the FP32 run's moments, and says what it saw."""
+"""Takes one precision map through the FP32 run's snapshots, and says what it saw."""
 
 import dataclasses
 import math
 from typing import NamedTuple
 
-from fp16doctor.analysis.errors_from_fp32 import SENSITIVE, Deviation, Pool, Tally
+from fp16doctor.analysis.errors_from_fp32 import SENSITIVE, Deviation, GradientErrors, PerBatchErrors
 from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.execution import tracing
-from fp16doctor.execution.bisector import Localiser, starved_modules
+from fp16doctor.execution.bisector import RoundingBisector, starved_modules
 from fp16doctor.execution.half_runs import HalfRun, HalfRunner
-from fp16doctor.execution.reference import Moment, Reference
+from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.execution.scale_window import find_window
 from fp16doctor.limits import DEFAULT_SCALE, FP16_MAX, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
@@ -23,7 +23,7 @@ _MOST_DRAWS = 4
 
 
 class _Worst(NamedTuple):
-    moment: Moment
+    snapshot: StepSnapshot
     run: HalfRun
     badness: float
 
@@ -33,28 +33,30 @@ class Conclusion(NamedTuple):
     window: ScaleWindow | None
 
 
-class Examiner:
+class PrecisionComparison:
     """`start` is where the scaler starts, and the scale that gradients are judged at unless they overflow there."""
 
     def __init__(self, reference: Reference, precision_map: PrecisionMap, start: float = DEFAULT_SCALE) -> None:
         self.reference, self.map, self.start = reference, precision_map, start
-        self.runner = HalfRunner(reference.subject, precision_map)
+        self.half_runner = HalfRunner(reference.runner, precision_map)
         self.faults: list[Signal] = []
         self.history = PeakHistory()
         self.ceilings: list[float] = []
-        self.floors = Pool()
-        self._at_best, self._at_start = Tally(self.floors), Tally(self.floors)
+        self.floors = GradientErrors()
+        self._at_best, self._at_start = PerBatchErrors(self.floors), PerBatchErrors(self.floors)
         self.errors = self._at_best.pool
         self._harmless: dict[Site, Signal] = {}
         self._ruined: list[Deviation] = []
         self._worst: _Worst | None = None
         self._latest: _Worst | None = None
 
-    def examine(self, moment: Moment) -> None:
-        with self.reference.at(moment):
-            found = self._examine(moment) if moment.finite else [tracing.fp32_fault(self.reference.subject, moment)]
+    def examine(self, snapshot: StepSnapshot) -> None:
+        with self.reference.at(snapshot):
+            found = (
+                self._examine(snapshot) if snapshot.finite else [tracing.fp32_fault(self.reference.runner, snapshot)]
+            )
         known = {(each.kind, each.site): at for at, each in enumerate(self.faults)}
-        for signal in (dataclasses.replace(each, step=moment.step) for each in found):
+        for signal in (dataclasses.replace(each, step=snapshot.step) for each in found):
             at = known.setdefault((signal.kind, signal.site), len(self.faults))
             if at == len(self.faults):
                 self.faults.append(signal)
@@ -72,35 +74,37 @@ class Examiner:
         signals += [each for site, each in self._harmless.items() if site not in placed]
         window = None
         if not self.faults and self._latest is not None and not any(each.error >= _RUINED for each in deviations):
-            moment, run, _ = self._worst or self._latest
-            with self.reference.at(moment):
-                window = find_window(self.reference, self.runner, moment, run, min(self.ceilings), self.start)
-            signals += self._scale_signals(moment, window, deviations)
+            snapshot, run, _ = self._worst or self._latest
+            with self.reference.at(snapshot):
+                window = find_window(self.reference, self.half_runner, snapshot, run, min(self.ceilings), self.start)
+            signals += self._scale_signals(snapshot, window, deviations)
         return Conclusion(signals + self.history.peaks() + self.history.growth(), window)
 
-    def _examine(self, moment: Moment) -> list[Signal]:
-        subject = self.reference.subject
-        run = self.runner.backing_off(moment, self._first_scale(moment))
+    def _examine(self, snapshot: StepSnapshot) -> list[Signal]:
+        runner = self.reference.runner
+        run = self.half_runner.backing_off(snapshot, self._first_scale(snapshot))
         forward: list[Signal] = []
         if run.squares is None or not run.readings.forward_finite:
-            tracer = tracing.fp16_tracer(subject, moment, self.map)
+            tracer = tracing.fp16_tracer(runner, snapshot, self.map)
             forward = tracing.forward_faults(tracer)
-            self.history.add(moment.step, tracer.peaks)
+            self.history.add(snapshot.step, tracer.peaks)
         else:
-            self.history.add(moment.step, run.readings.peaks)
+            self.history.add(snapshot.step, run.readings.peaks)
         if run.squares is None:
-            return self._non_finite(moment, run, forward) + run.poisoned
-        deviations = self._compare(moment, run)
+            return self._non_finite(snapshot, run, forward) + run.poisoned
+        deviations = self._compare(snapshot, run)
         for signal in forward:
             if signal.kind == "overflow":
                 values = {"peak": signal.values["peak"], "error": 0.0}
-                self._harmless.setdefault(signal.site, Signal("hidden-overflow", signal.site, values, step=moment.step))
+                self._harmless.setdefault(
+                    signal.site, Signal("hidden-overflow", signal.site, values, step=snapshot.step)
+                )
         overflows = [each for each in forward if each.kind == "overflow"]
         if overflows and deviations and deviations[0].error >= _RUINED:
             return [_hidden(each, deviations[0].error) for each in overflows]
         return []
 
-    def _first_scale(self, moment: Moment) -> float:
+    def _first_scale(self, snapshot: StepSnapshot) -> float:
         if self.ceilings:
             return min(self.start, min(self.ceilings[-8:]) / 2)
         # Weight gradients are usually the largest, and FP32 has just measured them.
@@ -108,67 +112,70 @@ class Examiner:
         peak = max((each.max or 0.0 for each in ranges if each), default=0.0)
         return min(self.start, max(power_of_two_below(FP16_MAX / peak) / 2, 1.0)) if peak else self.start
 
-    def _non_finite(self, moment: Moment, run: HalfRun, forward: list[Signal]) -> list[Signal]:
-        subject = self.reference.subject
+    def _non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
+        runner = self.reference.runner
         if not forward and run.loss_finite:
-            return [tracing.backward_fault(tracing.fp16_tracer(subject, moment, self.map, run.scale))]
+            return [tracing.backward_fault(tracing.fp16_tracer(runner, snapshot, self.map, run.scale))]
         if run.loss_finite:
             forward = [_hidden(each, math.inf) if each.kind == "overflow" else each for each in forward]
         if (not forward or forward[0].kind == "non-finite") and not self.faults:
             # Such as the root of a variance that cancellation has made negative.
-            everything = [Deviation(name, math.inf, 0.0) for name in moment.gradients]
-            forward = Localiser(subject, moment, everything, math.inf).explain(self.map, None) + forward
+            everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients]
+            forward = RoundingBisector(runner, snapshot, everything, math.inf).explain(self.map, None) + forward
         return forward or ([] if self.faults else [Signal("non-finite")])
 
-    def _compare(self, moment: Moment, first: HalfRun) -> list[Deviation]:
+    def _compare(self, snapshot: StepSnapshot, first: HalfRun) -> list[Deviation]:
         best, at_first, at_best = first, list[Deviation](), list[Deviation]()
-        if Pool(first.squares).suspects(self.floors):
-            floor = self._floor(moment, Pool(first.squares))
+        if GradientErrors(first.squares).suspects(self.floors):
+            floor = self._floor(snapshot, GradientErrors(first.squares))
             self.floors.add(floor.sums)
-            if at_first := Pool(first.squares).deviations(floor):
-                best = self.runner.climbing(moment, first)
-                at_best = Pool(best.squares).deviations(floor)
-                self._note_if_worst(moment, best, floor, at_best, len(at_first))
+            if at_first := GradientErrors(first.squares).deviations(floor):
+                best = self.half_runner.climbing(snapshot, first)
+                at_best = GradientErrors(best.squares).deviations(floor)
+                self._note_if_worst(snapshot, best, floor, at_best, len(at_first))
         self._at_best.add(best.squares or {}, at_best)
         # A scaler finds any scale below its start by itself.
         run, deviations = (first, at_first) if best.scale > self.start else (best, at_best)
         self._at_start.add(run.squares or {}, deviations)
         self.ceilings.append(best.ceiling)
-        self._latest = _Worst(moment, best, 0.0)
+        self._latest = _Worst(snapshot, best, 0.0)
         return at_best
 
-    def _floor(self, moment: Moment, errors: Pool) -> Pool:
+    def _floor(self, snapshot: StepSnapshot, errors: GradientErrors) -> GradientErrors:
         for draws in range(1, _MOST_DRAWS + 1):
-            floor = self.reference.floor(moment, draws)
+            floor = self.reference.floor(snapshot, draws)
             deviations = errors.deviations(floor)
             if not deviations or deviations[0].floor < SENSITIVE:
                 break
         return floor
 
     def _note_if_worst(
-        self, moment: Moment, run: HalfRun, floor: Pool, deviations: list[Deviation], at_first: int
+        self, snapshot: StepSnapshot, run: HalfRun, floor: GradientErrors, deviations: list[Deviation], at_first: int
     ) -> None:
         # A batch that stays wrong at its best scale is worse than any that a scale cures.
-        badness = 1e3 * sum(each.error for each in deviations) + at_first / len(moment.gradients)
+        badness = 1e3 * sum(each.error for each in deviations) + at_first / len(snapshot.gradients)
         if self._worst is None or badness > self._worst.badness:
-            self._worst = _Worst(self.reference.keep(moment), run, badness)
-            whole, whole_floor = Pool(run.squares).error(moment.gradients) or 0.0, floor.error(floor.sums) or 0.0
+            self._worst = _Worst(self.reference.keep(snapshot), run, badness)
+            whole, whole_floor = (
+                GradientErrors(run.squares).error(snapshot.gradients) or 0.0,
+                floor.error(floor.sums) or 0.0,
+            )
             self._ruined = deviations if whole > _RUINED and whole_floor < SENSITIVE else []
 
     def _explain(self, worst: _Worst, deviations: list[Deviation]) -> list[Signal]:
         if any(each.kind == "hidden-overflow" for each in self.faults):
             return []
-        subject = self.reference.subject
-        observed = Pool(worst.run.squares).typical_error([each.parameter for each in deviations])
-        with self.reference.at(worst.moment):
-            signals = Localiser(subject, worst.moment, deviations, observed).explain(self.map, worst.run.scale)
+        runner = self.reference.runner
+        observed = GradientErrors(worst.run.squares).typical_error([each.parameter for each in deviations])
+        with self.reference.at(worst.snapshot):
+            signals = RoundingBisector(runner, worst.snapshot, deviations, observed).explain(self.map, worst.run.scale)
             # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.
             if worst.run.scale < 1 and all(each.kind == "underflow" for each in signals):
-                steep = tracing.steep_op(tracing.fp16_tracer(subject, worst.moment, self.map, 4.0))
+                steep = tracing.steep_op(tracing.fp16_tracer(runner, worst.snapshot, self.map, 4.0))
                 signals = [steep] if steep else signals
-        return [dataclasses.replace(each, step=worst.moment.step) for each in signals]
+        return [dataclasses.replace(each, step=worst.snapshot.step) for each in signals]
 
-    def _scale_signals(self, moment: Moment, window: ScaleWindow, deviations: list[Deviation]) -> list[Signal]:
+    def _scale_signals(self, snapshot: StepSnapshot, window: ScaleWindow, deviations: list[Deviation]) -> list[Signal]:
         values = {"scale": self.start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}
         backoffs = max(0, math.ceil(math.log2(self.start / window.max)))
         signals = [
@@ -179,13 +186,13 @@ class Examiner:
         if flushed and window.min > self.start:
             module, worst = next(iter(starved_modules(flushed, list(self.errors.sums)).items()))
             signals.insert(
-                0, Signal("needs-scale", self._flush_site(moment, module), values | worst._asdict(), "backward")
+                0, Signal("needs-scale", self._flush_site(snapshot, module), values | worst._asdict(), "backward")
             )
         return signals
 
-    def _flush_site(self, moment: Moment, module: str) -> Site:
-        with self.reference.at(moment):
-            tracer = tracing.fp16_tracer(self.reference.subject, moment, self.map, self.start)
+    def _flush_site(self, snapshot: StepSnapshot, module: str) -> Site:
+        with self.reference.at(snapshot):
+            tracer = tracing.fp16_tracer(self.reference.runner, snapshot, self.map, self.start)
         flushes = (each.site for each in tracer.signals if each.kind == "flushed" and each.phase == "backward")
         return next(flushes, Site())._replace(module=module)
 

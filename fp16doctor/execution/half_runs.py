@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from fp16doctor.execution import tracing
-from fp16doctor.execution.reference import Moment
-from fp16doctor.execution.step_runner import Subject
+from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.limits import FP16_MAX, SMALLEST_NORMAL, power_of_two_below
 from fp16doctor.recording import sketch
 from fp16doctor.recording.peaks import PeakRecorder, Readings
@@ -43,44 +43,44 @@ class HalfRun:
 
 
 class HalfRunner:
-    def __init__(self, subject: Subject, precision_map: PrecisionMap) -> None:
-        self.subject, self.map = subject, precision_map
+    def __init__(self, runner: StepRunner, precision_map: PrecisionMap) -> None:
+        self.runner, self.map = runner, precision_map
         self.returns_fp16: set[str] = set()
 
-    def run(self, moment: Moment, scale: float) -> HalfRun:
-        subject, recorder = self.subject, PeakRecorder(self.subject.tracker)
+    def run(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
+        runner, recorder = self.runner, PeakRecorder(self.runner.tracker)
         loss_finite, raised, squares, poisoned = False, False, None, []
-        with subject.running(moment.state, self.map) as region:
+        with runner.running(snapshot.state, self.map) as region:
             try:
-                loss = subject.forward(moment.batch, region, recorder, self._note_dtype)
+                loss = runner.forward(snapshot.batch, region, recorder, self._note_dtype)
                 loss_finite = bool(loss.isfinite())
                 if loss_finite:
-                    subject.backward(loss, scale, recorder)
+                    runner.backward(loss, scale, recorder)
             except Exception as error:
                 tracing.reraise_unless_the_steps(error)
                 raised = True
-            gradients = sketch.of_gradients(subject.weights, scale)
+            gradients = sketch.of_gradients(runner.weights, scale)
             if loss_finite and not raised and sketch.are_finite(gradients):
-                squares = sketch.compare(gradients, moment.gradients)
+                squares = sketch.compare(gradients, snapshot.gradients)
             else:
-                poisoned = tracing.poisoned_buffers(subject.tracker.names)
+                poisoned = tracing.poisoned_buffers(runner.tracker.names)
         return HalfRun(scale, recorder.read(), loss_finite, squares, raised, poisoned)
 
-    def backing_off(self, moment: Moment, scale: float) -> HalfRun:
+    def backing_off(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         """Lower the scale, in growing strides, until the gradients are finite."""
-        run, stride = self.run(moment, scale), 8.0
+        run, stride = self.run(snapshot, scale), 8.0
         while run.loss_finite and not run.raised and run.squares is None and run.scale > LOWEST_SCALE:
             overflowed_at = run.scale
-            run = self.run(moment, max(run.scale / stride, LOWEST_SCALE))
+            run = self.run(snapshot, max(run.scale / stride, LOWEST_SCALE))
             run.overflowed_at, stride = overflowed_at, stride * 4
         return run
 
-    def climbing(self, moment: Moment, run: HalfRun) -> HalfRun:
+    def climbing(self, snapshot: StepSnapshot, run: HalfRun) -> HalfRun:
         """The same batch at the largest scale that it allows."""
         while run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
             blind = run.readings.gradient_peak < SMALLEST_NORMAL
-            higher = self.backing_off(moment, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
+            higher = self.backing_off(snapshot, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
             if higher.squares is None or higher.scale <= run.scale:
                 run.overflowed_at = min(run.ceiling, higher.overflowed_at)
                 break

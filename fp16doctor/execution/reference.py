@@ -1,4 +1,4 @@
-"""The FP32 run, one moment a batch, which every FP16 run is measured against."""
+"""The FP32 run, one snapshot a batch, which every FP16 run is measured against."""
 
 import contextlib
 import functools
@@ -9,10 +9,10 @@ from typing import IO, Any
 
 import torch
 
-from fp16doctor.analysis.errors_from_fp32 import Pool
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import InputError, user_code
 from fp16doctor.execution.half_storage import HalfModeWatch
-from fp16doctor.execution.step_runner import Subject
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.limits import SPACING
 from fp16doctor.recording import sketch
 from fp16doctor.recording.ops import has_values
@@ -26,7 +26,7 @@ _SMALL = 16
 
 
 @dataclass
-class Moment:
+class StepSnapshot:
     """All that is needed to run one step again, and what FP32 gave."""
 
     step: int
@@ -41,25 +41,25 @@ class Moment:
 
 
 class Reference:
-    def __init__(self, subject: Subject, half_modes: HalfModeWatch | None = None) -> None:
-        self.subject = subject
+    def __init__(self, runner: StepRunner, half_modes: HalfModeWatch | None = None) -> None:
+        self.runner = runner
         self.ranges = RangeCollector()
         self.half_modes = half_modes
         self.ran_out = False
-        self._optimizer = subject.optimizer()
-        self._latest: Moment | None = None
+        self._optimizer = runner.optimizer()
+        self._latest: StepSnapshot | None = None
 
-    def moments(self, again: bool = False) -> Iterator[Moment]:
+    def snapshots(self, again: bool = False) -> Iterator[StepSnapshot]:
         """With `again`, batches that run out start over, under new random draws."""
-        subject, step = self.subject, 0
+        runner, step = self.runner, 0
         while True:
             first = step
-            for batch in subject.batches():
-                self._latest = moment = self._run(step, batch)
-                after, gradients = ModelState(subject.model), self._held_gradients()
-                yield moment
+            for batch in runner.batches():
+                self._latest = snapshot = self._run(step, batch)
+                after, gradients = ModelState(runner.model), self._held_gradients()
+                yield snapshot
                 after.restore()
-                self._advance(moment, gradients)
+                self._advance(snapshot, gradients)
                 step += 1
             if step == 0:
                 raise InputError("batches() gave no batch.")
@@ -67,69 +67,69 @@ class Reference:
             if not again or step == first:
                 return
 
-    def keep(self, moment: Moment) -> Moment:
-        """Call this on the latest moment, to come back to it later."""
-        if self._optimizer is not None and moment.weights is None:
-            moment.weights = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the moment)
-            torch.save([weight.data for weight in self.subject.weights.values()], moment.weights)
-        return moment
+    def keep(self, snapshot: StepSnapshot) -> StepSnapshot:
+        """Call this on the latest snapshot, to come back to it later."""
+        if self._optimizer is not None and snapshot.weights is None:
+            snapshot.weights = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the snapshot)
+            torch.save([weight.data for weight in self.runner.weights.values()], snapshot.weights)
+        return snapshot
 
     @contextlib.contextmanager
-    def at(self, moment: Moment) -> Iterator[None]:
-        if moment.weights is None or moment is self._latest:
+    def at(self, snapshot: StepSnapshot) -> Iterator[None]:
+        if snapshot.weights is None or snapshot is self._latest:
             yield
             return
-        moment.weights.seek(0)
-        with _swapped(list(self.subject.weights.values()), torch.load(moment.weights, weights_only=True)):
+        snapshot.weights.seek(0)
+        with _swapped(list(self.runner.weights.values()), torch.load(snapshot.weights, weights_only=True)):
             yield
 
-    def floor(self, moment: Moment, draws: int = 1) -> Pool:
+    def floor(self, snapshot: StepSnapshot, draws: int = 1) -> GradientErrors:
         """What the gradients do when each weight moves by one FP16 step, up or down: the worst of some draws."""
-        while len(moment.floors) < draws:
-            moment.floors.append(self._nudged_run(moment, seed=moment.step * 1000 + len(moment.floors)))
-        drawn = [each for each in moment.floors[:draws] if each]
-        return Pool({name: max(each[name] for each in drawn) for name in moment.gradients if drawn})
+        while len(snapshot.floors) < draws:
+            snapshot.floors.append(self._nudged_run(snapshot, seed=snapshot.step * 1000 + len(snapshot.floors)))
+        drawn = [each for each in snapshot.floors[:draws] if each]
+        return GradientErrors({name: max(each[name] for each in drawn) for name in snapshot.gradients if drawn})
 
-    def _nudged_run(self, moment: Moment, seed: int) -> dict[str, Squares]:
-        subject, generator = self.subject, torch.Generator(self.subject.device).manual_seed(seed)
-        weights = [weight for weight in subject.model.parameters() if weight.is_floating_point()]
+    def _nudged_run(self, snapshot: StepSnapshot, seed: int) -> dict[str, Squares]:
+        runner, generator = self.runner, torch.Generator(self.runner.device).manual_seed(seed)
+        weights = [weight for weight in runner.model.parameters() if weight.is_floating_point()]
         nudged = [_nudged(weight.data, generator) for weight in weights]
         listener = functools.partial(_blur_gradients, generator)
-        with _swapped(weights, nudged), subject.running(moment.state) as region, user_code("loss()"):
-            subject.backward(subject.forward(moment.batch, region, None, listener), 1.0, None, listener)
-            gradients = sketch.of_gradients(subject.weights)
-        return sketch.compare(gradients, moment.gradients) if sketch.are_finite(gradients) else {}
+        with _swapped(weights, nudged), runner.running(snapshot.state) as region, user_code("loss()"):
+            runner.backward(runner.forward(snapshot.batch, region, None, listener), 1.0, None, listener)
+            gradients = sketch.of_gradients(runner.weights)
+        return sketch.compare(gradients, snapshot.gradients) if sketch.are_finite(gradients) else {}
 
-    def _run(self, step: int, batch: Any) -> Moment:
-        subject, state = self.subject, ModelState(self.subject.model)
-        with subject.running(state) as region:
+    def _run(self, step: int, batch: Any) -> StepSnapshot:
+        runner, state = self.runner, ModelState(self.runner.model)
+        with runner.running(state) as region:
             if self.half_modes is not None:
                 self.half_modes.before_forward()
             with user_code("loss()"):
-                loss = subject.forward(batch, region, None, self.ranges.on_output)
-                subject.backward(loss, 1.0, None, self.ranges.on_output)
-        gradients = sketch.of_gradients(subject.weights)
+                loss = runner.forward(batch, region, None, self.ranges.on_output)
+                runner.backward(loss, 1.0, None, self.ranges.on_output)
+        gradients = sketch.of_gradients(runner.weights)
         if not gradients and step == 0:
             raise InputError("loss() gives no gradient to any parameter of the model.")
-        self.ranges.add_weight_gradients(subject.tracker.names)
+        self.ranges.add_weight_gradients(runner.tracker.names)
         self.ranges.flush()
         if self.half_modes is not None:
             self.half_modes.after_forward(step)
         finite = bool(loss.isfinite()) and sketch.are_finite(gradients)
-        compared = sketch.without_zero_biases(gradients, subject.weights) if finite and gradients else gradients
-        return Moment(step, batch, state, float(loss.detach()), compared, finite)
+        compared = sketch.without_zero_biases(gradients, runner.weights) if finite and gradients else gradients
+        return StepSnapshot(step, batch, state, float(loss.detach()), compared, finite)
 
     def _held_gradients(self) -> list[torch.Tensor | None]:
-        return [weight.grad for weight in self.subject.weights.values()] if self._optimizer else []
+        return [weight.grad for weight in self.runner.weights.values()] if self._optimizer else []
 
-    def _advance(self, moment: Moment, gradients: list[torch.Tensor | None]) -> None:
+    def _advance(self, snapshot: StepSnapshot, gradients: list[torch.Tensor | None]) -> None:
         self._latest = None if self._optimizer else self._latest
-        if self._optimizer is None or not moment.finite:
+        if self._optimizer is None or not snapshot.finite:
             return
-        for weight, gradient in zip(self.subject.weights.values(), gradients, strict=True):
+        for weight, gradient in zip(self.runner.weights.values(), gradients, strict=True):
             weight.grad = gradient
         watching = (
-            self.half_modes.stepping(self._optimizer, moment.step) if self.half_modes else contextlib.nullcontext()
+            self.half_modes.stepping(self._optimizer, snapshot.step) if self.half_modes else contextlib.nullcontext()
         )
         with watching, user_code("The optimizer"):
             self._optimizer.step()

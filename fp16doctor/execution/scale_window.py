@@ -2,9 +2,9 @@
 
 import math
 
-from fp16doctor.analysis.errors_from_fp32 import TOLERANCE, Pool
+from fp16doctor.analysis.errors_from_fp32 import TOLERANCE, GradientErrors
 from fp16doctor.execution.half_runs import HIGHEST_SCALE, LOWEST_SCALE, HalfRun, HalfRunner
-from fp16doctor.execution.reference import Moment, Reference
+from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.limits import NARROWEST_WINDOW, power_of_two_below
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.scaling import ScaleWindow
@@ -14,12 +14,12 @@ _TENSOR_TOLERANCE = TOLERANCE / 8
 
 
 def find_window(
-    reference: Reference, runner: HalfRunner, moment: Moment, good: HalfRun, ceiling: float, start: float
+    reference: Reference, half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun, ceiling: float, start: float
 ) -> ScaleWindow:
-    """Read off the histograms where that leaves plenty of room, and measured on `moment` where it matters."""
-    lowest = estimate(reference.ranges.ranges(), runner.returns_fp16)
+    """Read off the histograms where that leaves plenty of room, and measured on `snapshot` where it matters."""
+    lowest = estimate(reference.ranges.ranges(), half_runner.returns_fp16)
     if good.scale > start or lowest > start or lowest * NARROWEST_WINDOW > ceiling:
-        lowest = _measure(reference, runner, moment, good)
+        lowest = _measure(reference, half_runner, snapshot, good)
     return ScaleWindow(min(lowest, ceiling), ceiling)
 
 
@@ -32,15 +32,17 @@ def estimate(ranges: dict[str, dict[str, Range]], returns_fp16: set[str]) -> flo
     return scale
 
 
-def _measure(reference: Reference, runner: HalfRunner, moment: Moment, good: HalfRun) -> float:
-    floor = reference.floor(moment, max(len(moment.floors), 1))
-    regardless = {each.parameter for each in Pool(good.squares).deviations(floor)}
+def _measure(reference: Reference, half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun) -> float:
+    floor = reference.floor(snapshot, max(len(snapshot.floors), 1))
+    regardless = {each.parameter for each in GradientErrors(good.squares).deviations(floor)}
     # FP16 spans 2^40, so whatever is faithful at one scale has flushed 2^40 below it.
     high = int(math.log2(power_of_two_below(good.scale)))
     low = max(high - 40, int(math.log2(LOWEST_SCALE)) - 1)
     while high - low > 1:
         middle = (low + high) // 2
-        squares = runner.run(moment, 2.0**middle).squares
-        faithful = squares is not None and {each.parameter for each in Pool(squares).deviations(floor)} <= regardless
+        squares = half_runner.run(snapshot, 2.0**middle).squares
+        faithful = (
+            squares is not None and {each.parameter for each in GradientErrors(squares).deviations(floor)} <= regardless
+        )
         low, high = (low, middle) if faithful else (middle, high)
     return 2.0**high

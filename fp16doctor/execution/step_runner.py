@@ -52,7 +52,7 @@ def fresh(batch: Any) -> Any:
     return map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch)
 
 
-class Subject:
+class StepRunner:
     def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
         self.workload, self.model, self.device = workload, model, device
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -141,7 +141,7 @@ class Subject:
 
 
 @contextlib.contextmanager
-def studying(workload: Workload, settings: Settings, emulate: bool = True) -> Iterator[Subject]:
+def open_runner(workload: Workload, settings: Settings, emulate: bool = True) -> Iterator[StepRunner]:
     device = choose_device(settings.device)
     with contextlib.ExitStack() as undo:
         undo.callback(RandomState().restore)
@@ -156,7 +156,7 @@ def studying(workload: Workload, settings: Settings, emulate: bool = True) -> It
         if emulate:
             for context in (cuda_numerics(device.type), one_attention_kernel(device), eager()):
                 undo.enter_context(context)
-        yield _initialised(Subject(workload, model, device))
+        yield _initialised(StepRunner(workload, model, device))
 
 
 def _build(workload: Workload) -> nn.Module:
@@ -180,14 +180,14 @@ def _build(workload: Workload) -> nn.Module:
     return model
 
 
-def _initialised(subject: Subject) -> Subject:
+def _initialised(runner: StepRunner) -> StepRunner:
     """Lazy layers get their weights on the first call."""
-    if any(isinstance(weight, nn.UninitializedParameter) for weight in subject.model.parameters()):
-        for batch in subject.batches():
+    if any(isinstance(weight, nn.UninitializedParameter) for weight in runner.model.parameters()):
+        for batch in runner.batches():
             with user_code("loss()"):
-                subject.loss(fresh(batch))
+                runner.loss(fresh(batch))
             break
-    return subject
+    return runner
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError, is_out_of_memory
-from fp16doctor.execution.reference import Moment
-from fp16doctor.execution.step_runner import Subject
+from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.ops import has_values
-from fp16doctor.recording.shadow import SINGULAR, Tracer
+from fp16doctor.recording.shadow import SINGULAR, ShadowFp32Mode
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.torch_support.trees import tensors_in
@@ -26,18 +26,22 @@ _FAILED_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
 
 
 def trace(
-    subject: Subject, moment: Moment, precision_map: PrecisionMap | None, tracer: Tracer, scale: float | None = None
+    runner: StepRunner,
+    snapshot: StepSnapshot,
+    precision_map: PrecisionMap | None,
+    tracer: ShadowFp32Mode,
+    scale: float | None = None,
 ) -> Tensor | None:
     """Run the step under the tracer, backward too if there is a scale. Gives the loss, unless the step raised."""
     try:
-        with subject.running(moment.state, precision_map) as region:
-            loss = subject.forward(moment.batch, region, tracer)
+        with runner.running(snapshot.state, precision_map) as region:
+            loss = runner.forward(snapshot.batch, region, tracer)
             if scale is not None:
-                subject.backward(loss, scale, tracer)
+                runner.backward(loss, scale, tracer)
             return loss
     except Exception as error:
         reraise_unless_the_steps(error)
-        tracer.signals.append(raised(subject.tracker.site_of(error, tracer.last_op), error, tracer.phase))
+        tracer.signals.append(raised(runner.tracker.site_of(error, tracer.last_op), error, tracer.phase))
         return None
 
 
@@ -54,29 +58,31 @@ def raised(site: Site, error: BaseException, phase: str) -> Signal:
     return Signal("raises", site._replace(op=site.op or _FAILED_OPS.get(cause)), values, phase)
 
 
-def fp16_tracer(subject: Subject, moment: Moment, precision_map: PrecisionMap, scale: float | None = None) -> Tracer:
+def fp16_tracer(
+    runner: StepRunner, snapshot: StepSnapshot, precision_map: PrecisionMap, scale: float | None = None
+) -> ShadowFp32Mode:
     """Trace the FP16 step, excusing whatever is non-finite in FP32 too and does no harm there."""
-    excused = subject.non_finite_in_fp32
-    tracer = Tracer(subject.tracker, repair=scale is None, excused=excused)
-    trace(subject, moment, precision_map, tracer, scale)
+    excused = runner.non_finite_in_fp32
+    tracer = ShadowFp32Mode(runner.tracker, repair=scale is None, excused=excused)
+    trace(runner, snapshot, precision_map, tracer, scale)
     if any(signal.kind not in ("overflow", "raises", "flushed") or signal.related for signal in tracer.signals):
-        baseline = Tracer(subject.tracker, excused=excused)
-        trace(subject, moment, None, baseline, scale)
+        baseline = ShadowFp32Mode(runner.tracker, excused=excused)
+        trace(runner, snapshot, None, baseline, scale)
         if baseline.signals:
             excused.update(signal.site for signal in baseline.signals)
-            tracer = Tracer(subject.tracker, repair=scale is None, excused=excused)
-            trace(subject, moment, precision_map, tracer, scale)
+            tracer = ShadowFp32Mode(runner.tracker, repair=scale is None, excused=excused)
+            trace(runner, snapshot, precision_map, tracer, scale)
     return tracer
 
 
-def forward_faults(tracer: Tracer) -> list[Signal]:
+def forward_faults(tracer: ShadowFp32Mode) -> list[Signal]:
     signals = [signal for signal in tracer.signals if signal.phase == "forward"]
     # After an earlier fault, an exception may only be the model's own check for NaN, or the repair's doing.
     sure = ("constant", "refused")
     return [each for at, each in enumerate(signals) if each.kind != "raises" or not at or each.values["cause"] in sure]
 
 
-def backward_fault(tracer: Tracer) -> Signal:
+def backward_fault(tracer: ShadowFp32Mode) -> Signal:
     births = (each for each in tracer.signals if each.phase == "backward" and each.kind != "flushed")
     first = next(births, Signal("non-finite", phase="backward"))
     if first.kind == "raises":
@@ -89,7 +95,7 @@ def backward_fault(tracer: Tracer) -> Signal:
     return dataclasses.replace(first, kind="non-finite", values={})
 
 
-def steep_op(tracer: Tracer) -> Signal | None:
+def steep_op(tracer: ShadowFp32Mode) -> Signal | None:
     """The first overflow of a backward pass, if it is on a line that divides or takes a root or a norm."""
     fault = backward_fault(tracer)
     steep = (site for site in tracer.node_sites.values() if site.op in SINGULAR and site[1:] == fault.site[1:])
@@ -97,19 +103,19 @@ def steep_op(tracer: Tracer) -> Signal | None:
     return dataclasses.replace(fault, site=site) if site is not None and fault.kind == "non-finite" else None
 
 
-def fp32_fault(subject: Subject, moment: Moment) -> Signal:
-    tracer = Tracer(subject.tracker)
-    loss = trace(subject, moment, None, tracer, 1.0)
+def fp32_fault(runner: StepRunner, snapshot: StepSnapshot) -> Signal:
+    tracer = ShadowFp32Mode(runner.tracker)
+    loss = trace(runner, snapshot, None, tracer, 1.0)
     origin = tracer.origin_of(loss) if loss is not None else None
     if origin is None or origin.kind == "bad-values":
         where = origin.site if origin else Site()
-        for name, weight in subject.model.named_parameters():
+        for name, weight in runner.model.named_parameters():
             if not weight.isfinite().all():
                 site = where._replace(module=name.rpartition(".")[0])
                 return Signal("bad-values", site, {"holder": f"The weight {name}"})
-        in_data = [each for each in tensors_in(moment.batch) if has_values(each) and not each.isfinite().all()]
+        in_data = [each for each in tensors_in(snapshot.batch) if has_values(each) and not each.isfinite().all()]
         if any(origin is not None or each.isnan().any() or not tracer.signals for each in in_data):
-            return Signal("bad-values", where, {"holder": f"Batch {moment.step}"})
+            return Signal("bad-values", where, {"holder": f"Batch {snapshot.step}"})
     # A NaN that the loss never sees can still reach the gradients.
     first = origin or next(iter(tracer.signals), Signal(""))
     return Signal("fp32-fault", first.site, phase=first.phase)

@@ -18,18 +18,18 @@ _FRAIL = 2.0**-10
 Gradients = Sequence[Tensor | None]
 
 
-class Birth(NamedTuple):
+class FirstNonFinite(NamedTuple):
     node: int
     # Whether it is non-finite at the scaler's floor too.
     at_any_scale: bool
 
 
-class GradientProbe:
+class GradientFlowProbe:
     """`shrink` is the lowest scale over the present one."""
 
     def __init__(self, loss: Tensor, shrink: float) -> None:
         self.peak = 0.0
-        self.birth: Birth | None = None
+        self.birth: FirstNonFinite | None = None
         self._shrink = shrink
         self._fed: set[Any] = set()
         self._starved: set[Any] = set()
@@ -59,7 +59,7 @@ class GradientProbe:
             peak, is_half = _peak(gradient), gradient is not None and gradient.dtype == torch.float16
             if not math.isfinite(peak):
                 if self.birth is None and math.isfinite(incoming):
-                    self.birth = Birth(private.node_number(node), self._fails_at_floor(node, given))
+                    self.birth = FirstNonFinite(private.node_number(node), self._fails_at_floor(node, given))
             elif starved or (is_half and peak < STARVED and (peak > 0 or 0 < incoming < _FRAIL)):
                 self._starved.add(target)
             elif peak > 0:

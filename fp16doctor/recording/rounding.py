@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp16doctor.recording.hazards import Hazard
 from fp16doctor.recording.ops import CASTS, OpInfo, OpRecorder, first_output, has_values, storage_key
-from fp16doctor.recording.shadow import LOGS, Lineage, Tracer, reads_masks
+from fp16doctor.recording.shadow import LOGS, Lineage, ShadowFp32Mode, reads_masks
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support.private import Op
@@ -33,7 +33,7 @@ def _key(site: Site, inputs: list[Tensor]) -> OpKey:
     return site, tuple(each.shape for each in inputs)
 
 
-class RoundingSurvey(Tracer):
+class RoundingSurvey(ShadowFp32Mode):
     def __init__(self, tracker: ModuleTracker) -> None:
         super().__init__(tracker)
         # By the line that does the rounding, in the order of the run.

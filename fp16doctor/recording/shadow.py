@@ -51,7 +51,7 @@ class Lineage(NamedTuple):
     operands: int = 0
 
 
-class Tracer(OpRecorder):
+class ShadowFp32Mode(OpRecorder):
     """With `repair`, an overflowed result goes on in FP32, as a cure would leave it, so later sites show too.
 
     `excused` are sites that are non-finite in FP32 as well. `live` leaves the user's own step untouched.

@@ -58,8 +58,8 @@ def tuning_summary(tuning: Tuning) -> str:
     if tuning.map is None:
         return tuning.failure or ""
     effort = f"{counted(tuning.trials, 'trial')}, proved on unseen batches."
-    wide = sum(precision == "fp32" for precision in tuning.map.modules.values())
-    parts = [counted(wide, "module")] * bool(wide) + ["the loss code"] * (tuning.map.loss == "fp32")
+    fp32_modules = sum(precision == "fp32" for precision in tuning.map.modules.values())
+    parts = [counted(fp32_modules, "module")] * bool(fp32_modules) + ["the loss code"] * (tuning.map.loss == "fp32")
     if not parts:
         return f"Nothing needs FP32. {effort}"
     return f"Keep {' and '.join(parts)} in FP32: {percent(tuning.fp32_flop_share or 0.0)} of matrix FLOPs. {effort}"

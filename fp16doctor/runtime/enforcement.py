@@ -19,13 +19,13 @@ class Enforcement:
         self.named = names_for(model, precision_map.modules)
         self.names = {module: name for module, name in first_names(self.named).items() if not is_wrapper(module)}
         self.map = precision_map
-        self.wide: set[nn.Module] = set()
+        self.fp32_modules: set[nn.Module] = set()
         self.weights: HalfWeights | None = None
         # Moving a model keeps its parameter objects, so this one always knows the device.
         self._witness = next(model.parameters(), torch.empty(0))
         if precision_map.half_weights:
             refuse_if_wrapped(model, precision_map.mode)
-            kept = self._wide_under(precision_map)
+            kept = self._fp32_modules_under(precision_map)
             self.weights = HalfWeights([module for module in self.names if module not in kept])
         self.change(precision_map)
 
@@ -34,12 +34,12 @@ class Enforcement:
         return self._witness.device.type
 
     def change(self, precision_map: PrecisionMap) -> None:
-        self.map, self.wide = precision_map, self._wide_under(precision_map)
-        pinned = {child for module in self.wide for child in module.children()} - self.wide
-        inside_wide = {each for module in pinned for each in module.modules()}
+        self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)
+        pinned = {child for module in self.fp32_modules for child in module.children()} - self.fp32_modules
+        inside_fp32 = {each for module in pinned for each in module.modules()}
         for module in self.names:
-            roles.assign(module, self._role(module, module in inside_wide))
-            if self.weights is not None and module in self.wide:
+            roles.assign(module, self._role(module, module in inside_fp32))
+            if self.weights is not None and module in self.fp32_modules:
                 self.weights.restore_buffers(module)
 
     def context(self) -> Any:
@@ -70,17 +70,19 @@ class Enforcement:
         if self.weights is not None:
             self.weights.restore()
 
-    def _wide_under(self, precision_map: PrecisionMap) -> set[nn.Module]:
-        wide = {module for module, wanted in resolve(precision_map.modules, self.named).items() if wanted == "fp32"}
-        return with_tied_owners(wide, list(self.names)) if precision_map.half_weights else wide
+    def _fp32_modules_under(self, precision_map: PrecisionMap) -> set[nn.Module]:
+        fp32_modules = {
+            module for module, wanted in resolve(precision_map.modules, self.named).items() if wanted == "fp32"
+        }
+        return with_tied_owners(fp32_modules, list(self.names)) if precision_map.half_weights else fp32_modules
 
-    def _role(self, module: nn.Module, inside_wide: bool) -> str | None:
+    def _role(self, module: nn.Module, inside_fp32: bool) -> str | None:
         if self.weights is not None:
             owner = module in self.weights.owners
-            if module in self.wide:
+            if module in self.fp32_modules:
                 return "widened-weights" if owner else "fp32-weights"
             return "half-weights" if owner else "half"
-        if module in self.wide:
+        if module in self.fp32_modules:
             return "fp32"
         # Only a module that FP32 code can call has to switch autocast back on; the rest cost nothing.
-        return "fp16" if inside_wide or self.map.loss == "fp32" else None
+        return "fp16" if inside_fp32 or self.map.loss == "fp32" else None

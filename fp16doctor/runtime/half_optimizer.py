@@ -82,14 +82,14 @@ class HalfOptimizer(Optimizer):
         self._steps += 1
         generators: dict[torch.device, torch.Generator] = {}
         for piece in self._pieces():
-            wide = {weight: self._widened(weight) for weight in piece}
+            widened = {weight: self._widened(weight) for weight in piece}
             gradients = [weight.grad.to(torch.float32, copy=True) for weight in piece if weight.grad is not None]
             if self.inverse_scale is not None:
                 private.multiply_all(gradients, self.inverse_scale)
-            with self._standing_in(wide, gradients):
+            with self._standing_in(widened, gradients):
                 self.inner.step()
             halves = [weight for weight in piece if weight.dtype == torch.float16]
-            private.copy_all(halves, [self._rounded(wide[weight], generators) for weight in halves])
+            private.copy_all(halves, [self._rounded(widened[weight], generators) for weight in halves])
             self._versions |= {weight: private.version(weight) for weight in halves}
         self.inverse_scale = None
 

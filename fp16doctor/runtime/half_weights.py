@@ -15,14 +15,16 @@ def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
             raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
 
 
-def with_tied_owners(wide: set[nn.Module], modules: list[nn.Module]) -> set[nn.Module]:
+def with_tied_owners(fp32_modules: set[nn.Module], modules: list[nn.Module]) -> set[nn.Module]:
     """A tied parameter stays FP32 if any owner does, and its other owners must then compute in FP32 too."""
     while True:
-        kept = {weight for module in wide for weight in module.parameters(recurse=False)}
-        joining = {each for each in modules if each not in wide and kept.intersection(each.parameters(recurse=False))}
+        kept = {weight for module in fp32_modules for weight in module.parameters(recurse=False)}
+        joining = {
+            each for each in modules if each not in fp32_modules and kept.intersection(each.parameters(recurse=False))
+        }
         if not joining:
-            return wide
-        wide = wide | joining
+            return fp32_modules
+        fp32_modules = fp32_modules | joining
 
 
 class HalfWeights:

@@ -88,7 +88,7 @@ class Precision:
             return
         self._enforcement = Enforcement(model, precision_map)
         self._undo.callback(self._enforcement.remove)
-        self._scaler.passenger = _Progress(self)
+        self._scaler.extra_state = _Progress(self)
         if emulate:
             _emulating.add(self)
             self._undo.callback(_emulating.discard, self)

@@ -30,14 +30,16 @@ class Stateful(Protocol):
 class Scaler(torch.amp.GradScaler):
     """The scale lives on the host and follows `ScalerSettings.advance`. It waits for the device once a step."""
 
+    # Saved inside this scaler's state, which every trainer already stores. The default is on the class, for
+    # scalers that were pickled without the attribute.
+    extra_state: Stateful | None = None
+
     def __init__(self, settings: ScalerSettings, device: str, enabled: bool = True) -> None:
         stock = (settings.init_scale, settings.growth_factor, settings.backoff_factor, settings.growth_interval)
         super().__init__(device, *stock, enabled=enabled)
         self.settings = settings
         self.steps = self.skipped_steps = 0
         self.watcher: Watcher | None = None
-        # Its progress rides in this scaler's state, which every trainer already saves.
-        self.passenger: Stateful | None = None
         self._state = ScaleState(settings.init_scale)
         self._skips: dict[int, bool] = {}
         self._stepping = False
@@ -99,7 +101,7 @@ class Scaler(torch.amp.GradScaler):
             "overflows": self._state.overflows,
             "steps": self.steps,
             "skipped_steps": self.skipped_steps,
-            "progress": self.passenger.progress() if self.passenger else None,
+            "progress": self.extra_state.progress() if self.extra_state else None,
         }
         return super().state_dict() | {"_growth_tracker": self._state.good_steps, _KEY: ours}
 
@@ -108,8 +110,8 @@ class Scaler(torch.amp.GradScaler):
         if not self._enabled:
             return
         ours = state_dict.get(_KEY, {})
-        if self.passenger is not None and ours.get("progress"):
-            self.passenger.resume(ours["progress"])
+        if self.extra_state is not None and ours.get("progress"):
+            self.extra_state.resume(ours["progress"])
         super().load_state_dict(state_dict)
         stock = {key: state_dict[key] for key in ("growth_factor", "backoff_factor", "growth_interval")}
         self._configure(**(ours.get("settings", {}) | stock))
@@ -119,7 +121,7 @@ class Scaler(torch.amp.GradScaler):
         self._move_to(ScaleState(scale, state_dict["_growth_tracker"], ours.get("overflows", 0)))
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"watcher": None, "passenger": None}
+        return super().__getstate__() | {"watcher": None, "extra_state": None}
 
     def _configure(self, **changes: Any) -> None:
         self.settings = settings = dataclasses.replace(self.settings, **changes)

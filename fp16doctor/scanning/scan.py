@@ -11,10 +11,10 @@ from torch import nn
 
 import fp16doctor
 from fp16doctor.emulation.switch import describe
-from fp16doctor.execution.comparison import Conclusion, Examiner
+from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts
 from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings, Subject, studying
+from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.limits import DEFAULT_HEADROOM, DEFAULT_SCALE, FP16_MAX
 from fp16doctor.recording.ops import CASTS
 from fp16doctor.records.precision_map import PrecisionMap
@@ -38,36 +38,36 @@ def profile(
 ) -> Profile:
     precision_map = given or PrecisionMap(mode=mode)
     on_progress("Building the model", 0, None)
-    with studying(workload, settings) as subject:
+    with open_runner(workload, settings) as runner:
         started, steps = time.perf_counter(), 0
-        halves = stored_in_fp16(subject, precision_map)
-        reference = Reference(subject, HalfModeWatch(halves) if precision_map.half_weights else None)
-        examiner = Examiner(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
+        halves = stored_in_fp16(runner, precision_map)
+        reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)
+        comparison = PrecisionComparison(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
         casts = bad_casts(halves)
-        for steps, moment in enumerate(itertools.islice(reference.moments(), settings.steps), start=1):
+        for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
             on_progress("Scanning", steps - 1, settings.steps)
-            examiner.examine(moment)
+            comparison.examine(snapshot)
         on_progress("Weighing the evidence", steps, settings.steps)
-        conclusion = examiner.conclude()
+        conclusion = comparison.conclude()
         extra = (reference.half_modes.typical() if reference.half_modes else []) + _map_signals(
-            subject, given, conclusion
+            runner, given, conclusion
         )
         short = (f"batches() ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
-        run = describe_run("scan", subject, settings, precision_map.mode, started)
+        run = describe_run("scan", runner, settings, precision_map.mode, started)
         return Profile(
             run=dataclasses.replace(run, steps=steps, caveats=run.caveats + short),
             signals=(*with_casts_first(casts, conclusion.signals), *extra),
-            modules=module_profiles(examiner, conclusion.signals),
+            modules=module_profiles(comparison, conclusion.signals),
             window=conclusion.window,
-            gradient_error=None if examiner.faults else examiner.errors.error(examiner.errors.sums),
+            gradient_error=None if comparison.faults else comparison.errors.error(comparison.errors.sums),
             map=given,
         )
 
 
-def stored_in_fp16(subject: Subject, precision_map: PrecisionMap) -> dict[nn.Module, str]:
-    names = subject.tracker.names
-    wide = with_tied_owners(_wide(subject, precision_map), list(names))
-    return {module: name for module, name in names.items() if module not in wide and precision_map.half_weights}
+def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> dict[nn.Module, str]:
+    names = runner.tracker.names
+    fp32_modules = with_tied_owners(_fp32_modules(runner, precision_map), list(names))
+    return {module: name for module, name in names.items() if module not in fp32_modules and precision_map.half_weights}
 
 
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
@@ -80,40 +80,40 @@ def versions() -> dict[str, str]:
     return {"fp16doctor": fp16doctor.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
 
 
-def describe_run(command: str, subject: Subject, settings: Settings, mode: str, started: float) -> Run:
+def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str, started: float) -> Run:
     return Run(
         command=command,
-        source=subject.workload.source,
+        source=runner.workload.source,
         steps=settings.steps,
         seed=settings.seed,
-        device=str(subject.device),
-        numerics=describe(subject.device),
+        device=str(runner.device),
+        numerics=describe(runner.device),
         mode=mode,
         seconds=round(time.perf_counter() - started, 2),
         versions=versions(),
-        caveats=subject.workload.caveats,
+        caveats=runner.workload.caveats,
     )
 
 
-def module_profiles(examiner: Examiner, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
-    subject, ranges = examiner.reference.subject, examiner.reference.ranges.ranges()
-    wide, inner = _wide(subject, examiner.map), inner_peaks(signals)
+def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
+    runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
+    fp32_modules, inner = _fp32_modules(runner, comparison.map), inner_peaks(signals)
     profiles = []
-    for module, name in subject.tracker.names.items():
+    for module, name in runner.tracker.names.items():
         own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
-        own = [each for each in own if not examiner.floors.is_noise(each)]
+        own = [each for each in own if not comparison.floors.is_noise(each)]
         kinds = ranges.get(name, {})
         profiles.append(
             ModuleProfile(
                 name=name,
                 type=type(module).__name__,
-                precision="fp32" if module in wide else "fp16",
-                returns_fp16=name in examiner.runner.returns_fp16 or name in inner,
+                precision="fp32" if module in fp32_modules else "fp16",
+                returns_fp16=name in comparison.half_runner.returns_fp16 or name in inner,
                 activation=with_peak(kinds.get("activation", Range()), inner.get(name)),
                 gradient=kinds.get("gradient", Range()),
                 weight_gradient=kinds.get("weight_gradient", Range()),
-                error=examiner.errors.error(own),
-                floor=examiner.floors.error(own),
+                error=comparison.errors.error(own),
+                floor=comparison.floors.error(own),
             )
         )
     return tuple(profiles)
@@ -137,16 +137,16 @@ def with_peak(measured: Range, peak: float | None) -> Range:
     return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)
 
 
-def _wide(subject: Subject, precision_map: PrecisionMap) -> set[nn.Module]:
-    precisions = resolve(precision_map.modules, names_for(subject.model, precision_map.modules))
+def _fp32_modules(runner: StepRunner, precision_map: PrecisionMap) -> set[nn.Module]:
+    precisions = resolve(precision_map.modules, names_for(runner.model, precision_map.modules))
     return {module for module, precision in precisions.items() if precision == "fp32"}
 
 
-def _map_signals(subject: Subject, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:
+def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:
     if given is None:
         return []
-    named = names_for(subject.model, given.modules)
-    called = [name for name, module in named if subject.tracker.names[module] in subject.tracker.called]
+    named = names_for(runner.model, given.modules)
+    called = [name for name, module in named if runner.tracker.names[module] in runner.tracker.called]
     signals = []
     for entry in given.modules:
         listed = [name for name, _ in named if matches(entry, name)]

@@ -8,76 +8,78 @@ from collections.abc import Callable
 from fp16doctor.analysis.errors_from_fp32 import GROSS, SENSITIVE
 from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
-from fp16doctor.execution.comparison import Conclusion, Examiner
+from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import bad_casts
-from fp16doctor.execution.reference import Moment, Reference
+from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.limits import FP16_MAX, NARROWEST_WINDOW
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.quantities import number
 from fp16doctor.scanning.scan import OnProgress, stored_in_fp16, with_casts_first
-from fp16doctor.tuning.plan import Candidate, Lead, Outcome
-from fp16doctor.tuning.search_space import Space
-from fp16doctor.tuning.suggestions import leads_for
+from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
+from fp16doctor.tuning.search_space import SearchSpace
+from fp16doctor.tuning.suggestions import suggestions_for
 
 # Signals that describe a run, or that the scaler's settings cure, and so fail no candidate.
 _NO_FAULT = ("peak", "growth", "window", "needs-scale")
 _FLOP_BATCHES = 4
 
 
-class Judge:
+class TrialEvaluator:
     """Holds the FP32 run, which is made once a batch however many trials read it."""
 
     def __init__(self, reference: Reference, mode: str, steps: int, headroom: float, on_progress: OnProgress) -> None:
         self.reference, self._steps, self._headroom = reference, steps, headroom
         # Called between batches, so that a time limit can end a trial.
         self.checkpoint: Callable[[], None] = lambda: None
-        self.gives_leads = True
+        self.gives_suggestions = True
         self._on_progress, self._rules = on_progress, load_rules()
-        self._stream = reference.moments(again=True)
-        self._moments: list[Moment] = []
+        self._stream = reference.snapshots(again=True)
+        self._snapshots: list[StepSnapshot] = []
         self.space = self._measure_space(mode)
 
-    def moments(self, count: int) -> list[Moment]:
-        for moment in itertools.islice(self._stream, max(count - len(self._moments), 0)):
-            self._moments.append(self.reference.keep(moment))
-            self._on_progress("Running FP32", len(self._moments), count)
-        return self._moments[:count]
+    def snapshots(self, count: int) -> list[StepSnapshot]:
+        for snapshot in itertools.islice(self._stream, max(count - len(self._snapshots), 0)):
+            self._snapshots.append(self.reference.keep(snapshot))
+            self._on_progress("Running FP32", len(self._snapshots), count)
+        return self._snapshots[:count]
 
     def __call__(self, candidate: Candidate) -> Outcome:
         seen, is_proof = (candidate.round + 1) * self._steps, candidate.stage == "proof"
-        moments = self.moments(seen + self._steps)[seen:] if is_proof else self.moments(seen)
+        snapshots = self.snapshots(seen + self._steps)[seen:] if is_proof else self.snapshots(seen)
         # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
         limit = FP16_MAX / (math.sqrt(self._headroom) if is_proof else self._headroom)
-        examiner = Examiner(self.reference, self.space.to_map(candidate.switches))
-        casts = bad_casts(stored_in_fp16(self.reference.subject, examiner.map))
-        for done, moment in enumerate(moments):
+        comparison = PrecisionComparison(self.reference, self.space.to_map(candidate.switches))
+        casts = bad_casts(stored_in_fp16(self.reference.runner, comparison.map))
+        for done, snapshot in enumerate(snapshots):
             self.checkpoint()
             self._on_progress(
-                f"{'Proving' if is_proof else 'Trying'} {len(candidate.switches)} in FP32", done, len(moments)
+                f"{'Proving' if is_proof else 'Trying'} {len(candidate.switches)} in FP32", done, len(snapshots)
             )
-            examiner.examine(moment)
-            if candidate.stage in ("follow", "check") and (casts or _has_failed(examiner, limit)):
+            comparison.examine(snapshot)
+            if candidate.stage in ("follow", "check") and (casts or _has_failed(comparison, limit)):
                 break
-        if (candidate.stage == "check" or not self.gives_leads) and (failure := _plain_failure(examiner, limit)):
-            return Outcome(failure, hopeless=not all(each.finite for each in moments))
-        conclusion = examiner.conclude()
+        if (candidate.stage == "check" or not self.gives_suggestions) and (
+            failure := _plain_failure(comparison, limit)
+        ):
+            return Outcome(failure, hopeless=not all(each.finite for each in snapshots))
+        conclusion = comparison.conclude()
         signals = with_casts_first(casts, conclusion.signals)
         faults = [each for each in signals if each.kind not in _NO_FAULT]
         faults += [each for each in signals if each.kind == "peak" and each.values["peak"] > limit]
-        return self._failed(faults, limit) if faults else _without_fault(examiner, conclusion)
+        return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
         hopeless = [each for each in faults if each.kind in ("fp32-fault", "bad-values")]
-        leads: list[Lead] = []
-        guesses: list[Lead] = []
+        suggestions: list[Suggestion] = []
+        guesses: list[Suggestion] = []
         for signal in faults:
             passed_on = signal.kind == "poisoned" or (signal.kind == "peak" and signal.values["input_peak"] > limit)
-            if self.gives_leads and not passed_on and any(each is not None for each in signal.site):
-                likely, wider = leads_for(self.space, signal, self._reason(signal))
-                leads, guesses = leads + likely, guesses or wider
+            if self.gives_suggestions and not passed_on and any(each is not None for each in signal.site):
+                likely, wider = suggestions_for(self.space, signal, self._reason(signal))
+                suggestions, guesses = suggestions + likely, guesses or wider
         first = (hopeless or faults)[0]
-        return Outcome(f"{first.site}: {self._reason(first)}", bool(hopeless), tuple(leads), tuple(guesses))
+        return Outcome(f"{first.site}: {self._reason(first)}", bool(hopeless), tuple(suggestions), tuple(guesses))
 
     def _reason(self, signal: Signal) -> str:
         if signal.kind == "peak":
@@ -85,41 +87,41 @@ class Judge:
         findings = (engine.finding(*each) for each in engine.match([signal], self._rules))
         return next((f"{each.code} {each.title}. {each.message}" for each in findings), signal.kind)
 
-    def _measure_space(self, mode: str) -> Space:
-        subject, moments = self.reference.subject, self.moments(2 * self._steps)
-        recorder = FlopRecorder(subject.tracker)
-        for moment in moments[:_FLOP_BATCHES]:
-            with self.reference.at(moment), subject.running(moment.state) as region:
-                subject.forward(moment.batch, region, recorder)
+    def _measure_space(self, mode: str) -> SearchSpace:
+        runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
+        recorder = FlopRecorder(runner.tracker)
+        for snapshot in snapshots[:_FLOP_BATCHES]:
+            with self.reference.at(snapshot), runner.running(snapshot.state) as region:
+                runner.forward(snapshot.batch, region, recorder)
         outputs = {name: kinds.get("activation") for name, kinds in self.reference.ranges.ranges().items()}
         traffic = Counter[str | None]({name: each.count for name, each in outputs.items() if each})
         traffic[None] = traffic[""]
-        return Space(subject.model, mode, subject.tracker.called, recorder.flops, traffic)
+        return SearchSpace(runner.model, mode, runner.tracker.called, recorder.flops, traffic)
 
 
-def _has_failed(examiner: Examiner, limit: float) -> bool:
+def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
     # A milder deviation may still average out over the other batches.
-    gross = any(each.error > 2 * GROSS and each.floor < SENSITIVE for each in examiner.deviations())
-    return bool(examiner.faults) or gross or examiner.history.largest() > limit
+    gross = any(each.error > 2 * GROSS and each.floor < SENSITIVE for each in comparison.deviations())
+    return bool(comparison.faults) or gross or comparison.history.largest() > limit
 
 
-def _plain_failure(examiner: Examiner, limit: float) -> str | None:
+def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
     """Without the runs that it takes to place a fault."""
-    if examiner.faults:
-        return f"{examiner.faults[0].site}: {examiner.faults[0].kind}"
-    if deviations := examiner.deviations():
+    if comparison.faults:
+        return f"{comparison.faults[0].site}: {comparison.faults[0].kind}"
+    if deviations := comparison.deviations():
         return f"The gradient of {deviations[0].parameter} is {deviations[0].error:.0%} off."
-    return f"A value reaches {number(examiner.history.largest())}." if examiner.history.largest() > limit else None
+    return f"A value reaches {number(comparison.history.largest())}." if comparison.history.largest() > limit else None
 
 
-def _without_fault(examiner: Examiner, conclusion: Conclusion) -> Outcome:
+def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> Outcome:
     window = conclusion.window
     if window is None or window.width < NARROWEST_WINDOW:
         return Outcome(f"The window of loss scales is narrower than {NARROWEST_WINDOW:g}×.")
     measured = {
         "window": [window.min, window.max],
-        "ceilings": examiner.ceilings,
-        "peak": examiner.history.largest(),
-        "gradient_error": examiner.errors.error(examiner.errors.sums),
+        "ceilings": comparison.ceilings,
+        "peak": comparison.history.largest(),
+        "gradient_error": comparison.errors.error(comparison.errors.sums),
     }
     return Outcome(None, measured=measured)

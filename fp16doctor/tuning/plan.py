@@ -8,7 +8,7 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fp16doctor.tuning.search_space import Space, Switches
+from fp16doctor.tuning.search_space import SearchSpace, Switches
 
 # Each round that fails its proof adds the proof's batches to the search.
 _MOST_ROUNDS = 4
@@ -29,7 +29,7 @@ class Candidate(NamedTuple):
         return self.switches, self.round, self.stage == "proof"
 
 
-class Lead(NamedTuple):
+class Suggestion(NamedTuple):
     switches: Switches
     reason: str
     # No other switch could cure it, so it is not worth a trial without.
@@ -43,9 +43,9 @@ class Outcome:
     failure: str | None
     # FP32 fails too.
     hopeless: bool = False
-    leads: tuple[Lead, ...] = ()
-    # To be tried one at a time, if the leads are no help.
-    guesses: tuple[Lead, ...] = ()
+    suggestions: tuple[Suggestion, ...] = ()
+    # To be tried one at a time, if the suggestions are no help.
+    guesses: tuple[Suggestion, ...] = ()
     measured: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -61,7 +61,7 @@ class Result(NamedTuple):
 
 
 class Plan:
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: SearchSpace) -> None:
         self._space = space
         self._reasons: dict[str, str] = {}
         self._failure: str | None = None
@@ -78,22 +78,22 @@ class Plan:
                 return Result(Candidate(winner, self._round, "proof"), None, self._reasons)
             if proof.hopeless:
                 return Result(None, f"FP32 fails too, so no map can cure it. {proof.failure}", {})
-            start = winner.union(*(lead.switches for lead in self._new(proof.leads, winner)))
+            start = winner.union(*(suggestion.switches for suggestion in self._new(proof.suggestions, winner)))
         return Result(
             None, f"Each map that passed then failed on unseen batches. Try more --steps. {proof.failure}", {}
         )
 
     def _search(self, start: Switches) -> Generator[Candidate, Outcome, Switches | None]:
-        chosen, followed, guesses = start, list[Lead](), 0
+        chosen, followed, guesses = start, list[Suggestion](), 0
         outcome = yield Candidate(chosen, self._round, "survey")
         while not outcome.passed and not outcome.hopeless:
-            leads = self._new(outcome.leads, chosen)
-            if not leads and guesses < _MOST_GUESSES:
-                leads, guesses = self._new(outcome.guesses, chosen)[:1], guesses + 1
-            if not leads:
+            suggestions = self._new(outcome.suggestions, chosen)
+            if not suggestions and guesses < _MOST_GUESSES:
+                suggestions, guesses = self._new(outcome.guesses, chosen)[:1], guesses + 1
+            if not suggestions:
                 break
-            followed += leads
-            chosen = chosen.union(*(lead.switches for lead in leads))
+            followed += suggestions
+            chosen = chosen.union(*(suggestion.switches for suggestion in suggestions))
             outcome = yield Candidate(chosen, self._round, "follow")
         if outcome.hopeless:
             self._failure = f"FP32 fails too, so no map can cure it. {outcome.failure}"
@@ -104,27 +104,28 @@ class Plan:
         if not widest.passed:
             self._failure = f"It fails even with all that may be in FP32. {widest.failure}"
             return None
-        certain = start.union(*(lead.switches for lead in followed if lead.certain))
+        certain = start.union(*(suggestion.switches for suggestion in followed if suggestion.certain))
         return (yield from self._bisect(certain, self._space.everything - certain))
 
-    def _new(self, leads: tuple[Lead, ...], chosen: Switches) -> list[Lead]:
-        """Each switch in one lead only, so that a lead can be taken out again."""
+    def _new(self, suggestions: tuple[Suggestion, ...], chosen: Switches) -> list[Suggestion]:
+        """Each switch in one suggestion only, so that a suggestion can be taken out again."""
         fresh = []
-        for lead in leads:
-            if switches := lead.switches - chosen - self._space.forbidden:
-                fresh.append(lead._replace(switches=switches))
-                self._reasons |= dict.fromkeys(switches, lead.reason)
+        for suggestion in suggestions:
+            if switches := suggestion.switches - chosen - self._space.forbidden:
+                fresh.append(suggestion._replace(switches=switches))
+                self._reasons |= dict.fromkeys(switches, suggestion.reason)
                 chosen |= switches
         return fresh
 
-    def _prune(self, chosen: Switches, followed: list[Lead]) -> Generator[Candidate, Outcome, Switches]:
+    def _prune(self, chosen: Switches, followed: list[Suggestion]) -> Generator[Candidate, Outcome, Switches]:
         doubtful = sorted(
-            (lead for lead in followed if not lead.certain), key=lambda lead: -self._space.cost(lead.switches)
+            (suggestion for suggestion in followed if not suggestion.certain),
+            key=lambda suggestion: -self._space.cost(suggestion.switches),
         )
-        for lead in doubtful[:_MOST_PRUNINGS]:
-            rest = chosen - lead.switches
-            if lead.divisible:
-                chosen = yield from self._bisect(rest, lead.switches)
+        for suggestion in doubtful[:_MOST_PRUNINGS]:
+            rest = chosen - suggestion.switches
+            if suggestion.divisible:
+                chosen = yield from self._bisect(rest, suggestion.switches)
             elif (yield Candidate(rest, self._round, "check")).passed:
                 chosen = rest
         return chosen

@@ -6,8 +6,8 @@ import optuna
 from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState
 
-from fp16doctor.tuning.plan import Candidate, Lead, Outcome, Plan, Result
-from fp16doctor.tuning.search_space import Space
+from fp16doctor.tuning.plan import Candidate, Outcome, Plan, Result, Suggestion
+from fp16doctor.tuning.search_space import SearchSpace
 
 # Switches are packed into whole numbers, as each parameter is one write to the storage. Optuna keeps them as doubles.
 _BITS = 48
@@ -15,7 +15,7 @@ _STAGES = ("survey", "follow", "check", "proof")
 
 
 class PlanSampler(optuna.samplers.BaseSampler):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: SearchSpace) -> None:
         self._space = space
         self._next: dict[str, Any] = {}
 
@@ -83,21 +83,26 @@ def finished_trials(study: optuna.Study) -> list[FrozenTrial]:
 
 
 def record(trial: optuna.Trial, outcome: Outcome) -> None:
-    """The keys and the order of a lead's fields are part of study format 1, whatever the attributes are called."""
+    """The keys and a suggestion's field order are part of study format 1, whatever the attributes are called."""
 
-    def stored(leads: tuple[Lead, ...]) -> list[list[Any]]:
-        return [[sorted(lead.switches), lead.reason, lead.certain, lead.divisible] for lead in leads]
+    def stored(suggestions: tuple[Suggestion, ...]) -> list[list[Any]]:
+        return [
+            [sorted(suggestion.switches), suggestion.reason, suggestion.certain, suggestion.divisible]
+            for suggestion in suggestions
+        ]
 
     fields = {"failure": outcome.failure, "hopeless": outcome.hopeless, "measured": outcome.measured}
-    trial.set_user_attr("outcome", fields | {"leads": stored(outcome.leads), "guesses": stored(outcome.guesses)})
+    trial.set_user_attr("outcome", fields | {"leads": stored(outcome.suggestions), "guesses": stored(outcome.guesses)})
     trial.set_constraint("fails", float(not outcome.passed))
 
 
 def outcome_of(trial: FrozenTrial) -> Outcome:
     saved = trial.user_attrs["outcome"]
 
-    def loaded(rows: list[list[Any]]) -> tuple[Lead, ...]:
-        return tuple(Lead(frozenset(names), reason, certain, divisible) for names, reason, certain, divisible in rows)
+    def loaded(rows: list[list[Any]]) -> tuple[Suggestion, ...]:
+        return tuple(
+            Suggestion(frozenset(names), reason, certain, divisible) for names, reason, certain, divisible in rows
+        )
 
     return Outcome(
         saved["failure"], saved["hopeless"], loaded(saved["leads"]), loaded(saved["guesses"]), saved["measured"]

@@ -10,7 +10,7 @@ import optuna
 import psutil
 from optuna.trial import FrozenTrial, TrialState
 
-from fp16doctor.tuning.evaluator import Judge
+from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.plan import Candidate, Result
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, record
 
@@ -24,12 +24,14 @@ class _OutOfTime(Exception):
     pass
 
 
-def search(study: optuna.Study, sampler: PlanSampler, judge: Judge, most_trials: int, deadline: float | None) -> Result:
+def search(
+    study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator, most_trials: int, deadline: float | None
+) -> Result:
     def checkpoint() -> None:
         if deadline is not None and time.monotonic() > deadline:
             raise _OutOfTime
 
-    judge.checkpoint = checkpoint
+    evaluator.checkpoint = checkpoint
     first_seen: dict[int, float] = {}
     try:
         while True:
@@ -43,34 +45,34 @@ def search(study: optuna.Study, sampler: PlanSampler, judge: Judge, most_trials:
                 continue
             tried = {sampler.candidate_of(trial).switches for trial in finished}
             if step.switches not in tried and len(tried) >= most_trials:
-                return _best_so_far(study, sampler, judge, f"Nothing passed within {most_trials} trials.")
-            _run_trial(study, sampler, judge)
+                return _best_so_far(study, sampler, evaluator, f"Nothing passed within {most_trials} trials.")
+            _run_trial(study, sampler, evaluator)
     except _OutOfTime:
         return Result(None, "No map was proved within the time limit. Run tune again to resume.", {})
 
 
-def _run_trial(study: optuna.Study, sampler: PlanSampler, judge: Judge) -> None:
+def _run_trial(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator) -> None:
     trial = study.ask()
     try:
         trial.set_user_attr("worker", [socket.gethostname(), os.getpid()])
         candidate = sampler.suggest(trial)
-        record(trial, judge(candidate))
+        record(trial, evaluator(candidate))
     except BaseException:
         with contextlib.suppress(Exception):
             study.tell(trial, state=TrialState.FAIL)
         raise
-    study.tell(trial, judge.space.cost(candidate.switches))
+    study.tell(trial, evaluator.space.cost(candidate.switches))
 
 
-def _best_so_far(study: optuna.Study, sampler: PlanSampler, judge: Judge, failure: str) -> Result:
+def _best_so_far(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator, failure: str) -> Result:
     """The budget ended the pruning, but a dearer map that passed is still a cure, once it is proved."""
     passed = [trial for trial in finished_trials(study) if trial.user_attrs["outcome"]["failure"] is None]
     best = sampler.candidate_of(min(passed, key=lambda trial: trial.value or 0.0)) if passed else None
-    if best is None or best.switches == judge.space.everything:
+    if best is None or best.switches == evaluator.space.everything:
         return Result(None, f"{failure} Raise --trials to resume.", {})
     proof = Candidate(best.switches, best.round, "proof")
     sampler.propose(proof)
-    _run_trial(study, sampler, judge)
+    _run_trial(study, sampler, evaluator)
     proved = finished_trials(study)[-1].user_attrs["outcome"]["failure"] is None
     if not proved:
         return Result(None, f"{failure} Raise --trials to resume.", {})

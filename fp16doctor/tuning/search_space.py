@@ -15,7 +15,7 @@ Switches = frozenset[str]
 _TRAFFIC_WEIGHT = 0.05
 
 
-class Space:
+class SearchSpace:
     """`flops` and `traffic` are by module, with None for the loss code; `called` is in the order of the run."""
 
     def __init__(
@@ -44,8 +44,8 @@ class Space:
                 raise InputError(f"There is no module {pattern!r} to keep.{suggestion(pattern, self.modules)}")
         entries = dict.fromkeys(keep_fp32, "fp32") | dict.fromkeys(keep_fp16, "fp16")
         flipped = {name: "fp16" if wanted == "fp32" else "fp32" for name, wanted in entries.items()}
-        self.forbidden = self._resolved_wide(flipped)
-        self.pinned = (self.pinned | self._resolved_wide(entries)) - self.forbidden
+        self.forbidden = self._resolved_fp32(flipped)
+        self.pinned = (self.pinned | self._resolved_fp32(entries)) - self.forbidden
 
     @property
     def everything(self) -> Switches:
@@ -88,7 +88,7 @@ class Space:
             if wanted != inherited:
                 entries[name] = wanted
         # A shared module also inherits through its other names.
-        entries |= dict.fromkeys(sorted(self._resolved_wide(entries) & needs_fp16), "fp16")
+        entries |= dict.fromkeys(sorted(self._resolved_fp32(entries) & needs_fp16), "fp16")
         return PrecisionMap(self.mode, "fp32" if LOSS in chosen else "fp16", entries)
 
     def _worth_fp16(self, chosen: Switches) -> set[str]:
@@ -102,10 +102,10 @@ class Space:
         ]
         return {ancestor for name in costly if name not in chosen for ancestor in lineage(name)} - chosen
 
-    def _resolved_wide(self, entries: dict[str, str]) -> Switches:
+    def _resolved_fp32(self, entries: dict[str, str]) -> Switches:
         precisions = resolve({name: wanted for name, wanted in entries.items() if name != LOSS}, self._named)
-        wide = {name for name in self.switches[:-1] if precisions[self.modules[name]] == "fp32"}
-        return frozenset(wide | ({LOSS} if entries.get(LOSS) == "fp32" else set()))
+        fp32_modules = {name for name in self.switches[:-1] if precisions[self.modules[name]] == "fp32"}
+        return frozenset(fp32_modules | ({LOSS} if entries.get(LOSS) == "fp32" else set()))
 
 
 def _key(switch: str) -> str | None:

@@ -14,7 +14,7 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import check_writable
 from fp16doctor.scanning.scan import versions
-from fp16doctor.tuning.evaluator import Judge
+from fp16doctor.tuning.evaluator import TrialEvaluator
 
 # Part of each study's name. Trials of another format stay in the storage, under their own name.
 STUDY_FORMAT = 1
@@ -29,17 +29,17 @@ def open_storage(where: str | None) -> BaseStorage:
     return _database(where) if "://" in where else _journal(Path(where))
 
 
-def study_name(judge: Judge, options: dict[str, Any]) -> str:
-    subject = judge.reference.subject
-    first = judge.moments(1)[0]
-    with judge.reference.at(first):
+def study_name(evaluator: TrialEvaluator, options: dict[str, Any]) -> str:
+    runner = evaluator.reference.runner
+    first = evaluator.snapshots(1)[0]
+    with evaluator.reference.at(first):
         # Weights and data may come from files that the model file only names. Few digits, for workers on other CPUs.
-        sizes = [f"{float(weight.detach().abs().sum()):.3g}" for weight in subject.model.parameters()]
+        sizes = [f"{float(weight.detach().abs().sum()):.3g}" for weight in runner.model.parameters()]
     identity = {
-        "files": [hashlib.sha256(path.read_bytes()).hexdigest() for path in subject.workload.files if path.is_file()],
-        "switches": judge.space.switches,
+        "files": [hashlib.sha256(path.read_bytes()).hexdigest() for path in runner.workload.files if path.is_file()],
+        "switches": evaluator.space.switches,
         "values": [f"{first.loss:.4g}", *sizes],
-        "device": subject.device.type,
+        "device": runner.device.type,
         "torch": versions()["torch"],
         "options": options,
     }

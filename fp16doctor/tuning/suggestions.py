@@ -3,33 +3,35 @@
 from fp16doctor.recording.ops import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.records.profile import Signal
-from fp16doctor.tuning.plan import Lead
-from fp16doctor.tuning.search_space import Space
+from fp16doctor.tuning.plan import Suggestion
+from fp16doctor.tuning.search_space import SearchSpace
 
 # Above this share of the FLOPs, it is worth a trial to look for a cheaper cure than the starved modules.
 _DEAR = 0.05
 
 
-def leads_for(space: Space, signal: Signal, reason: str) -> tuple[list[Lead], list[Lead]]:
+def suggestions_for(space: SearchSpace, signal: Signal, reason: str) -> tuple[list[Suggestion], list[Suggestion]]:
     """The likely cure, and wider guesses for when it is not enough."""
     own = space.own(signal.site.module)
     related = frozenset(space.own(site.module) for site in signal.related)
     if signal.kind in ("underflow", "unfaithful"):
-        starved = Lead(space.with_weights(signal.site.module or ""), reason, divisible=signal.kind == "unfaithful")
+        starved = Suggestion(
+            space.with_weights(signal.site.module or ""), reason, divisible=signal.kind == "unfaithful"
+        )
         if signal.values.get("origin") == "loss" or space.flop_share(starved.switches) > _DEAR:
-            return [Lead(related | {LOSS}, reason)], [starved]
-        return [starved], [Lead(related, reason)]
+            return [Suggestion(related | {LOSS}, reason)], [starved]
+        return [starved], [Suggestion(related, reason)]
     if signal.kind == "raises" and signal.values["cause"] in ("constant", "refused", "no-kernel"):
         # An exception hides the rest of the step, and the same code will raise in every layer.
-        first = [Lead(frozenset({own}), reason), Lead(space.same_class(own), reason)]
+        first = [Suggestion(frozenset({own}), reason), Suggestion(space.same_class(own), reason)]
     else:
         # Autocast narrows a product's operands whatever comes before it.
         by_size = signal.kind in ("overflow", "hidden-overflow", "peak") and signal.site.op in PRODUCTS | CASTS
-        first = [Lead(frozenset({own}), reason, certain=by_size or signal.kind == "bad-cast")]
+        first = [Suggestion(frozenset({own}), reason, certain=by_size or signal.kind == "bad-cast")]
     parent, feeding = space.parent(own), f"It feeds {own if own != LOSS else 'the loss'}: {reason}"
-    guesses = [Lead(related, feeding)]
+    guesses = [Suggestion(related, feeding)]
     if own != LOSS:
-        guesses += [Lead(space.subtree(own), feeding, divisible=True), Lead(frozenset({parent}), feeding)]
+        guesses += [Suggestion(space.subtree(own), feeding, divisible=True), Suggestion(frozenset({parent}), feeding)]
     if parent != LOSS:
-        guesses.append(Lead(space.subtree(parent), feeding, divisible=True))
+        guesses.append(Suggestion(space.subtree(parent), feeding, divisible=True))
     return first, guesses

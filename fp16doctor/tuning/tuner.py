@@ -11,21 +11,21 @@ from typing import Any
 import optuna
 
 from fp16doctor.errors import InputError
-from fp16doctor.execution.comparison import Examiner
+from fp16doctor.execution.comparison import PrecisionComparison
 from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings, studying
+from fp16doctor.execution.step_runner import Settings, open_runner
 from fp16doctor.limits import DEFAULT_HEADROOM, FP16_MAX
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.scaling import ScaleWindow
 from fp16doctor.records.tuning import Curve, TrialRow, Tuning
 from fp16doctor.scanning.scan import OnProgress, describe_run, module_profiles, quietly
-from fp16doctor.tuning.evaluator import Judge
+from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.plan import Candidate, Outcome, Result
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of
 from fp16doctor.tuning.scaler_search import tune_scaler
 from fp16doctor.tuning.search import search
-from fp16doctor.tuning.search_space import Space
+from fp16doctor.tuning.search_space import SearchSpace
 from fp16doctor.tuning.storage import open_storage, study_name
 from fp16doctor.tuning.verification import MADE_UP_OPTIMIZER, verify
 from fp16doctor.workload.workload import Workload
@@ -62,17 +62,17 @@ def tune(workload: Workload, settings: Settings, options: Options, on_progress: 
     with _quiet_optuna():
         storage = open_storage(options.storage)
         on_progress("Building the model", 0, None)
-        with studying(workload, settings) as subject:
-            judge = Judge(Reference(subject), options.mode, settings.steps, options.headroom, on_progress)
-            judge.space.pin(options.keep_fp32, options.keep_fp16)
-            judge.gives_leads = options.use_evidence
-            sampler, name = PlanSampler(judge.space), study_name(judge, _identity(settings, options))
+        with open_runner(workload, settings) as runner:
+            evaluator = TrialEvaluator(Reference(runner), options.mode, settings.steps, options.headroom, on_progress)
+            evaluator.space.pin(options.keep_fp32, options.keep_fp16)
+            evaluator.gives_suggestions = options.use_evidence
+            sampler, name = PlanSampler(evaluator.space), study_name(evaluator, _identity(settings, options))
             study = optuna.create_study(storage=storage, sampler=sampler, study_name=name, load_if_exists=True)
-            result = search(study, sampler, judge, options.trials, deadline)
+            result = search(study, sampler, evaluator, options.trials, deadline)
             trials = [(sampler.candidate_of(trial), outcome_of(trial)) for trial in finished_trials(study)]
             on_progress("Tuning the scaler", 0, None)
             tuning = _conclude(
-                judge, result, trials, describe_run("tune", subject, settings, options.mode, started), options
+                evaluator, result, trials, describe_run("tune", runner, settings, options.mode, started), options
             )
     if tuning.map is None or not options.verify:
         return tuning
@@ -89,12 +89,12 @@ def _identity(settings: Settings, options: Options) -> dict[str, Any]:
 
 
 def _conclude(
-    judge: Judge, result: Result, trials: list[tuple[Candidate, Outcome]], run: Run, options: Options
+    evaluator: TrialEvaluator, result: Result, trials: list[tuple[Candidate, Outcome]], run: Run, options: Options
 ) -> Tuning:
-    space = judge.space
+    space = evaluator.space
     history = tuple(_row(space, number, *trial) for number, trial in enumerate(trials))
     chosen = result.winner.switches if result.winner else space.pinned
-    modules = module_profiles(Examiner(judge.reference, space.to_map(chosen)), [])
+    modules = module_profiles(PrecisionComparison(evaluator.reference, space.to_map(chosen)), [])
     if result.winner is None:
         return Tuning(None, result.failure, history, None, None, modules, run)
     outcomes = {candidate.key: outcome.measured for candidate, outcome in reversed(trials)}
@@ -117,17 +117,17 @@ def _conclude(
     scaler = tune_scaler(window, seen["ceilings"] + unseen["ceilings"], run.seed or 0)
     bare = space.to_map(chosen)
     found = dataclasses.replace(bare, scaler=scaler, reasons=_reasons(space, bare, result), measured=measured)
-    warnings = _warnings(share, seen["peak"], unseen["peak"], options.headroom, judge.reference.ran_out)
+    warnings = _warnings(share, seen["peak"], unseen["peak"], options.headroom, evaluator.reference.ran_out)
     return Tuning(found, None, history, share, window, modules, run, warnings)
 
 
-def _row(space: Space, number: int, candidate: Candidate, outcome: Outcome) -> TrialRow:
+def _row(space: SearchSpace, number: int, candidate: Candidate, outcome: Outcome) -> TrialRow:
     names = tuple(name for name in space.switches if name in candidate.switches)
     stage = "proof" if candidate.stage == "proof" else "search"
     return TrialRow(number, stage, names, space.flop_share(names), outcome.passed, outcome.failure)
 
 
-def _reasons(space: Space, found: PrecisionMap, result: Result) -> dict[str, str]:
+def _reasons(space: SearchSpace, found: PrecisionMap, result: Result) -> dict[str, str]:
     entries = found.modules | ({LOSS: "fp32"} if found.loss == "fp32" and not found.half_weights else {})
     asked = dict.fromkeys(space.pinned, "Asked for, with keep-fp32.")
     asked |= dict.fromkeys(space.forbidden, "Asked for, with keep-fp16.")

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from fp16doctor.execution.step_runner import Settings, Subject, studying
+from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.execution.tracing import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
@@ -29,9 +29,9 @@ def verify(
     for name, precision_map in maps.items():
         losses: list[float] = []
         scaler, exception = Scaler((precision_map or found).scaler, "cpu", enabled=precision_map is not None), None
-        with studying(workload, settings) as subject:
+        with open_runner(workload, settings) as runner:
             try:
-                for loss in _train(subject, precision_map, scaler, steps, settings.seed):
+                for loss in _train(runner, precision_map, scaler, steps, settings.seed):
                     losses.append(loss)
                     on_progress(f"Verifying: {name}", len(losses), steps)
             except Exception as error:
@@ -42,14 +42,14 @@ def verify(
 
 
 def _train(
-    subject: Subject, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
+    runner: StepRunner, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
 ) -> Iterator[float]:
-    with subject.training(precision_map, _LEARNING_RATE) as (region, optimizer):
-        for step, batch in enumerate(itertools.islice(subject.endless_batches(), steps)):
+    with runner.training(precision_map, _LEARNING_RATE) as (region, optimizer):
+        for step, batch in enumerate(itertools.islice(runner.endless_batches(), steps)):
             seed_everything(seed + step + 1)
             optimizer.zero_grad()
-            recorder = OpRecorder(subject.tracker)
-            loss = subject.forward(batch, region, recorder)
+            recorder = OpRecorder(runner.tracker)
+            loss = runner.forward(batch, region, recorder)
             with recorder:
                 scaler.scale(loss.float()).backward()
             scaler.step(optimizer)

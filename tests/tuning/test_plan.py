@@ -6,8 +6,8 @@ from collections import Counter
 import pytest
 from torch import nn
 
-from fp16doctor.tuning.plan import Lead, Outcome, Plan
-from fp16doctor.tuning.search_space import Space
+from fp16doctor.tuning.plan import Outcome, Plan, Suggestion
+from fp16doctor.tuning.search_space import SearchSpace
 
 
 def space(blocks):
@@ -16,16 +16,16 @@ def space(blocks):
     )
     names = dict(model.named_modules())
     flops = Counter({name: 1 for name, module in names.items() if isinstance(module, nn.Linear)})
-    return Space(model, "autocast", names, flops, Counter(names.keys()))
+    return SearchSpace(model, "autocast", names, flops, Counter(names.keys()))
 
 
-def solve(searched, judge):
+def solve(searched, evaluator):
     plan, tried = Plan(searched).run(), set()
     try:
         candidate = next(plan)
         while True:
             tried.add(candidate.switches)
-            candidate = plan.send(judge(candidate.switches))
+            candidate = plan.send(evaluator(candidate.switches))
     except StopIteration as stop:
         return stop.value.winner.switches, len(tried)
 
@@ -40,9 +40,9 @@ def test_three_culprits_in_200_blocks_are_found_with_no_evidence(seed):
 
 
 def test_misleading_evidence_is_dropped_and_a_pair_that_only_works_together_is_found():
-    wrong = (Lead(frozenset({"3.1"}), "a false lead"),)
+    wrong = (Suggestion(frozenset({"3.1"}), "a false trail"),)
     found, _ = solve(
-        space(10), lambda chosen: Outcome(None) if {"1.0", "8.3"} <= chosen else Outcome("fails", leads=wrong)
+        space(10), lambda chosen: Outcome(None) if {"1.0", "8.3"} <= chosen else Outcome("fails", suggestions=wrong)
     )
     assert found == {"1.0", "8.3"}
 

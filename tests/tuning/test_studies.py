@@ -14,7 +14,7 @@ import pytest
 from fp16doctor.tuning.storage import open_storage
 from tests.zoo import CASES
 
-# The fault gives no usable lead, so the tuner must bisect. With STALL set, a process hangs in its fifth trial.
+# The fault gives no usable suggestion, so the tuner must bisect. With STALL set, a process hangs in its fifth trial.
 MODEL = """
 import os, pathlib, signal, time, torch
 from torch import nn

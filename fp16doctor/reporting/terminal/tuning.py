@@ -19,12 +19,12 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     if found is None:
         return heading("no map", "red", summary, tuning.run)
     parts: list[RenderableType] = [heading("tuned", "green", summary, tuning.run), BLANK]
-    wide = [name for name in found.reasons if found.modules.get(name, "fp32") == "fp32"]
-    for name in wide[:_MOST_ENTRIES]:
+    fp32_modules = [name for name in found.reasons if found.modules.get(name, "fp32") == "fp32"]
+    for name in fp32_modules[:_MOST_ENTRIES]:
         parts += [labelled(text("fp32", "bold"), text(wording.module_label(name), "magenta"))]
         parts += [indented(text(found.reasons[name], "dim"), 5)]
-    if len(wide) > _MOST_ENTRIES:
-        parts.append(text(f"The map lists {len(wide) - _MOST_ENTRIES} more.", "dim"))
+    if len(fp32_modules) > _MOST_ENTRIES:
+        parts.append(text(f"The map lists {len(fp32_modules) - _MOST_ENTRIES} more.", "dim"))
     parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
     if tuning.curves:
         parts += [BLANK, _curves(tuning.curves)]

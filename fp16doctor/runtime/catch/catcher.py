@@ -16,7 +16,7 @@ from fp16doctor.runtime.catch.faults import Evidence, Fault, from_all_ranks
 from fp16doctor.runtime.catch.promotion import Promotion, candidates, is_affordable, promote
 from fp16doctor.runtime.catch.replay import Replayer
 from fp16doctor.runtime.catch.statistics import RunningStatistics
-from fp16doctor.runtime.catch.step_analyzer import Inquiry
+from fp16doctor.runtime.catch.step_analyzer import StepAnalyzer
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.scaler import Scaler
 
@@ -81,7 +81,7 @@ class Catcher:
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy
         self._statistics = RunningStatistics(model)
         self._replayer = Replayer(model, self._begin_step)
-        self._inquiry = Inquiry(enforcement, self._replayer)
+        self._analyzer = StepAnalyzer(enforcement, self._replayer)
         self._reported: set[tuple[Site, bool]] = set()
         self._begun = False
         self._device = torch.device("cpu")
@@ -95,26 +95,26 @@ class Catcher:
         if not torch.is_grad_enabled() or torch.compiler.is_compiling():
             return contextlib.nullcontext()
         self._begin_step()
-        return self._inquiry.recording() if self._records(self._scaler.steps) else contextlib.nullcontext()
+        return self._analyzer.recording() if self._records(self._scaler.steps) else contextlib.nullcontext()
 
     def saw_loss(self, loss: Tensor) -> None:
         self._replayer.retainer.collect()
         self._device = loss.device
         recorded = self._records(self._scaler.steps)
-        self._inquiry.saw_loss(loss, self._scaler.settings.min_scale / self._scaler.get_scale() if recorded else None)
+        self._analyzer.saw_loss(loss, self._scaler.settings.min_scale / self._scaler.get_scale() if recorded else None)
 
     def finish_step(self, skipped: bool) -> bool:
         step = self._scaler.steps - 1
         try:
             if skipped:
                 self._statistics.restore()
-                return self._after_bad_step(step, from_all_ranks(self._inquiry.evidence(skipped)))
+                return self._after_bad_step(step, from_all_ranks(self._analyzer.evidence(skipped)))
             self.progress.bad_in_a_row = 0
             if self._records(step):
-                self._after_recorded_step(step, from_all_ranks(self._inquiry.evidence(skipped)))
+                self._after_recorded_step(step, from_all_ranks(self._analyzer.evidence(skipped)))
             return True
         finally:
-            self._inquiry.forget()
+            self._analyzer.forget()
             self._replayer.finish_step(self._device)
             if not self._begun:
                 # Compiled code under the user's own autocast gives no sign of a step's start.
@@ -152,7 +152,7 @@ class Catcher:
         self._record_next(step, 1 if evidence.faults else _LONGEST_WAIT)
         faults = evidence.faults or [_unplaced(evidence)]
         # The first unplaced fault is usually placed, and cured, by the recording that follows.
-        placing_next = not evidence.faults and not self._inquiry.has_recording and not progress.bad_in_a_row
+        placing_next = not evidence.faults and not self._analyzer.has_recording and not progress.bad_in_a_row
         if not placing_next and self._handle(step, faults):
             progress.bad_in_a_row = 0
             return False
@@ -164,7 +164,7 @@ class Catcher:
     def _after_routine_overflow(self, step: int) -> None:
         """Only a recording can show that a lower scale really cures it, so look at the next one."""
         progress, gap = self.progress, self._since_recent_overflow(step)
-        if self._inquiry.has_recording:
+        if self._analyzer.has_recording:
             progress.scale_before, progress.record_until, gap = None, 0, None
         elif gap is None or progress.scale_before is None:
             progress.scale_before = self._scaler.get_scale()
@@ -200,7 +200,7 @@ class Catcher:
         if not self._answer(step, faults):
             return False
         for _ in range(_MOST_ROUNDS):
-            if not self._answer(step, from_all_ranks(Evidence(self._inquiry.replayed_faults())).faults):
+            if not self._answer(step, from_all_ranks(Evidence(self._analyzer.replayed_faults())).faults):
                 break
         return True
 

@@ -25,10 +25,10 @@ class Promotion:
 
 def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
     """The parts that had a hand in the fault and are still FP16, likeliest first."""
-    wide = {enforcement.names.get(module) for module in enforcement.wide} - {None}
+    fp32_modules = {enforcement.names.get(module) for module in enforcement.fp32_modules} - {None}
     if enforcement.map.loss == "fp32":
-        wide.add(None)
-    return [site.module for site in (fault.site, *fault.related) if site.module not in wide]
+        fp32_modules.add(None)
+    return [site.module for site in (fault.site, *fault.related) if site.module not in fp32_modules]
 
 
 def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
@@ -46,7 +46,7 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
     else:
         owners = [module for each, module in enforcement.named if each == name]
         children = [child for module in owners for child in _weighted_children(module) if child in enforcement.names]
-        pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.wide}
+        pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.fp32_modules}
         # A shared module may be listed under another of its names.
         aliases = {each: "fp32" for each, module in enforcement.named if module in owners and each in old.modules}
         modules = old.modules | pins | aliases | {name: "fp32"}

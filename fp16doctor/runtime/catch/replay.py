@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from fp16doctor.recording.ops import eager
-from fp16doctor.recording.shadow import Tracer
+from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.profile import Signal
 from fp16doctor.runtime.names import without_wrappers
@@ -77,7 +77,7 @@ class Replayer:
             self._hook_level()
         self.retainer.calls.clear()
 
-    def replay(self, tracer: Tracer, region: Callable[[], Any]) -> tuple[list[Signal], RuntimeError | None]:
+    def replay(self, tracer: ShadowFp32Mode, region: Callable[[], Any]) -> tuple[list[Signal], RuntimeError | None]:
         """The causes of any non-finite results, and the exception if a call raised."""
         state, origins = ModelState(self._model), []
         self.retainer.paused = True

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from fp16doctor.recording.gradient_flow import GradientProbe
+from fp16doctor.recording.gradient_flow import GradientFlowProbe
 from fp16doctor.recording.ops import eager
-from fp16doctor.recording.shadow import Tracer
+from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
 from fp16doctor.runtime.catch.faults import Evidence, Fault, fault_from
@@ -15,13 +15,13 @@ from fp16doctor.runtime.catch.replay import Replayer
 from fp16doctor.runtime.enforcement import Enforcement
 
 
-class Inquiry:
+class StepAnalyzer:
     def __init__(self, enforcement: Enforcement, replayer: Replayer) -> None:
         self.tracker = ModuleTracker(enforcement.names)
         self._enforcement, self._replayer = enforcement, replayer
         self._losses: list[Tensor] = []
-        self._probes: list[GradientProbe] = []
-        self._live: Tracer | None = None
+        self._probes: list[GradientFlowProbe] = []
+        self._live: ShadowFp32Mode | None = None
         self._recording = False
 
     @property
@@ -33,7 +33,7 @@ class Inquiry:
         if self._recording:
             yield
             return
-        self._live = self._live or Tracer(self.tracker, live=True)
+        self._live = self._live or ShadowFp32Mode(self.tracker, live=True)
         self._recording = True
         try:
             with eager(), self.tracker.tracking(), self._live:
@@ -44,7 +44,7 @@ class Inquiry:
     def saw_loss(self, loss: Tensor, shrink: float | None) -> None:
         self._losses.append(loss.detach())
         if shrink is not None:
-            self._probes.append(GradientProbe(loss, shrink))
+            self._probes.append(GradientFlowProbe(loss, shrink))
 
     def forget(self) -> None:
         self._losses, self._probes, self._live = [], [], None
@@ -58,9 +58,9 @@ class Inquiry:
         return Evidence(faults, loss_finite, () if skipped else self._starved(), peak)
 
     def replayed_faults(self, loss_finite: bool = True) -> list[Fault]:
-        baseline = Tracer(self.tracker, live=True)
+        baseline = ShadowFp32Mode(self.tracker, live=True)
         fp32_origins, _ = self._replayer.replay(baseline, self._enforcement.suspended)
-        tracer = Tracer(self.tracker, live=True, repair=True, excused={each.site for each in baseline.signals})
+        tracer = ShadowFp32Mode(self.tracker, live=True, repair=True, excused={each.site for each in baseline.signals})
         _, error = self._replayer.replay(tracer, self._enforcement.context)
         # A model may return an infinity on purpose, as the log of an action mask.
         if fp32_origins and not loss_finite:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.recording.ops import OpInfo, has_values, storage_key
-from fp16doctor.recording.shadow import Tracer
+from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.torch_support.private import Op
@@ -22,7 +22,7 @@ _CLAMPS = ("clamp", "_foreach_clamp")
 _AVERAGING = frozenset({"lerp", "mul", "_foreach_lerp", "_foreach_mul"})
 
 
-class ScriptTracer(Tracer):
+class ScriptTracer(ShadowFp32Mode):
     def __init__(self, tracker: ModuleTracker) -> None:
         super().__init__(tracker, live=True)
         self.saw_fp16 = False
