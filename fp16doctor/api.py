@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.errors import InputError
 from fp16doctor.execution.step_runner import Settings
-from fp16doctor.limits import DEFAULT_HEADROOM
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map, mode_for
 from fp16doctor.records.report import Report

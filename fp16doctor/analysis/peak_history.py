@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from fp16doctor.limits import FP16_MAX
+from fp16doctor.formats import FP16
 from fp16doctor.recording.peaks import Peak
 from fp16doctor.records.profile import Signal, Site
 
@@ -63,12 +63,12 @@ class PeakHistory:
         signals = []
         for site, series in self._series.items():
             if (slope := series.steady_slope()) and series.last > series.first:
-                left = math.ceil(math.log2(FP16_MAX / series.last) / slope)
+                left = math.ceil(math.log2(FP16.largest / series.last) / slope)
                 values = {"first": series.first, "last": series.last, "steps": series.count, "steps_left": left}
                 signals.append(Signal("growth", site, values))
         return sorted(signals, key=lambda signal: signal.values["steps_left"])[:1]
 
 
 def peak_signal(site: Site, peak: Peak, step: int) -> Signal:
-    values = {"peak": peak.value, "input_peak": peak.inherited, "headroom": FP16_MAX / peak.value}
+    values = {"peak": peak.value, "input_peak": peak.inherited, "headroom": FP16.largest / peak.value}
     return Signal("peak", site, values, step=step)

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.session import check_outputs, outcomes, progress, show
-from fp16doctor.limits import DEFAULT_HEADROOM
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.map_file import mode_for
 from fp16doctor.records.precision_map import LOSS
@@ -35,7 +35,7 @@ def tune(
     ] = None,
     verify: Annotated[int, Option(min=0, metavar="STEPS", help="Then train FP32, plain FP16 and the map.")] = 0,
     headroom: Annotated[
-        float, Option(metavar="X", help="How far below 65,504 FP16 values must stay.")
+        float, Option(metavar="X", help="How many times below FP16's limit its values must stay.")
     ] = DEFAULT_HEADROOM,
     keep_fp32: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,
     keep_fp16: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp16doctor.formats import FP16
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.quantities import number, percent, scale
 from fp16doctor.records.resolution import matches
@@ -11,6 +12,7 @@ from fp16doctor.records.resolution import matches
 # Not str.format, which would let a rule reach into attributes.
 PLACEHOLDER = re.compile(r"\{(\w+)(?::(percent|scale))?\}")
 SITE_VALUES = ("op", "module", "step")
+FORMAT_VALUES = {"largest": FP16.largest, "smallest": float(f"{FP16.smallest_subnormal:.0e}")}
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Rule:
 
 
 def fill(template: str, signal: Signal) -> str:
-    values = signal.values | {"op": signal.site.op or "op", "module": signal.site.module or "", "step": signal.step}
+    place = {"op": signal.site.op or "op", "module": signal.site.module or "", "step": signal.step}
+    values = FORMAT_VALUES | signal.values | place
 
     def show(found: re.Match[str]) -> str:
         value = values.get(found[1], "")

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fp16doctor.diagnosis.rule import PLACEHOLDER, SITE_VALUES, Condition, Example, Rule
+from fp16doctor.analysis import thresholds
+from fp16doctor.diagnosis.rule import FORMAT_VALUES, PLACEHOLDER, SITE_VALUES, Condition, Example, Rule
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.records.files import StrPath, nesting, read_text
 from fp16doctor.records.report import SEVERITIES
@@ -85,9 +86,10 @@ def _parse(data: dict[str, Any], built_in: bool) -> Rule:
     code = data["code"].strip().upper()
     if not re.fullmatch(r"[A-Z]+[0-9]+", code):
         raise InputError(f"the code {data['code']!r} must be letters and then digits, such as MY001.")
-    when = tuple(map(_condition, data["when"] if isinstance(data["when"], list) else [data["when"]]))
+    tables = data["when"] if isinstance(data["when"], list) else [data["when"]]
+    when = tuple(_condition(_with_thresholds(table) if built_in else table) for table in tables)
     for condition in when:
-        known = (*SIGNALS[condition.signal].values, *SITE_VALUES)
+        known = (*SIGNALS[condition.signal].values, *SITE_VALUES, *FORMAT_VALUES)
         for name, _ in PLACEHOLDER.findall(data["message"] + data["fix"]):
             _one_of(name, known, f"the placeholder for a {condition.signal!r} signal")
     if "example" in data:
@@ -101,6 +103,15 @@ def _parse(data: dict[str, Any], built_in: bool) -> Rule:
         "example": Example(**data["example"]) if "example" in data else None,
     }
     return Rule(**(data | checked), built_in=built_in)
+
+
+def _with_thresholds(table: dict[str, Any]) -> dict[str, Any]:
+    """A built-in rule gives a bound that the code shares by its name in `analysis.thresholds`."""
+
+    def resolved(bounds: dict[str, Any]) -> dict[str, Any]:
+        return {key: getattr(thresholds, bound) if isinstance(bound, str) else bound for key, bound in bounds.items()}
+
+    return table | {test: resolved(table[test]) for test in ("above", "below") if test in table}
 
 
 def _condition(table: Any) -> Condition:

@@ -7,7 +7,7 @@ from fp16doctor.analysis.errors_from_fp32 import GROSS, Deviation, GradientError
 from fp16doctor.execution import tracing
 from fp16doctor.execution.reference import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.limits import SMALLEST_NORMAL, SMALLEST_SUBNORMAL, SPACING, power_of_two_below
+from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording import sketch
 from fp16doctor.recording.ops import CASTS, PRODUCTS
 from fp16doctor.recording.rounding import RoundingInjector, RoundingSurvey, line_of
@@ -102,7 +102,9 @@ class RoundingBisector:
             )
         elif error >= GROSS and (named := self._named_fault(line, peak)):
             return named
-        spacing = max(power_of_two_below(peak) * SPACING, SMALLEST_SUBNORMAL) if peak else SMALLEST_SUBNORMAL
+        spacing = (
+            max(power_of_two_below(peak) * FP16.spacing, FP16.smallest_subnormal) if peak else FP16.smallest_subnormal
+        )
         return Signal("rounding", site, self._values | {"peak": peak, "spacing": spacing, "cause": cause})
 
     def _named_fault(self, line: Site, peak: float) -> Signal | None:
@@ -120,7 +122,7 @@ class RoundingBisector:
                 return Signal("overflow", hazard.site, hazard.values | {"activations": 1})
             if hazard.kind in ("mask-overflow", "lost-constant", "rounded-bound"):
                 return Signal(hazard.kind, hazard.site, hazard.values | effect)
-            if hazard.kind == "flushed" and (hazard.values["share"] > _NOTABLE_FLUSH or peak < SMALLEST_NORMAL):
+            if hazard.kind == "flushed" and (hazard.values["share"] > _NOTABLE_FLUSH or peak < FP16.smallest_normal):
                 return Signal(hazard.kind, hazard.site, hazard.values | effect)
         return None
 

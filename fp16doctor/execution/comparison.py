@@ -11,10 +11,10 @@ from fp16doctor.execution.bisector import RoundingBisector, starved_modules
 from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.execution.scale_window import find_window
-from fp16doctor.limits import DEFAULT_SCALE, FP16_MAX, power_of_two_below
+from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
-from fp16doctor.records.scaling import ScaleWindow
+from fp16doctor.records.scaling import DEFAULT_SCALE, ScaleWindow
 
 # A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.
 _RUINED = 0.5
@@ -110,7 +110,7 @@ class PrecisionComparison:
         # Weight gradients are usually the largest, and FP32 has just measured them.
         ranges = (each.get("weight_gradient") for each in self.reference.ranges.ranges().values())
         peak = max((each.max or 0.0 for each in ranges if each), default=0.0)
-        return min(self.start, max(power_of_two_below(FP16_MAX / peak) / 2, 1.0)) if peak else self.start
+        return min(self.start, max(power_of_two_below(FP16.largest / peak) / 2, 1.0)) if peak else self.start
 
     def _non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
         runner = self.reference.runner

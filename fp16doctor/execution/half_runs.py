@@ -9,7 +9,7 @@ from torch import nn
 from fp16doctor.execution import tracing
 from fp16doctor.execution.reference import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.limits import FP16_MAX, SMALLEST_NORMAL, power_of_two_below
+from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording import sketch
 from fp16doctor.recording.peaks import PeakRecorder, Readings
 from fp16doctor.recording.sketch import Squares
@@ -38,7 +38,7 @@ class HalfRun:
     def ceiling(self) -> float:
         """The largest scale that would not overflow. Scaling by a power of two only shifts every value."""
         peak = self.readings.gradient_peak
-        reach = self.scale * FP16_MAX / peak if peak else HIGHEST_SCALE
+        reach = self.scale * FP16.largest / peak if peak else HIGHEST_SCALE
         return max(self.scale, power_of_two_below(min(reach, self.overflowed_at / 2, HIGHEST_SCALE)))
 
 
@@ -79,7 +79,7 @@ class HalfRunner:
         """The same batch at the largest scale that it allows."""
         while run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
-            blind = run.readings.gradient_peak < SMALLEST_NORMAL
+            blind = run.readings.gradient_peak < FP16.smallest_normal
             higher = self.backing_off(snapshot, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
             if higher.squares is None or higher.scale <= run.scale:
                 run.overflowed_at = min(run.ceiling, higher.overflowed_at)

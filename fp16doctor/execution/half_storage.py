@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.errors_from_fp32 import TOLERANCE
-from fp16doctor.limits import FLUSHES_TO_ZERO, FP16_MAX
+from fp16doctor.formats import FP16
 from fp16doctor.recording.ops import extremes, has_values
 from fp16doctor.recording.peaks import peak_without_masks
 from fp16doctor.records.profile import Signal, Site
@@ -24,7 +24,7 @@ def bad_casts(modules: dict[nn.Module, str]) -> list[Signal]:
             values = tensor.detach()
             peak = peak_without_masks(None, *map(float, extremes(values)))
             kept = values[values.abs() <= peak].double()
-            error = 1.0 if peak > FP16_MAX else float((kept.half() - kept).norm() / kept.norm())
+            error = 1.0 if peak > FP16.largest else float((kept.half() - kept).norm() / kept.norm())
             if error > TOLERANCE:
                 signals.append(
                     Signal("bad-cast", Site("_to_copy", name), {"tensor": key, "peak": peak, "error": error})
@@ -58,7 +58,7 @@ def watching_step(optimizer: torch.optim.Optimizer, weights: list[Tensor], templ
     if eps is not None and moving.any():
         group = optimizer.param_groups[0]
         weight_of_new = 1 - float(group["betas"][1] if "betas" in group else group.get("alpha", 0.0))
-        share = float((gradients[moving].square() * weight_of_new < FLUSHES_TO_ZERO).float().mean())
+        share = float((gradients[moving].square() * weight_of_new < FP16.flushes_to_zero).float().mean())
         signals.append(signal("optimizer-range", eps=eps, share=share))
     stuck = lost_share(before, _sampled(weights) - before, moving)
     # A warm-up starts from a rate of zero.

@@ -13,7 +13,7 @@ from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import InputError, user_code
 from fp16doctor.execution.half_storage import HalfModeWatch
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.limits import SPACING
+from fp16doctor.formats import FP16
 from fp16doctor.recording import sketch
 from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.ranges import RangeCollector
@@ -137,7 +137,7 @@ class Reference:
 
 def _nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     factors = torch.empty_like(values).bernoulli_(0.5, generator=generator)
-    return factors.mul_(2 * SPACING).add_(1 - SPACING).mul_(values)
+    return factors.mul_(2 * FP16.spacing).add_(1 - FP16.spacing).mul_(values)
 
 
 def _blur_gradients(generator: torch.Generator, name: str, module: torch.nn.Module, output: Any) -> None:
@@ -146,7 +146,9 @@ def _blur_gradients(generator: torch.Generator, name: str, module: torch.nn.Modu
     def blurred(gradient: torch.Tensor | None) -> torch.Tensor | None:
         if gradient is None or not has_values(gradient) or gradient.device.type != generator.device.type:
             return gradient
-        return gradient * torch.empty_like(gradient).uniform_(1 - SPACING / 2, 1 + SPACING / 2, generator=generator)
+        return gradient * torch.empty_like(gradient).uniform_(
+            1 - FP16.spacing / 2, 1 + FP16.spacing / 2, generator=generator
+        )
 
     weights = list(module.parameters(recurse=False))
     if weights and min(weight.numel() for weight in weights) <= _SMALL:

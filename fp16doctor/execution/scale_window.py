@@ -3,9 +3,10 @@
 import math
 
 from fp16doctor.analysis.errors_from_fp32 import TOLERANCE, GradientErrors
+from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
 from fp16doctor.execution.half_runs import HIGHEST_SCALE, LOWEST_SCALE, HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference, StepSnapshot
-from fp16doctor.limits import NARROWEST_WINDOW, power_of_two_below
+from fp16doctor.formats import power_of_two_below
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.scaling import ScaleWindow
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp16doctor.limits import STARVED
+from fp16doctor.analysis.thresholds import STARVED_PEAK
 from fp16doctor.recording.ops import has_values
 from fp16doctor.torch_support import private
 
@@ -60,7 +60,7 @@ class GradientFlowProbe:
             if not math.isfinite(peak):
                 if self.birth is None and math.isfinite(incoming):
                     self.birth = FirstNonFinite(private.node_number(node), self._fails_at_floor(node, given))
-            elif starved or (is_half and peak < STARVED and (peak > 0 or 0 < incoming < _FRAIL)):
+            elif starved or (is_half and peak < STARVED_PEAK and (peak > 0 or 0 < incoming < _FRAIL)):
                 self._starved.add(target)
             elif peak > 0:
                 self._fed.add(target)

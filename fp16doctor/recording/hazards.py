@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp16doctor.limits import SPACING
+from fp16doctor.formats import FP16
 from fp16doctor.records.profile import Site
 
 SQUASHES = frozenset({"sigmoid", "tanh", "_softmax", "_safe_softmax", "erf"})
@@ -42,7 +42,7 @@ def find(site: Site, args: Any, rounded: Tensor, exact: Tensor) -> Hazard | None
         for bound in constants:
             if bound not in (0, 1, -1) and abs(stored := _as_fp16(bound)) in (0, 1) and (rounded == stored).any():
                 return Hazard("rounded-bound", site, {"constant": bound})
-    if site.op in _SHIFTS and constants and 0 < abs(constants[0]) < SPACING:
+    if site.op in _SHIFTS and constants and 0 < abs(constants[0]) < FP16.spacing:
         if vanished.any() or (_as_fp16(constants[0]) == 0 and (rounded == 0).any()):
             return Hazard("lost-constant", site, {"constant": constants[0]})
         if (rounded == args[0]).any():

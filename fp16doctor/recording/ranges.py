@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.formats import FP16
 from fp16doctor.recording.ops import extremes, has_values, in_memory_order
 from fp16doctor.records.ranges import Range
 from fp16doctor.torch_support import private
@@ -20,8 +21,6 @@ MOST_COUNTED = 2**18
 # overflow FP16, the smallest magnitude and the largest.
 _BINS, _BIAS = 256, 127
 _OVERFLOWED, _MIN, _MAX = _BINS, _BINS + 1, _BINS + 2
-# Halfway from FP16's largest value to the next step up, where rounding gives infinity.
-_ROUNDS_TO_INFINITY = 65520.0
 
 Key = tuple[str, str]
 
@@ -32,7 +31,7 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
     values = _sample(tensor).float().abs() / scale
     counts = torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=_BINS)
     finite = values.nan_to_num(0.0, 0.0)
-    overflowed = (finite >= _ROUNDS_TO_INFINITY).sum()
+    overflowed = (finite >= FP16.rounds_to_infinity).sum()
     smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()
     if len(values) < tensor.numel():
         ends = torch.stack(extremes(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
@@ -49,7 +48,7 @@ def to_range(row: np.ndarray) -> Range:
     # A sample may miss the one value that matters most.
     if largest and largest >= 2.0 ** (1 - _BIAS):
         counts.setdefault(math.floor(math.log2(largest)), 1)
-    overflowed = max(round(row[_OVERFLOWED]), int((largest or 0) >= _ROUNDS_TO_INFINITY))
+    overflowed = max(round(row[_OVERFLOWED]), int((largest or 0) >= FP16.rounds_to_infinity))
     smallest = float(row[_MIN]) if math.isfinite(row[_MIN]) else largest
     return Range(smallest, largest, counts, round(row[0]), round(row[_BINS - 1]), overflowed)
 

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from fp16doctor.limits import FP16_MAX
+from fp16doctor.formats import FP16
 from fp16doctor.recording import hazards
 from fp16doctor.recording.hazards import Hazard
 from fp16doctor.recording.ops import (
@@ -229,7 +229,7 @@ class ShadowFp32Mode(OpRecorder):
             self._patched.add(origin.kind)
             return output.nan_to_num_(0.0, 0.0, 0.0)
         if info.mutates:
-            return output.copy_(exact.clamp(-FP16_MAX, FP16_MAX))
+            return output.copy_(exact.clamp(-FP16.largest, FP16.largest))
         self._widened = True
         return exact
 

@@ -4,10 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp16doctor.limits import DEFAULT_SCALE, power_of_two_below
+from fp16doctor.formats import power_of_two_below
 
+# Where a stock GradScaler starts.
+DEFAULT_SCALE = 65536.0
 # The scale is held in an FP32 tensor, and must stay finite there.
 LARGEST_SCALE = 2.0**127
+# A suggested scale survives four halvings before gradients flush, and a batch with four times the usual gradient.
+_ROOM_TO_BACK_OFF = 16
+ROOM_TO_OVERFLOW = 4
 
 
 class ScaleState(NamedTuple):
@@ -54,7 +59,7 @@ class ScaleWindow:
     @property
     def suggested(self) -> float:
         """The default where that is well inside; otherwise as near to it as is."""
-        lowest, highest = self.min * 16, self.max / 4
+        lowest, highest = self.min * _ROOM_TO_BACK_OFF, self.max / ROOM_TO_OVERFLOW
         if lowest > highest:
             return power_of_two_below(math.sqrt(self.min * self.max))
         return min(max(DEFAULT_SCALE, lowest), highest)

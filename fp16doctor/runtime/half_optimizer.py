@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fp16doctor.errors import InputError
-from fp16doctor.limits import SMALLEST_SUBNORMAL, SPACING
+from fp16doctor.formats import FP16
 from fp16doctor.runtime.half_weights import HalfWeights, widest_known
 from fp16doctor.torch_support import private
 
@@ -22,7 +22,7 @@ _KEY = "fp16doctor"
 def round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
     """Round to an FP16 neighbour, the nearer one more often, so that on average nothing is lost."""
     power_of_two = (values.view(torch.int32) & _EXPONENT_BITS).view(torch.float32)
-    gap = power_of_two.mul_(SPACING).clamp_(min=SMALLEST_SUBNORMAL)
+    gap = power_of_two.mul_(FP16.spacing).clamp_(min=FP16.smallest_subnormal)
     steps = values / gap
     lower = steps.floor()
     chance = torch.rand(values.shape, generator=generator, device=values.device)

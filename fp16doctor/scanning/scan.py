@@ -10,17 +10,19 @@ import torch
 from torch import nn
 
 import fp16doctor
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.emulation.switch import describe
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
-from fp16doctor.limits import DEFAULT_HEADROOM, DEFAULT_SCALE, FP16_MAX
+from fp16doctor.formats import FP16
 from fp16doctor.recording.ops import CASTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.resolution import is_within, matches, resolve
+from fp16doctor.records.scaling import DEFAULT_SCALE
 from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.runtime.names import names_for
 from fp16doctor.workload.workload import Workload
@@ -72,7 +74,7 @@ def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> dict[nn.M
 
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
     """An infinite weight is the cause of whatever is non-finite after it."""
-    infinite = any(each.values["peak"] > FP16_MAX for each in casts)
+    infinite = any(each.values["peak"] > FP16.largest for each in casts)
     return casts + [each for each in signals if not (infinite and each.kind in ("non-finite", "rounding"))]
 
 
@@ -123,7 +125,7 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
     """Large values inside a module's own code, which its output does not show."""
     peaks: dict[str | None, float] = {}
     for signal in signals:
-        large = signal.values.get("peak", 0.0) > FP16_MAX / DEFAULT_HEADROOM
+        large = signal.values.get("peak", 0.0) > FP16.largest / DEFAULT_HEADROOM
         own = signal.site.op not in CASTS and "when" not in signal.values
         if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
             peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 
 from fp16doctor.analysis.errors_from_fp32 import GROSS, SENSITIVE
+from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
 from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import bad_casts
 from fp16doctor.execution.reference import Reference, StepSnapshot
-from fp16doctor.limits import FP16_MAX, NARROWEST_WINDOW
+from fp16doctor.formats import FP16
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.quantities import number
@@ -48,7 +49,7 @@ class TrialEvaluator:
         seen, is_proof = (candidate.round + 1) * self._steps, candidate.stage == "proof"
         snapshots = self.snapshots(seen + self._steps)[seen:] if is_proof else self.snapshots(seen)
         # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
-        limit = FP16_MAX / (math.sqrt(self._headroom) if is_proof else self._headroom)
+        limit = FP16.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
         comparison = PrecisionComparison(self.reference, self.space.to_map(candidate.switches))
         casts = bad_casts(stored_in_fp16(self.reference.runner, comparison.map))
         for done, snapshot in enumerate(snapshots):

@@ -10,11 +10,12 @@ from typing import Any
 
 import optuna
 
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.errors import InputError
 from fp16doctor.execution.comparison import PrecisionComparison
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step_runner import Settings, open_runner
-from fp16doctor.limits import DEFAULT_HEADROOM, FP16_MAX
+from fp16doctor.formats import FP16
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.scaling import ScaleWindow
@@ -51,8 +52,8 @@ class Options:
     use_evidence: bool = True
 
     def __post_init__(self) -> None:
-        if not 1 <= self.headroom <= FP16_MAX:
-            raise InputError(f"headroom is {self.headroom:g}, but must be from 1 to 65,504.")
+        if not 1 <= self.headroom <= FP16.largest:
+            raise InputError(f"headroom is {self.headroom:g}, but must be from 1 to {FP16.largest:,.0f}.")
         if self.trials < 1 or self.verify < 0 or not (self.timeout is None or self.timeout > 0):
             raise InputError("trials and timeout must be above 0, and verify cannot be below it.")
 
@@ -141,7 +142,7 @@ def _warnings(share: float, seen_peak: float, unseen_peak: float, headroom: floa
     warnings = []
     if share > _NO_LONGER_PAYS:
         warnings.append(f"{share:.0%} of matrix FLOPs stay in FP32, so FP16 may no longer pay. Measure it with bench.")
-    if unseen_peak > _STILL_RISING * seen_peak and unseen_peak * headroom > FP16_MAX:
+    if unseen_peak > _STILL_RISING * seen_peak and unseen_peak * headroom > FP16.largest:
         rise = f"from {seen_peak:,.0f} to {unseen_peak:,.0f}"
         warnings.append(
             f"The largest FP16 value rose {rise} on unseen batches. The sample looks short: try more --steps."

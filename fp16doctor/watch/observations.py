@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.peak_history import PeakHistory
+from fp16doctor.analysis.thresholds import STARVED_PEAK
 from fp16doctor.execution.half_storage import median_signals
 from fp16doctor.execution.scale_window import estimate
 from fp16doctor.execution.tracing import poisoned_buffers
-from fp16doctor.limits import FP16_MAX, SMALLEST_SUBNORMAL, STARVED, power_of_two_below
+from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.recording.tracker import ModuleTracker
@@ -97,10 +98,10 @@ class Observations:
             gradients = [each.grad for each in module.parameters(recurse=False) if each.grad is not None]
             if gradients and name in self.returns_fp16 and all(map(has_values, gradients)):
                 peaks[name] = max(float(each.abs().max()) for each in gradients)
-        starved = [name for name, peak in peaks.items() if peak < STARVED]
+        starved = [name for name, peak in peaks.items() if peak < STARVED_PEAK]
         if not starved:
             return []
-        room = FP16_MAX / max(*peaks.values(), SMALLEST_SUBNORMAL)
+        room = FP16.largest / max(*peaks.values(), FP16.smallest_subnormal)
         values = {"share": flush.values["share"], "scale": self.ranges.scale, "room": room}
         return [Signal("starved", flush.site._replace(module=starved[0]), values, "backward")]
 
@@ -125,7 +126,7 @@ class Observations:
         )
         if not peak:
             return None
-        highest = power_of_two_below(FP16_MAX / peak)
+        highest = power_of_two_below(FP16.largest / peak)
         return ScaleWindow(min(estimate(ranges, self.returns_fp16), highest), highest)
 
     def signals(self, saw_fp16: bool) -> list[Signal]:

@@ -1,6 +1,6 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
-const FP16_MAX = 65504;
+const FP16_MAX = data.limits.largest;
 
 function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -11,14 +11,15 @@ function amount(value) {
 }
 
 function marker(module) {
-  return !module.half || module.peak <= FP16_MAX / 4 ? "" : module.peak > FP16_MAX ? "▲" : "△";
+  return !module.half || module.peak <= FP16_MAX / data.limits.headroom ? "" : module.peak > FP16_MAX ? "▲" : "△";
 }
 
 // Canvas, not SVG: 2,000 layers make 100,000 cells, redrawn as the slider moves.
 (function heatMaps() {
   if (!document.getElementById("ranges")) return;
   const layers = data.modules.filter((module) => module.layer && module.peak !== null);
-  const [LOW, HIGH, OVERFLOWS, SUBNORMAL, FLUSHES] = [-34, 24, 16, -14, -25];
+  const [OVERFLOWS, SUBNORMAL, FLUSHES] = [FP16_MAX, data.limits.normal, data.limits.flushes].map((limit) => Math.round(Math.log2(limit)));
+  const [LOW, HIGH] = [FLUSHES - 9, OVERFLOWS + 8];
   const [LEFT, TOP, MOST_LISTED] = [104, 18, 12];
   const slider = document.getElementById("scale");
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
@@ -51,7 +52,7 @@ function marker(module) {
     });
 
     pen.textAlign = "right";
-    const lines = [[OVERFLOWS, "65,504", []], [0, "1", [1, 5]], [SUBNORMAL, "subnormal", [5, 4]], [FLUSHES, "flushes to 0", []]];
+    const lines = [[OVERFLOWS, FP16_MAX.toLocaleString("en"), []], [0, "1", [1, 5]], [SUBNORMAL, "subnormal", [5, 4]], [FLUSHES, "flushes to 0", []]];
     for (const [exponent, label, dashes] of lines) {
       pen.fillStyle = pen.strokeStyle = dashes.length ? muted : text;
       pen.setLineDash(dashes);

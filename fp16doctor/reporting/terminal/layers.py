@@ -5,7 +5,8 @@ import math
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fp16doctor.limits import DEFAULT_HEADROOM, FP16_MAX
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
+from fp16doctor.formats import FP16
 from fp16doctor.records.profile import ModuleProfile, layers_to_show
 from fp16doctor.records.quantities import counted, number, percent
 from fp16doctor.records.report import Report
@@ -48,7 +49,7 @@ def bar(layer: ModuleProfile) -> Text:
             break
     peak = layer.activation.max or 1.0
     cells = 2 * _OUTSIDE + _INSIDE
-    high = max(math.floor(math.log2(peak)), 16 if peak > FP16_MAX else _LOWEST)
+    high = max(math.floor(math.log2(peak)), int(FP16.largest).bit_length() if peak > FP16.largest else _LOWEST)
     first, last = (min(max((exponent - _LOWEST) // _OCTAVES, 0), cells - 1) for exponent in (low, high))
     drawn = Text(no_wrap=True)
     for cell in range(cells):
@@ -63,7 +64,7 @@ def _colour(layer: ModuleProfile) -> str:
     peak = layer.activation.max or 0.0
     if not layer.returns_fp16:
         return "dim"
-    return "red" if peak > FP16_MAX else "yellow" if peak * DEFAULT_HEADROOM > FP16_MAX else "green"
+    return "red" if peak > FP16.largest else "yellow" if peak * DEFAULT_HEADROOM > FP16.largest else "green"
 
 
 def _shortened(name: str, width: int) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
 from fp16doctor.errors import TrainingFault
-from fp16doctor.limits import FP16_MAX, NARROWEST_WINDOW, power_of_two_below
+from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.records.profile import Site
 from fp16doctor.runtime.catch.faults import Evidence, Fault, from_all_ranks
 from fp16doctor.runtime.catch.promotion import Promotion, candidates, is_affordable, promote
@@ -181,7 +182,7 @@ class Catcher:
         if not evidence.starved:
             return
         scale = self._scaler.get_scale()
-        room = FP16_MAX / evidence.gradient_peak if evidence.gradient_peak else 4 * _LARGEST_RAISE
+        room = FP16.largest / evidence.gradient_peak if evidence.gradient_peak else 4 * _LARGEST_RAISE
         higher = self._scaler.settings.clamp(scale * min(power_of_two_below(room / 4), _LARGEST_RAISE))
         if room >= NARROWEST_WINDOW and higher > scale and self._policy.action == "promote":
             log.warning("step %d: gradients flush to zero; the loss scale rises from %g to %g", step, scale, higher)

@@ -1,0 +1,85 @@
+"""Every number that separates a fault from noise, with its reason. Built-in rules refer to these by name."""
+
+from fp16doctor.formats import FP16
+
+# --- Errors against FP32. Each is relative: the norm of the difference over the norm of FP32's tensor.
+
+# Healthy parameters stay under the larger of this and NOISE_FLOOR_MULTIPLE times their noise floor.
+TOLERANCE = 0.1
+NOISE_FLOOR_MULTIPLE = 3.0
+# From here an error is a fault. Models that stay below it often train as they do in FP32.
+GROSS_ERROR = 0.3
+# A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.
+RUINOUS_ERROR = 0.5
+# A parameter this wrong will not come back under GROSS_ERROR on further batches, so a trial can stop early.
+DECISIVE_ERROR = 2 * GROSS_ERROR
+# With a noise floor this high, the true gradient is zero, as it is for a bias before BatchNorm.
+PURE_NOISE = 0.8
+# In a model whose noise floor is above this, rounding now and then flips which token is attended to, and the error of
+# that one batch can be any size: wav2vec2's ranges from 2% to 200%, in FP16 and in nudged FP32 alike.
+SENSITIVE_NOISE_FLOOR = 0.02
+# Such a model's noise floor varies as much, so it is measured up to this many times before a batch counts as wrong.
+MOST_NOISE_FLOOR_RUNS = 4
+# Noise turns a gradient and keeps its length. One that is left this share of its length has flushed, and needs to pass
+# its noise floor only by the smaller multiple.
+SHRUNK_LENGTH = 0.25
+SHRUNK_NOISE_FLOOR_MULTIPLE = 1.5
+# Beside its weight's gradient, a bias's is this small only when large terms have cancelled to FP32's own rounding.
+ZERO_BIAS_RATIO = 1e-5
+
+# --- Large values.
+
+# Peaks on unseen batches reach two to three times those of a short sample.
+DEFAULT_HEADROOM = 4.0
+LITTLE_HEADROOM_PEAK = FP16.largest / DEFAULT_HEADROOM
+# An attention mask is at least this negative; the mildest in common use is -10,000.
+MASK_MAGNITUDE = 1000.0
+# A mask pushes values one way only. Real activations have a positive side within this factor of their negative one.
+MASK_ASYMMETRY = 16.0
+# With fewer steps, or a looser fit (R squared), batch-to-batch noise in a peak passes for growth.
+GROWTH_FEWEST_STEPS = 6
+GROWTH_LEAST_FIT = 0.85
+# Growth matters once a value's square would overflow, and the limit is within a short run.
+GROWTH_LEAST_PEAK = 256.0
+GROWTH_MOST_STEPS_LEFT = 500
+
+# --- Lost precision.
+
+# How many ops downstream a rounding can still be named as the cause of what goes wrong there.
+CAUSE_REACH = 8
+# A second rounding of the same values errs differently, so this share of an error counts as reproducing it.
+REPRODUCED_SHARE = 0.4
+# From here, rounding the queries and keys moves a logit by 1/4, and its attention weight by 28%.
+HUGE_ATTENTION_LOGIT = 512.0
+# A later line whose values are this many times larger has squared them, and is where the digits are lost.
+MAGNIFIED_PEAK = 16.0
+
+# --- Underflow.
+
+# A few of any op's values flush to zero. This share of them is more than chance.
+NOTABLE_FLUSHED_SHARE = 0.05
+# Losing less than this of a gradient's norm in one op is the ordinary cost of FP16.
+NOTABLE_GRADIENT_LOSS = 0.2
+# A gradient whose largest value is this small has at most four bits left, and its typical values one or two.
+STARVED_PEAK = 16 * FP16.smallest_subnormal
+# A gradient this small can flush whole in one op. Zeros that come from a larger one are true zeros.
+FRAIL_PEAK = 16 * FP16.smallest_normal
+# A module is starved if this share of its parameters is. A bias sums over the batch, and may come through.
+STARVED_PARAMETER_SHARE = 0.75
+
+# --- Loss scales.
+
+# Gradients vary from batch to batch, and a scaler needs room to back off.
+NARROWEST_WINDOW = 16.0
+# The underflow error allowed in one tensor. Those of many add up in a gradient, and those inside a module go unseen.
+TENSOR_TOLERANCE = TOLERANCE / 8
+# A stock scaler starts at 2^16, so after this many skipped steps in a row it has passed a scale of 1.
+HOPELESS_SKIPS = 17
+# With fewer steps than this after the scaler has settled, skipping some is an accident and not a habit.
+FEWEST_SETTLED_STEPS = 8
+
+# --- Weights and optimizer state stored in FP16.
+
+# An average that moves by less than this share a step is slow enough for FP16 to lose its updates.
+SLOW_AVERAGE_RATE = 0.01
+FLUSHING_EPS = FP16.flushes_to_zero

@@ -1,0 +1,80 @@
+"""What a floating-point format can hold. No other module spells out these numbers."""
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """An IEEE-style binary format, from the widths of its two fields."""
+
+    name: str
+    # As torch spells it. Reports need the limits without importing torch.
+    dtype_name: str
+    exponent_bits: int
+    fraction_bits: int
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        dtype: torch.dtype = getattr(torch, self.dtype_name)
+        return dtype
+
+    @property
+    def spacing(self) -> float:
+        """The gap between 1 and the next value. Every gap is this times the power of two below it."""
+        return 2.0**-self.fraction_bits
+
+    @property
+    def largest(self) -> float:
+        return (2 - self.spacing) * 2.0**self._bias
+
+    @property
+    def rounds_to_infinity(self) -> float:
+        """Halfway from the largest value to the next step up."""
+        return (2 - self.spacing / 2) * 2.0**self._bias
+
+    @property
+    def smallest_normal(self) -> float:
+        return 2.0 ** (1 - self._bias)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return self.smallest_normal * self.spacing
+
+    @property
+    def flushes_to_zero(self) -> float:
+        """Below half the smallest subnormal, round-to-nearest gives zero."""
+        return self.smallest_subnormal / 2
+
+    @property
+    def octaves(self) -> int:
+        """How many powers of two lie between the smallest value and the largest."""
+        return 2 * self._bias + self.fraction_bits
+
+    def gap_at(self, value: float) -> float:
+        """The distance between the two neighbouring values that `value` lies between."""
+        return power_of_two_below(max(abs(value), self.smallest_normal)) * self.spacing
+
+    def rounded(self, value: float) -> float:
+        """The nearest value of the format, as a cast gives it."""
+        if math.isnan(value) or abs(value) >= self.rounds_to_infinity:
+            return value * math.inf
+        return round(value / self.gap_at(value)) * self.gap_at(value)
+
+    @property
+    def _bias(self) -> int:
+        return (1 << (self.exponent_bits - 1)) - 1
+
+
+FP16 = FloatFormat("FP16", "float16", exponent_bits=5, fraction_bits=10)
+
+
+def power_of_two_below(value: float) -> float:
+    """The largest power of two that is not above `value`."""
+    return math.ldexp(0.5, math.frexp(value)[1])
