@@ -192,7 +192,8 @@ CONFIGURATIONS = [
     Configuration("torchvision/faster-rcnn", faster_rcnn_model, detection_batch, detection_loss),
     Configuration("torchvision/mask-rcnn", mask_rcnn_model, detection_batch, detection_loss),
     Configuration("torchvision/keypoint-rcnn", keypoint_rcnn_model, detection_batch, detection_loss),
-    Configuration("torchvision/retinanet", retinanet, detection_batch, detection_loss),
+    # At 1e-3 its loss oscillates, and two FP32 runs that differ only by rounding end far apart.
+    Configuration("torchvision/retinanet", retinanet, detection_batch, detection_loss, learning_rate=3e-4),
     Configuration("torchvision/fcos", fcos, detection_batch, detection_loss),
     Configuration("torchvision/ssd", ssd, detection_batch, detection_loss),
     Configuration("torchvision/ssdlite", ssdlite_model, partial(detection_batch, images=4), detection_loss),
