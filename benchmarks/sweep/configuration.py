@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import nn
 
-# So few that a short run memorises their random targets, which gives the loss somewhere to go.
-BATCH_COUNT = 4
+# One for each step of a default scan.
+BATCH_COUNT = 8
 
 
 @dataclass(frozen=True)

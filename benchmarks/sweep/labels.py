@@ -12,12 +12,14 @@ import torch
 from torch import nn
 
 import fp16doctor
-from benchmarks.sweep.configuration import BATCH_COUNT, Configuration, seed_everything
+from benchmarks.sweep.configuration import Configuration, seed_everything
 
 LABELS_FILE = Path(__file__).with_name("labels.json")
 LABEL_SEED = 0
-# Eight passes over the batches.
-UPDATES = 8 * BATCH_COUNT
+# So few that a short run memorises their random targets, which gives the loss somewhere to go.
+TRAINING_BATCHES = 4
+# Eight passes over them.
+UPDATES = 8 * TRAINING_BATCHES
 # With this many skipped steps, the applied ones can no longer be the majority.
 TOO_MANY_SKIPS = UPDATES
 # How far FP16's last loss may lie from FP32's, as a share of FP32's fall. Rounding alone sends the two runs down
@@ -31,8 +33,8 @@ SMALLEST_FALL = 0.02
 class Label:
     """Whether a configuration trains in FP16, with the measurements that say so.
 
-    Each loss is the mean over one pass through the batches. `gap` is the distance between the two last losses, as a
-    share of FP32's fall. Both it and `fp16_last_loss` are None if the FP16 run stopped early.
+    Each loss is the mean over one pass through the training batches. `gap` is the distance between the two last
+    losses, as a share of FP32's fall. It and `fp16_last_loss` are None if the FP16 run stopped early.
     """
 
     label: Literal["trains", "fails"]
@@ -57,11 +59,11 @@ class TrainingRun:
 
     @property
     def first_loss(self) -> float:
-        return statistics.fmean(self.losses[:BATCH_COUNT])
+        return statistics.fmean(self.losses[:TRAINING_BATCHES])
 
     @property
     def last_loss(self) -> float:
-        return statistics.fmean(self.losses[-BATCH_COUNT:])
+        return statistics.fmean(self.losses[-TRAINING_BATCHES:])
 
 
 def measure_label(configuration: Configuration) -> Label:
@@ -146,7 +148,7 @@ def _train_in_fp16(configuration: Configuration) -> TrainingRun:
 def _loss_at(update: int, configuration: Configuration, model: nn.Module, batches: list[Any]) -> torch.Tensor:
     # Seeding each update gives both precisions the same dropout and noise, whatever was skipped before.
     seed_everything(update)
-    return configuration.loss(model, batches[update % BATCH_COUNT])
+    return configuration.loss(model, batches[update % TRAINING_BATCHES])
 
 
 def _record_step(run: TrainingRun, loss: float, model: nn.Module, precision: fp16doctor.Precision) -> None:
