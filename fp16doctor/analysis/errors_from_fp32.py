@@ -1,91 +1,117 @@
-"""How far FP16's gradients are from FP32's, beside what rounding alone would do."""
+"""How far a run's gradients are from FP32's, beside the noise floor: what tiny changes to the weights alone do."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fp16doctor.recording.sketch import Squares
-
-# Healthy parameters stay under the larger of these two; silent faults lie above 0.5.
-TOLERANCE = 0.1
-FLOOR_MULTIPLE = 3.0
-# Past this a deviation is a fault, not a risk.
-GROSS = 0.3
-# With a floor this high the true gradient is zero, as for a bias before BatchNorm.
-_PURE_NOISE = 0.8
-# In a model with a floor above this, rounding now and then flips an attention or a routing choice, and the error
-# of that one batch can be any size: wav2vec2's ranges from 2% to 200%, in FP16 and in nudged FP32 alike.
-SENSITIVE = 0.02
-# Noise turns a gradient; only flushing shortens it this much.
-_SHRUNK = 0.25
+from fp16doctor.analysis import thresholds
+from fp16doctor.records.facts import SquaredNorms
+from fp16doctor.records.resolution import lineage
 
 
 class Deviation(NamedTuple):
+    """A parameter whose gradient is further from FP32's than its noise floor explains."""
+
     parameter: str
     error: float
-    floor: float
+    noise_floor: float
+
+    @property
+    def is_sensitive(self) -> bool:
+        """Whether the model is one in which a single batch's error can be any size."""
+        return self.noise_floor >= thresholds.SENSITIVE_NOISE_FLOOR
+
+    def values(self) -> dict[str, Any]:
+        """As a signal carries it."""
+        return {"parameter": self.parameter, "error": self.error, "floor": self.noise_floor}
 
 
 class GradientErrors:
-    """Squared norms of each parameter, summed over batches."""
+    """Each parameter's squared norms, summed over batches. The same class holds noise floors."""
 
-    def __init__(self, squares: dict[str, Squares] | None = None) -> None:
-        self.sums: dict[str, Squares] = dict(squares or {})
+    def __init__(self, norms: dict[str, SquaredNorms] | None = None) -> None:
+        self.norms: dict[str, SquaredNorms] = dict(norms or {})
 
-    def add(self, squares: dict[str, Squares]) -> None:
-        for name, new in squares.items():
-            old = self.sums.get(name, Squares(0.0, 0.0, 0.0))
-            self.sums[name] = Squares(old.error + new.error, old.reference + new.reference, old.result + new.result)
+    def add(self, other: "GradientErrors") -> None:
+        for name, new in other.norms.items():
+            old = self.norms.get(name, SquaredNorms(0.0, 0.0, 0.0))
+            self.norms[name] = SquaredNorms(
+                old.error + new.error, old.reference + new.reference, old.result + new.result
+            )
 
     def error(self, names: Iterable[str]) -> float | None:
-        """Of these parameters' gradients taken as one vector."""
-        rows = [self.sums[name] for name in names if name in self.sums]
+        """Of these parameters' gradients taken as one vector. None if FP32 gave them none."""
+        rows = [self.norms[name] for name in names if name in self.norms]
         reference = sum(row.reference for row in rows)
         return math.sqrt(sum(row.error for row in rows) / reference) if reference else None
 
+    def whole_error(self) -> float | None:
+        return self.error(self.norms)
+
+    def error_of(self, name: str) -> float:
+        return self.error([name]) or 0.0
+
     def typical_error(self, names: list[str]) -> float:
-        """With each parameter counting the same, however small its gradient."""
-        errors = [self.error([name]) or 0.0 for name in names]
-        typical = math.sqrt(sum(error**2 for error in errors) / max(len(errors), 1))
+        """The root mean square, with each parameter counting the same however small its gradient."""
+        typical = math.sqrt(sum(self.error_of(name) ** 2 for name in names) / max(len(names), 1))
         return typical if math.isfinite(typical) else math.inf
 
-    def is_noise(self, name: str) -> bool:
-        return (self.error([name]) or 0.0) > _PURE_NOISE
+    def is_pure_noise(self, name: str) -> bool:
+        """Asked of a noise floor: whether the parameter's true gradient is zero."""
+        return self.error_of(name) > thresholds.PURE_NOISE
 
-    def suspects(self, floors: "GradientErrors") -> list[str]:
-        """Parameters whose error is high enough to be worth a floor."""
-        return [name for name in self.sums if (self.error([name]) or 0.0) > TOLERANCE and not floors.is_noise(name)]
+    def suspects(self, noise_floors: "GradientErrors") -> list[str]:
+        """Parameters whose error is high enough that it is worth measuring their noise floor."""
+        return [
+            name
+            for name in self.norms
+            if self.error_of(name) > thresholds.TOLERANCE and not noise_floors.is_pure_noise(name)
+        ]
 
-    def deviations(self, floors: "GradientErrors") -> list[Deviation]:
-        """The unfaithful parameters, worst first."""
+    def deviations(self, noise_floors: "GradientErrors") -> list[Deviation]:
+        """Worst first."""
         found = []
-        for name in self.suspects(floors):
-            error, floor, sums = self.error([name]) or 0.0, floors.error([name]) or 0.0, self.sums[name]
-            flushed = sums.result < _SHRUNK**2 * sums.reference and error > 1.5 * floor
-            if error > FLOOR_MULTIPLE * floor or flushed:
-                found.append(Deviation(name, error, floor))
-        return sorted(found, key=lambda each: -each.error)
+        for name in self.suspects(noise_floors):
+            error, noise_floor, norms = self.error_of(name), noise_floors.error_of(name), self.norms[name]
+            shrunk = norms.result < thresholds.SHRUNK_LENGTH**2 * norms.reference
+            multiple = thresholds.SHRUNK_NOISE_FLOOR_MULTIPLE if shrunk else thresholds.NOISE_FLOOR_MULTIPLE
+            if error > multiple * noise_floor:
+                found.append(Deviation(name, error, noise_floor))
+        return sorted(found, key=lambda deviation: -deviation.error)
 
 
 class PerBatchErrors:
-    """Errors at one choice of scale, pooled over the batches and counted by batch."""
+    """The errors of many batches: pooled, and with a count of the batches on which each parameter deviated."""
 
-    def __init__(self, floors: GradientErrors) -> None:
-        self.pool = GradientErrors()
-        self._floors = floors
-        self._seen: Counter[str] = Counter()
-        self._wrong: Counter[str] = Counter()
+    def __init__(self, noise_floors: GradientErrors) -> None:
+        self.pooled = GradientErrors()
+        self._noise_floors = noise_floors
+        self._batches: Counter[str] = Counter()
+        self._deviating_batches: Counter[str] = Counter()
 
-    def add(self, squares: dict[str, Squares], deviations: list[Deviation]) -> None:
-        self.pool.add(squares)
-        self._seen.update(squares.keys())
-        self._wrong.update(each.parameter for each in deviations)
+    def add(self, errors: GradientErrors, deviations: list[Deviation]) -> None:
+        self.pooled.add(errors)
+        self._batches.update(errors.norms.keys())
+        self._deviating_batches.update(deviation.parameter for deviation in deviations)
 
     def deviations(self) -> list[Deviation]:
-        """In a sensitive model, only those that most batches show."""
+        """One unlucky batch can dominate a sensitive model's pooled error, so there most batches must deviate."""
         return [
-            each
-            for each in self.pool.deviations(self._floors)
-            if each.floor < SENSITIVE or 2 * self._wrong[each.parameter] > self._seen[each.parameter]
+            deviation
+            for deviation in self.pooled.deviations(self._noise_floors)
+            if not deviation.is_sensitive
+            or 2 * self._deviating_batches[deviation.parameter] > self._batches[deviation.parameter]
         ]
+
+
+def worst_by_module(deviations: list[Deviation], parameters: list[str]) -> dict[str, Deviation]:
+    """Groups deviations under the outermost modules whose parameters nearly all deviate."""
+    total = Counter(ancestor for name in parameters for ancestor in lineage(name))
+    deviating = Counter(ancestor for deviation in deviations for ancestor in lineage(deviation.parameter))
+    found: dict[str, Deviation] = {}
+    for deviation in deviations:
+        owners = list(lineage(deviation.parameter.rpartition(".")[0]))
+        mostly = [name for name in owners if deviating[name] >= thresholds.DEVIATING_PARAMETER_SHARE * total[name]]
+        found.setdefault(mostly[-1] if mostly else owners[0], deviation)
+    return found

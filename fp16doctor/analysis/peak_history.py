@@ -3,13 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from fp16doctor.analysis.peaks import Peak
+from fp16doctor.analysis.thresholds import GROWTH_FEWEST_STEPS, GROWTH_LEAST_FIT
 from fp16doctor.formats import FP16
-from fp16doctor.recording.peaks import Peak
 from fp16doctor.records.profile import Signal, Site
-
-# Fewer points, or a looser fit, and batch-to-batch noise passes for a trend.
-_FEWEST_STEPS = 6
-_LEAST_FIT = 0.85
 
 
 @dataclass
@@ -38,12 +35,16 @@ class _Series:
     def steady_slope(self) -> float | None:
         spread_x, spread_y = self.xx - self.x**2 / self.count, self.yy - self.y**2 / self.count
         together = self.xy - self.x * self.y / self.count
-        if self.count < _FEWEST_STEPS or together <= 1e-6 or together**2 < _LEAST_FIT * spread_x * spread_y:
+        # The sums of a constant peak leave a slope of rounding error, which would fit perfectly.
+        rises = together > 1e-6
+        if self.count < GROWTH_FEWEST_STEPS or not rises or together**2 < GROWTH_LEAST_FIT * spread_x * spread_y:
             return None
         return together / spread_x
 
 
 class PeakHistory:
+    """Gives a signal for each op's largest peak, and one for the op whose peak grows towards the limit."""
+
     def __init__(self) -> None:
         self._series: dict[Site, _Series] = {}
 
@@ -70,5 +71,5 @@ class PeakHistory:
 
 
 def peak_signal(site: Site, peak: Peak, step: int) -> Signal:
-    values = {"peak": peak.value, "input_peak": peak.inherited, "headroom": FP16.largest / peak.value}
+    values = {"peak": peak.value, "input_peak": peak.input_value, "headroom": FP16.largest / peak.value}
     return Signal("peak", site, values, step=step)

@@ -64,8 +64,8 @@ NOTABLE_GRADIENT_LOSS = 0.2
 STARVED_PEAK = 16 * FP16.smallest_subnormal
 # A gradient this small can flush whole in one op. Zeros that come from a larger one are true zeros.
 FRAIL_PEAK = 16 * FP16.smallest_normal
-# A module is starved if this share of its parameters is. A bias sums over the batch, and may come through.
-STARVED_PARAMETER_SHARE = 0.75
+# A whole module is named if this share of its parameters deviate. A bias sums over the batch, and may come through.
+DEVIATING_PARAMETER_SHARE = 0.75
 
 # --- Loss scales.
 

@@ -1,26 +1,27 @@
 """Profile → Report."""
 
+import dataclasses
 import linecache
 from collections.abc import Iterable
 from pathlib import Path
 
-from fp16doctor.diagnosis.rule import Rule, fill
+from fp16doctor.diagnosis.phrases import worded_values
+from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
+from fp16doctor.diagnosis.verdict import is_fault, verdict
 from fp16doctor.records.profile import Profile, Signal
-from fp16doctor.records.report import SEVERITIES, VERDICTS, Finding, Report
-
-Match = tuple[Rule, Signal]
+from fp16doctor.records.report import SEVERITIES, Finding, Report
 
 
 def diagnose(profile: Profile, selection: Selection) -> Report:
     matched = match(profile.signals, selection.rules)
     findings = [(rule, finding(rule, signal)) for rule, signal in matched]
-    shown = tuple(each for rule, each in findings if selection.shows(rule, each.source or ""))
-    verdict = _verdict(matched) if profile.run.steps or any(_is_fault(*each) for each in matched) else "inconclusive"
+    shown = tuple(found for rule, found in findings if selection.shows(rule, found.source or ""))
+    judged = verdict(matched, profile.run.steps)
     return Report(
-        verdict=verdict,
+        verdict=judged,
         findings=shown,
-        loss_scale=None if verdict.startswith("broken") else profile.window,
+        loss_scale=None if judged.startswith("broken") else profile.window,
         modules=profile.modules,
         run=profile.run,
         ignored=len(findings) - len(shown),
@@ -36,11 +37,12 @@ def match(signals: Iterable[Signal], rules: list[Rule]) -> list[Match]:
         for kind in {condition.signal for condition in rule.when}:
             by_kind.setdefault(kind, []).append(rule)
     matched: list[Match] = []
-    for signal in signals:
+    for measured in signals:
+        signal = dataclasses.replace(measured, values=worded_values(measured))
         holding = [rule for rule in by_kind.get(signal.kind, ()) if rule.holds(signal)]
         specific = any(rule.built_in and not rule.fallback for rule in holding)
         matched += [(rule, signal) for rule in holding if not (rule.fallback and specific)]
-    matched.sort(key=lambda each: (SEVERITIES.index(each[0].severity), each[0].verdict != "broken-in-fp32"))
+    matched.sort(key=lambda pair: (SEVERITIES.index(pair[0].severity), pair[0].verdict != "broken-in-fp32"))
     return _one_for_each_place(matched)
 
 
@@ -70,7 +72,7 @@ def finding(rule: Rule, signal: Signal) -> Finding:
 def _one_for_each_place(matched: list[Match]) -> list[Match]:
     """A line that overflows has no headroom either, and one whose cast overflows has a product that does too."""
     kept, taken = [], set()
-    at_fault = {signal.site.module for rule, signal in matched if _is_fault(rule, signal)} - {None, ""}
+    at_fault = {signal.site.module for rule, signal in matched if is_fault(rule, signal)} - {None, ""}
     for rule, signal in matched:
         by_size = rule.built_in and signal.kind in ("peak", "overflow", "hidden-overflow")
         place = ("size" if by_size else rule.code, *signal.site[1:], signal.values.get("entry"))
@@ -79,18 +81,6 @@ def _one_for_each_place(matched: list[Match]) -> list[Match]:
             taken.add(place)
             kept.append((rule, signal))
     return kept
-
-
-def _is_fault(rule: Rule, signal: Signal) -> bool:
-    return rule.built_in and rule.severity == "error" and signal.kind != "crash"
-
-
-def _verdict(matched: list[Match]) -> str:
-    """From the built-in rules alone, shown or not: it says what FP16 does, not what a project minds."""
-    verdicts = {rule.verdict for rule, signal in matched if _is_fault(rule, signal)}
-    if any(rule.built_in and rule.severity != "note" for rule, _ in matched):
-        verdicts.add("at-risk")
-    return next((verdict for verdict in VERDICTS if verdict in verdicts), "safe")
 
 
 def _short_path(file: str) -> str:

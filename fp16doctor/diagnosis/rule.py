@@ -17,6 +17,8 @@ FORMAT_VALUES = {"largest": FP16.largest, "smallest": float(f"{FP16.smallest_sub
 
 @dataclass(frozen=True)
 class Condition:
+    """A rule file's `[when]` table. Every test that it gives must hold."""
+
     signal: str
     phase: str | None = None
     ops: tuple[str, ...] = ()
@@ -43,6 +45,8 @@ class Condition:
 
 @dataclass(frozen=True)
 class Example:
+    """A snippet that gets the rule's finding, and one that does not. The tests run both."""
+
     failing: str
     corrected: str
     # The command line that shows the finding.
@@ -51,6 +55,8 @@ class Example:
 
 @dataclass(frozen=True)
 class Rule:
+    """One rule file. It holds for a signal if any of its conditions does."""
+
     code: str
     name: str
     title: str
@@ -68,6 +74,9 @@ class Rule:
 
     def holds(self, signal: Signal) -> bool:
         return any(condition.holds(signal) for condition in self.when)
+
+
+Match = tuple[Rule, Signal]
 
 
 def fill(template: str, signal: Signal) -> str:

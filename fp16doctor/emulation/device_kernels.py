@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.trees import map_tensors, narrow, tensors_in, widen
+from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 

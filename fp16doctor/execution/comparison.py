@@ -4,10 +4,13 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-from fp16doctor.analysis.errors_from_fp32 import SENSITIVE, Deviation, GradientErrors, PerBatchErrors
+from fp16doctor.analysis import loss_scale, underflow
+from fp16doctor.analysis.errors_from_fp32 import Deviation, GradientErrors, PerBatchErrors, worst_by_module
+from fp16doctor.analysis.non_finite import hidden_overflows
 from fp16doctor.analysis.peak_history import PeakHistory
+from fp16doctor.analysis.thresholds import MOST_NOISE_FLOOR_RUNS, RUINOUS_ERROR, SENSITIVE_NOISE_FLOOR
 from fp16doctor.execution import tracing
-from fp16doctor.execution.bisector import RoundingBisector, starved_modules
+from fp16doctor.execution.bisector import RoundingBisector
 from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.execution.scale_window import find_window
@@ -15,11 +18,6 @@ from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.scaling import DEFAULT_SCALE, ScaleWindow
-
-# A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.
-_RUINED = 0.5
-# How often a sensitive model's floor is drawn before a batch counts as wrong.
-_MOST_DRAWS = 4
 
 
 class _Worst(NamedTuple):
@@ -44,7 +42,7 @@ class PrecisionComparison:
         self.ceilings: list[float] = []
         self.floors = GradientErrors()
         self._at_best, self._at_start = PerBatchErrors(self.floors), PerBatchErrors(self.floors)
-        self.errors = self._at_best.pool
+        self.errors = self._at_best.pooled
         self._harmless: dict[Site, Signal] = {}
         self._ruined: list[Deviation] = []
         self._worst: _Worst | None = None
@@ -73,7 +71,7 @@ class PrecisionComparison:
         placed = {each.site for each in signals}
         signals += [each for site, each in self._harmless.items() if site not in placed]
         window = None
-        if not self.faults and self._latest is not None and not any(each.error >= _RUINED for each in deviations):
+        if not self.faults and self._latest is not None and not any(each.error >= RUINOUS_ERROR for each in deviations):
             snapshot, run, _ = self._worst or self._latest
             with self.reference.at(snapshot):
                 window = find_window(self.reference, self.half_runner, snapshot, run, min(self.ceilings), self.start)
@@ -84,24 +82,19 @@ class PrecisionComparison:
         runner = self.reference.runner
         run = self.half_runner.backing_off(snapshot, self._first_scale(snapshot))
         forward: list[Signal] = []
-        if run.squares is None or not run.readings.forward_finite:
-            tracer = tracing.fp16_tracer(runner, snapshot, self.map)
-            forward = tracing.forward_faults(tracer)
-            self.history.add(snapshot.step, tracer.peaks)
+        if run.squares is None or not run.sizes.all_finite:
+            causes = tracing.fp16_causes(runner, snapshot, self.map)
+            forward = causes.forward_faults()
+            self.history.add(snapshot.step, causes.sizes.peaks)
         else:
-            self.history.add(snapshot.step, run.readings.peaks)
+            self.history.add(snapshot.step, run.sizes.peaks)
         if run.squares is None:
             return self._non_finite(snapshot, run, forward) + run.poisoned
         deviations = self._compare(snapshot, run)
-        for signal in forward:
-            if signal.kind == "overflow":
-                values = {"peak": signal.values["peak"], "error": 0.0}
-                self._harmless.setdefault(
-                    signal.site, Signal("hidden-overflow", signal.site, values, step=snapshot.step)
-                )
-        overflows = [each for each in forward if each.kind == "overflow"]
-        if overflows and deviations and deviations[0].error >= _RUINED:
-            return [_hidden(each, deviations[0].error) for each in overflows]
+        for signal in hidden_overflows(forward, 0.0):
+            self._harmless.setdefault(signal.site, dataclasses.replace(signal, step=snapshot.step))
+        if deviations and deviations[0].error >= RUINOUS_ERROR:
+            return hidden_overflows(forward, deviations[0].error)
         return []
 
     def _first_scale(self, snapshot: StepSnapshot) -> float:
@@ -115,9 +108,9 @@ class PrecisionComparison:
     def _non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
         runner = self.reference.runner
         if not forward and run.loss_finite:
-            return [tracing.backward_fault(tracing.fp16_tracer(runner, snapshot, self.map, run.scale))]
+            return [tracing.fp16_causes(runner, snapshot, self.map, run.scale).backward_fault()]
         if run.loss_finite:
-            forward = [_hidden(each, math.inf) if each.kind == "overflow" else each for each in forward]
+            forward = [next(iter(hidden_overflows([signal], math.inf)), signal) for signal in forward]
         if (not forward or forward[0].kind == "non-finite") and not self.faults:
             # Such as the root of a variance that cancellation has made negative.
             everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients]
@@ -128,24 +121,24 @@ class PrecisionComparison:
         best, at_first, at_best = first, list[Deviation](), list[Deviation]()
         if GradientErrors(first.squares).suspects(self.floors):
             floor = self._floor(snapshot, GradientErrors(first.squares))
-            self.floors.add(floor.sums)
+            self.floors.add(floor)
             if at_first := GradientErrors(first.squares).deviations(floor):
                 best = self.half_runner.climbing(snapshot, first)
                 at_best = GradientErrors(best.squares).deviations(floor)
                 self._note_if_worst(snapshot, best, floor, at_best, len(at_first))
-        self._at_best.add(best.squares or {}, at_best)
+        self._at_best.add(GradientErrors(best.squares), at_best)
         # A scaler finds any scale below its start by itself.
         run, deviations = (first, at_first) if best.scale > self.start else (best, at_best)
-        self._at_start.add(run.squares or {}, deviations)
+        self._at_start.add(GradientErrors(run.squares), deviations)
         self.ceilings.append(best.ceiling)
         self._latest = _Worst(snapshot, best, 0.0)
         return at_best
 
     def _floor(self, snapshot: StepSnapshot, errors: GradientErrors) -> GradientErrors:
-        for draws in range(1, _MOST_DRAWS + 1):
+        for draws in range(1, MOST_NOISE_FLOOR_RUNS + 1):
             floor = self.reference.floor(snapshot, draws)
             deviations = errors.deviations(floor)
-            if not deviations or deviations[0].floor < SENSITIVE:
+            if not deviations or not deviations[0].is_sensitive:
                 break
         return floor
 
@@ -158,9 +151,9 @@ class PrecisionComparison:
             self._worst = _Worst(self.reference.keep(snapshot), run, badness)
             whole, whole_floor = (
                 GradientErrors(run.squares).error(snapshot.gradients) or 0.0,
-                floor.error(floor.sums) or 0.0,
+                floor.error(floor.norms) or 0.0,
             )
-            self._ruined = deviations if whole > _RUINED and whole_floor < SENSITIVE else []
+            self._ruined = deviations if whole > RUINOUS_ERROR and whole_floor < SENSITIVE_NOISE_FLOOR else []
 
     def _explain(self, worst: _Worst, deviations: list[Deviation]) -> list[Signal]:
         if any(each.kind == "hidden-overflow" for each in self.faults):
@@ -171,31 +164,23 @@ class PrecisionComparison:
             signals = RoundingBisector(runner, worst.snapshot, deviations, observed).explain(self.map, worst.run.scale)
             # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.
             if worst.run.scale < 1 and all(each.kind == "underflow" for each in signals):
-                steep = tracing.steep_op(tracing.fp16_tracer(runner, worst.snapshot, self.map, 4.0))
+                steep = tracing.fp16_causes(runner, worst.snapshot, self.map, 4.0).steep_op()
                 signals = [steep] if steep else signals
         return [dataclasses.replace(each, step=worst.snapshot.step) for each in signals]
 
     def _scale_signals(self, snapshot: StepSnapshot, window: ScaleWindow, deviations: list[Deviation]) -> list[Signal]:
-        values = {"scale": self.start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}
-        backoffs = max(0, math.ceil(math.log2(self.start / window.max)))
-        signals = [
-            Signal("window", Site(module=""), values | {"width": window.width, "backoffs": backoffs}, "backward")
-        ]
+        values, signals = loss_scale.window_values(window, self.start), [loss_scale.window_signal(window, self.start)]
         regardless = {each.parameter for each in deviations}
         flushed = [each for each in self._at_start.deviations() if each.parameter not in regardless]
         if flushed and window.min > self.start:
-            module, worst = next(iter(starved_modules(flushed, list(self.errors.sums)).items()))
+            module, worst = next(iter(worst_by_module(flushed, list(self.errors.norms)).items()))
             signals.insert(
-                0, Signal("needs-scale", self._flush_site(snapshot, module), values | worst._asdict(), "backward")
+                0, Signal("needs-scale", self._flush_site(snapshot, module), values | worst.values(), "backward")
             )
         return signals
 
     def _flush_site(self, snapshot: StepSnapshot, module: str) -> Site:
         with self.reference.at(snapshot):
-            tracer = tracing.fp16_tracer(self.reference.runner, snapshot, self.map, self.start)
-        flushes = (each.site for each in tracer.signals if each.kind == "flushed" and each.phase == "backward")
+            causes = tracing.fp16_causes(self.reference.runner, snapshot, self.map, self.start)
+        flushes = (flush.site for flush in underflow.flushes_among(causes.signals))
         return next(flushes, Site())._replace(module=module)
-
-
-def _hidden(overflow: Signal, error: float) -> Signal:
-    return Signal("hidden-overflow", overflow.site, {"peak": overflow.values["peak"], "error": error})

@@ -6,29 +6,29 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.analysis.loss_scale import HIGHEST_SCALE, LOWEST_SCALE
+from fp16doctor.analysis.peaks import PeakTracker
 from fp16doctor.execution import tracing
 from fp16doctor.execution.reference import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording import sketch
-from fp16doctor.recording.peaks import PeakRecorder, Readings
-from fp16doctor.recording.sketch import Squares
+from fp16doctor.recording.peaks import PeakRecorder
+from fp16doctor.records.facts import SquaredNorms
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal
 from fp16doctor.torch_support.trees import tensors_in
-
-# A gradient that needs a scale outside these is taken to have none.
-LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**60
 
 
 @dataclass
 class HalfRun:
     scale: float
-    readings: Readings
+    sizes: PeakTracker
+    gradient_peak: float
     # False if the forward pass raised or gave a non-finite loss.
     loss_finite: bool = False
     # None unless the gradients are finite.
-    squares: dict[str, Squares] | None = None
+    squares: dict[str, SquaredNorms] | None = None
     raised: bool = False
     poisoned: list[Signal] = field(default_factory=list)
     # The lowest scale seen to overflow on this batch.
@@ -37,7 +37,7 @@ class HalfRun:
     @property
     def ceiling(self) -> float:
         """The largest scale that would not overflow. Scaling by a power of two only shifts every value."""
-        peak = self.readings.gradient_peak
+        peak = self.gradient_peak
         reach = self.scale * FP16.largest / peak if peak else HIGHEST_SCALE
         return max(self.scale, power_of_two_below(min(reach, self.overflowed_at / 2, HIGHEST_SCALE)))
 
@@ -64,7 +64,10 @@ class HalfRunner:
                 squares = sketch.compare(gradients, snapshot.gradients)
             else:
                 poisoned = tracing.poisoned_buffers(runner.tracker.names)
-        return HalfRun(scale, recorder.read(), loss_finite, squares, raised, poisoned)
+        readings = recorder.read()
+        return HalfRun(
+            scale, PeakTracker(readings.forward), readings.gradient_peak, loss_finite, squares, raised, poisoned
+        )
 
     def backing_off(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         """Lower the scale, in growing strides, until the gradients are finite."""
@@ -79,7 +82,7 @@ class HalfRunner:
         """The same batch at the largest scale that it allows."""
         while run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
-            blind = run.readings.gradient_peak < FP16.smallest_normal
+            blind = run.gradient_peak < FP16.smallest_normal
             higher = self.backing_off(snapshot, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
             if higher.squares is None or higher.scale <= run.scale:
                 run.overflowed_at = min(run.ceiling, higher.overflowed_at)

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.analysis.errors_from_fp32 import TOLERANCE
+from fp16doctor.analysis.peaks import peak_without_masks
+from fp16doctor.analysis.repeats import median_signals
+from fp16doctor.analysis.thresholds import TOLERANCE
 from fp16doctor.formats import FP16
-from fp16doctor.recording.ops import extremes, has_values
-from fp16doctor.recording.peaks import peak_without_masks
+from fp16doctor.recording.op_measurements import extremes_of
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support.tensors import has_values
 
 _SAMPLE = 4096
 
@@ -22,7 +24,7 @@ def bad_casts(modules: dict[nn.Module, str]) -> list[Signal]:
             if not has_values(tensor) or tensor.dtype != torch.float32:
                 continue
             values = tensor.detach()
-            peak = peak_without_masks(None, *map(float, extremes(values)))
+            peak = peak_without_masks(None, extremes_of(values))
             kept = values[values.abs() <= peak].double()
             error = 1.0 if peak > FP16.largest else float((kept.half() - kept).norm() / kept.norm())
             if error > TOLERANCE:
@@ -101,11 +103,3 @@ class HalfModeWatch:
 
     def typical(self) -> list[Signal]:
         return median_signals(self.signals)
-
-
-def median_signals(signals: list[Signal]) -> list[Signal]:
-    """One for each place: that of the middling step, since a single step proves little."""
-    groups: dict[tuple[object, ...], list[Signal]] = {}
-    for signal in signals:
-        groups.setdefault((signal.kind, signal.site, signal.values.get("tensor")), []).append(signal)
-    return [sorted(group, key=lambda each: each.values["share"])[(len(group) - 1) // 2] for group in groups.values()]

@@ -15,10 +15,11 @@ from fp16doctor.execution.half_storage import HalfModeWatch
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16
 from fp16doctor.recording import sketch
-from fp16doctor.recording.ops import has_values
 from fp16doctor.recording.ranges import RangeCollector
-from fp16doctor.recording.sketch import Sketches, Squares
+from fp16doctor.recording.sketch import Sketches
 from fp16doctor.recording.state import ModelState
+from fp16doctor.records.facts import SquaredNorms
+from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import tensors_in
 
 # With more values than this, a parameter's sums do not all cancel by chance.
@@ -35,7 +36,7 @@ class StepSnapshot:
     loss: float
     gradients: Sketches
     finite: bool
-    floors: list[dict[str, Squares]] = field(default_factory=list)
+    floors: list[dict[str, SquaredNorms]] = field(default_factory=list)
     # On disk, if an optimizer has moved on from them.
     weights: IO[bytes] | None = None
 
@@ -90,7 +91,7 @@ class Reference:
         drawn = [each for each in snapshot.floors[:draws] if each]
         return GradientErrors({name: max(each[name] for each in drawn) for name in snapshot.gradients if drawn})
 
-    def _nudged_run(self, snapshot: StepSnapshot, seed: int) -> dict[str, Squares]:
+    def _nudged_run(self, snapshot: StepSnapshot, seed: int) -> dict[str, SquaredNorms]:
         runner, generator = self.runner, torch.Generator(self.runner.device).manual_seed(seed)
         weights = [weight for weight in runner.model.parameters() if weight.is_floating_point()]
         nudged = [_nudged(weight.data, generator) for weight in weights]

@@ -2,35 +2,23 @@
 
 import math
 
-from fp16doctor.analysis.errors_from_fp32 import TOLERANCE, GradientErrors
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.analysis.loss_scale import LOWEST_SCALE, lowest_scale_from_histograms
 from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
-from fp16doctor.execution.half_runs import HIGHEST_SCALE, LOWEST_SCALE, HalfRun, HalfRunner
+from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.formats import power_of_two_below
-from fp16doctor.records.ranges import Range
 from fp16doctor.records.scaling import ScaleWindow
-
-# For one tensor. The errors of many add up in a parameter's gradient, and those inside a module go unseen.
-_TENSOR_TOLERANCE = TOLERANCE / 8
 
 
 def find_window(
     reference: Reference, half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun, ceiling: float, start: float
 ) -> ScaleWindow:
     """Read off the histograms where that leaves plenty of room, and measured on `snapshot` where it matters."""
-    lowest = estimate(reference.ranges.ranges(), half_runner.returns_fp16)
+    lowest = lowest_scale_from_histograms(reference.ranges.ranges(), half_runner.returns_fp16)
     if good.scale > start or lowest > start or lowest * NARROWEST_WINDOW > ceiling:
         lowest = _measure(reference, half_runner, snapshot, good)
     return ScaleWindow(min(lowest, ceiling), ceiling)
-
-
-def estimate(ranges: dict[str, dict[str, Range]], returns_fp16: set[str]) -> float:
-    weighted = [kinds for name, kinds in ranges.items() if name in returns_fp16 and "weight_gradient" in kinds]
-    scale = LOWEST_SCALE
-    for measured in (kinds[kind] for kinds in weighted for kind in ("gradient", "weight_gradient") if kind in kinds):
-        while scale < HIGHEST_SCALE and measured.underflow_error(scale) > _TENSOR_TOLERANCE:
-            scale *= 2
-    return scale
 
 
 def _measure(reference: Reference, half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun) -> float:

@@ -10,14 +10,16 @@ from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private, random_draws
 from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import has_values
+from fp16doctor.torch_support.trees import tensors_in
 
-CASTS = frozenset({"_to_copy", "copy"})
-PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
 # They give memory that nothing has written yet, or only rename a tensor.
 _NO_VALUES = ("empty", "new_empty", "_unsafe_view", "resize", "set_", "lift_fresh", "detach", "_local_scalar")
 
 
 class OpInfo(NamedTuple):
+    """What a recorder needs to know of an op, worked out once."""
+
     # Without the underscore of the in-place form.
     name: str
     computes: bool
@@ -36,36 +38,12 @@ def describe(op: Op) -> OpInfo:
     return OpInfo(name.removesuffix("_"), computes, private.mutates(op), name in random_draws.SAMPLERS, once_only)
 
 
-def has_values(value: Any) -> bool:
-    """Whether this is an ordinary floating-point tensor that statistics can be taken of."""
-    return (
-        type(value) in (Tensor, torch.nn.Parameter)
-        and value.is_floating_point()
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_meta)
-        and value.numel() > 0
-    )
-
-
 def first_output(result: Any) -> Any:
     return result[0] if isinstance(result, (tuple, list)) and result else result
 
 
-def storage_key(tensor: Tensor) -> torch.UntypedStorage:
-    """The same for a tensor and all its views. As a weak key, it keeps no activation alive."""
-    return tensor.untyped_storage()
-
-
-def in_memory_order(tensor: Tensor) -> Tensor:
-    """Reducing or flattening a transposed tensor would otherwise copy it first."""
-    if tensor.is_contiguous():
-        return tensor
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-
-
-def extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    low, high = torch.aminmax(in_memory_order(tensor))
-    return low, high
+def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    return [tensor for tensor in tensors_in((args, kwargs)) if has_values(tensor)]
 
 
 def eager() -> Any:

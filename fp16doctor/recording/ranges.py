@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.formats import FP16
-from fp16doctor.recording.ops import extremes, has_values, in_memory_order
 from fp16doctor.records.ranges import Range
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import has_values, in_memory_order, min_and_max
 from fp16doctor.torch_support.trees import tensors_in
 
 # Larger tensors are counted from an even sample of this size; their maximum is still exact.
@@ -34,7 +34,7 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
     overflowed = (finite >= FP16.rounds_to_infinity).sum()
     smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()
     if len(values) < tensor.numel():
-        ends = torch.stack(extremes(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
+        ends = torch.stack(min_and_max(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
         largest = torch.maximum(largest, ends.max())
     weight = tensor.numel() / len(values)
     return torch.cat(

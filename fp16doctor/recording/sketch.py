@@ -1,10 +1,11 @@
 """Gradients folded to a few thousand numbers each, so that an FP32 run is cheap to keep and to compare with."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from fp16doctor.records.facts import SquaredNorms
 
 # A prime, so that a matrix's rows never line up. Norms and distances keep to within a few percent.
 _LENGTH = 4093
@@ -12,14 +13,6 @@ _LENGTH = 4093
 _FP32_NOISE = 1e-5
 
 Sketches = dict[str, Tensor]
-
-
-class Squares(NamedTuple):
-    """Squared norms for one parameter."""
-
-    error: float
-    reference: float
-    result: float
 
 
 def sketch(gradient: Tensor) -> Tensor:
@@ -53,11 +46,11 @@ def are_finite(sketches: Sketches) -> bool:
     return not sketches or bool(torch.stack([each.sum() for each in sketches.values()]).isfinite().all())
 
 
-def compare(result: Sketches, reference: Sketches) -> dict[str, Squares]:
+def compare(result: Sketches, reference: Sketches) -> dict[str, SquaredNorms]:
     pairs = [(result.get(name, torch.zeros_like(wanted)), wanted) for name, wanted in reference.items()]
     norms = [each.norm() for got, wanted in pairs for each in (got - wanted, wanted, got)]
     rows = torch.stack(norms).square().view(-1, 3).tolist() if norms else []
-    return {name: Squares(*row) for name, row in zip(reference, rows, strict=True)}
+    return {name: SquaredNorms(*row) for name, row in zip(reference, rows, strict=True)}
 
 
 @functools.lru_cache(maxsize=256)

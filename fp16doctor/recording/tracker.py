@@ -45,6 +45,10 @@ class ModuleTracker:
     def current(self) -> str | None:
         return self.names[self._stack[-1]] if self._stack else None
 
+    def parameter_ids(self) -> dict[str, list[int]]:
+        """The `id` of each module's own parameters, which is how facts refer to them."""
+        return {name: list(map(id, module.parameters(recurse=False))) for module, name in self.names.items()}
+
     def site(self, op: str | None) -> Site:
         entered = frames.module_being_entered() if op == "_to_copy" else None
         module = self.names.get(entered, self.current) if isinstance(entered, nn.Module) else self.current

@@ -17,6 +17,11 @@ class Site(NamedTuple):
     file: str | None = None
     line: int | None = None
 
+    @property
+    def whole_line(self) -> "Site":
+        """The same place, whichever of the line's ops is meant."""
+        return self._replace(op=None)
+
     def __str__(self) -> str:
         owner = "the loss code" if self.module is None else f"module {self.module or '(root)'}"
         return (f"{self.op} in " if self.op else "") + owner + (f" ({self.file}:{self.line})" if self.file else "")

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.trees import map_tensors, narrow, widen
+from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.trees import map_tensors
 
 Call = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -7,7 +7,8 @@ from typing import Any
 from torch import nn
 
 from fp16doctor.runtime import regions
-from fp16doctor.torch_support.trees import map_tensors, widen
+from fp16doctor.torch_support.tensors import widen
+from fp16doctor.torch_support.trees import map_tensors
 
 _KEY = "_fp16doctor_role"
 _ENTRY = "_fp16doctor_entry"

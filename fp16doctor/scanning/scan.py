@@ -17,7 +17,7 @@ from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.formats import FP16
-from fp16doctor.recording.ops import CASTS
+from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
@@ -61,7 +61,7 @@ def profile(
             signals=(*with_casts_first(casts, conclusion.signals), *extra),
             modules=module_profiles(comparison, conclusion.signals),
             window=conclusion.window,
-            gradient_error=None if comparison.faults else comparison.errors.error(comparison.errors.sums),
+            gradient_error=None if comparison.faults else comparison.errors.whole_error(),
             map=given,
         )
 
@@ -103,7 +103,7 @@ def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> t
     profiles = []
     for module, name in runner.tracker.names.items():
         own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
-        own = [each for each in own if not comparison.floors.is_noise(each)]
+        own = [each for each in own if not comparison.floors.is_pure_noise(each)]
         kinds = ranges.get(name, {})
         profiles.append(
             ModuleProfile(
@@ -126,7 +126,7 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
     peaks: dict[str | None, float] = {}
     for signal in signals:
         large = signal.values.get("peak", 0.0) > FP16.largest / DEFAULT_HEADROOM
-        own = signal.site.op not in CASTS and "when" not in signal.values
+        own = signal.site.op not in CASTS and "dropout" not in signal.values
         if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
             peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))
     return peaks

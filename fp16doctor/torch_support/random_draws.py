@@ -11,7 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.trees import map_tensors, narrow, tensors_in, widen
+from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 # Their draws depend on the dtype that they fill.
 SAMPLERS = frozenset({

@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -49,14 +48,6 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
         return value
     copies.append((value, result))
     return result
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
-
-
-def narrow(tensor: Tensor) -> Tensor:
-    return tensor.half() if tensor.dtype == torch.float32 else tensor
 
 
 def _rebuilt(original: Any, items: dict[Any, Any]) -> Any:

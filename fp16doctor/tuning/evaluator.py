@@ -5,8 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from fp16doctor.analysis.errors_from_fp32 import GROSS, SENSITIVE
-from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
+from fp16doctor.analysis.thresholds import DECISIVE_ERROR, NARROWEST_WINDOW
 from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
@@ -102,7 +101,7 @@ class TrialEvaluator:
 
 def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
     # A milder deviation may still average out over the other batches.
-    gross = any(each.error > 2 * GROSS and each.floor < SENSITIVE for each in comparison.deviations())
+    gross = any(each.error > DECISIVE_ERROR and not each.is_sensitive for each in comparison.deviations())
     return bool(comparison.faults) or gross or comparison.history.largest() > limit
 
 
@@ -123,6 +122,6 @@ def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> O
         "window": [window.min, window.max],
         "ceilings": comparison.ceilings,
         "peak": comparison.history.largest(),
-        "gradient_error": comparison.errors.error(comparison.errors.sums),
+        "gradient_error": comparison.errors.whole_error(),
     }
     return Outcome(None, measured=measured)

@@ -1,6 +1,6 @@
 """From what a trial saw to the switches that might cure it."""
 
-from fp16doctor.recording.ops import CASTS, PRODUCTS
+from fp16doctor.records.op_kinds import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.records.profile import Signal
 from fp16doctor.tuning.plan import Suggestion

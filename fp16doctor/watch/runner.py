@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import torch
 
+from fp16doctor.analysis.exceptions import raised
 from fp16doctor.emulation.switch import cuda_numerics, describe
 from fp16doctor.errors import InputError, is_out_of_memory
-from fp16doctor.execution.tracing import raised
 from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal
 from fp16doctor.records.ranges import Range
@@ -77,7 +77,7 @@ def _trainer_asked_for_fp16() -> bool:
 
 
 def _crash_signal(loop: Loop, crash: BaseException) -> Signal:
-    signal = raised(loop.tracker.site_of(crash, loop.tracer.last_op), crash, "forward")
+    signal = raised(loop.tracker.site_of(crash, loop.tracer.running_op), crash, "forward")
     if loop.tracer.saw_fp16 and signal.values["cause"] != "other":
         return signal
     return Signal(

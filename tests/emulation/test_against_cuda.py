@@ -9,7 +9,8 @@ from torch._subclasses import FakeTensorMode
 from fp16doctor.emulation import cuda_policy
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.trees import map_tensors, narrow, tensors_in
+from fp16doctor.torch_support.tensors import narrow
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 
 def test_the_table_holds_every_op_that_cuda_autocast_handles():

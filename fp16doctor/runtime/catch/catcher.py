@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
+from fp16doctor.diagnosis import catch_reasons
 from fp16doctor.errors import TrainingFault
-from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.formats import power_of_two_below
 from fp16doctor.records.profile import Site
+from fp16doctor.records.scaling import ROOM_TO_OVERFLOW
 from fp16doctor.runtime.catch.faults import Evidence, Fault, from_all_ranks
 from fp16doctor.runtime.catch.promotion import Promotion, candidates, is_affordable, promote
 from fp16doctor.runtime.catch.replay import Replayer
@@ -151,7 +153,7 @@ class Catcher:
             self._scaler.jump_to(progress.scale_before)
         progress.scale_before, progress.record_until = None, 0
         self._record_next(step, 1 if evidence.faults else _LONGEST_WAIT)
-        faults = evidence.faults or [_unplaced(evidence)]
+        faults = evidence.faults or [Fault(Site(), catch_reasons.for_unplaced(evidence.loss_finite), False)]
         # The first unplaced fault is usually placed, and cured, by the recording that follows.
         placing_next = not evidence.faults and not self._analyzer.has_recording and not progress.bad_in_a_row
         if not placing_next and self._handle(step, faults):
@@ -182,9 +184,9 @@ class Catcher:
         if not evidence.starved:
             return
         scale = self._scaler.get_scale()
-        room = FP16.largest / evidence.gradient_peak if evidence.gradient_peak else 4 * _LARGEST_RAISE
-        higher = self._scaler.settings.clamp(scale * min(power_of_two_below(room / 4), _LARGEST_RAISE))
-        if room >= NARROWEST_WINDOW and higher > scale and self._policy.action == "promote":
+        factor = power_of_two_below(min(evidence.room / ROOM_TO_OVERFLOW, _LARGEST_RAISE))
+        higher = self._scaler.settings.clamp(scale * factor)
+        if evidence.room >= NARROWEST_WINDOW and higher > scale and self._policy.action == "promote":
             log.warning("step %d: gradients flush to zero; the loss scale rises from %g to %g", step, scale, higher)
             self._scaler.jump_to(higher)
             self.progress.starved = ()
@@ -192,7 +194,7 @@ class Catcher:
             return
         # One batch alone may give a module next to nothing to learn.
         again = [name for name in evidence.starved if name in before]
-        faults = [Fault(Site(module=name), "its gradients flush to zero", True) for name in again]
+        faults = [Fault(Site(module=name), catch_reasons.STARVED, True) for name in again]
         if self._handle(step, faults) or not before:
             self._record_next(step, 1)
 
@@ -228,8 +230,3 @@ class Catcher:
         log.warning("step %d: %s now runs in FP32. %s.", promotion.step, Site(module=promotion.module), fault)
         if self._policy.on_promote is not None:
             self._policy.on_promote(promotion)
-
-
-def _unplaced(evidence: Evidence) -> Fault:
-    what = "gradients are non-finite at the lowest scale" if evidence.loss_finite else "the loss is non-finite"
-    return Fault(Site(), f"{what}, from outside the model and precision.autocast()", False)

@@ -1,25 +1,17 @@
 """What one rank saw in a step, in a form that all ranks can share."""
 
+import math
 from typing import NamedTuple
 
 import torch.distributed as dist
 
+from fp16doctor.diagnosis import catch_reasons
 from fp16doctor.records.profile import Signal, Site
-
-_REASONS = {
-    "overflow": "reached {peak:,.0f}, past FP16's 65,504",
-    "mask-overflow": "a mask overflowed to -inf",
-    "lost-constant": "the constant {constant:g} is zero in FP16",
-    "absorbed-constant": "adding {constant:g} changes nothing in FP16",
-    "rounded-bound": "the bound {constant:.10g} is rounded away in FP16",
-    "saturated": "a {producer} before it rounded to 0 or 1",
-    "flushed": "values flushed to zero",
-    "non-finite": "gave NaN or infinity",
-    "bad-values": "the data or the weights hold NaN or infinity",
-}
 
 
 class Fault(NamedTuple):
+    """A place that made a step go wrong, in words for the log."""
+
     site: Site
     reason: str
     # Whether FP32 would cure it.
@@ -33,17 +25,17 @@ class Fault(NamedTuple):
 
 
 class Evidence(NamedTuple):
+    """All that one step showed."""
+
     faults: list[Fault]
     loss_finite: bool = True
+    # Modules whose gradients flushed, and how many times larger the scale could be.
     starved: tuple[str, ...] = ()
-    gradient_peak: float = 0.0
+    room: float = math.inf
 
 
 def fault_from(signal: Signal, curable: bool) -> Fault:
-    reason = _REASONS[signal.kind].format(**signal.values)
-    if signal.kind == "non-finite" and not curable:
-        reason += ", and FP16 is not the cause"
-    return Fault(signal.site, reason, curable, signal.related)
+    return Fault(signal.site, catch_reasons.for_signal(signal, curable), curable, signal.related)
 
 
 def from_all_ranks(local: Evidence) -> Evidence:
@@ -56,5 +48,5 @@ def from_all_ranks(local: Evidence) -> Evidence:
         faults=[fault for each in gathered for fault in each.faults],
         loss_finite=all(each.loss_finite for each in gathered),
         starved=tuple(dict.fromkeys(name for each in gathered for name in each.starved)),
-        gradient_peak=max(each.gradient_peak for each in gathered),
+        room=min(each.room for each in gathered),
     )

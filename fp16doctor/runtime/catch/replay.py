@@ -1,4 +1,4 @@
-"""Keeps a step's calls into the model, so that a bad one can be run again under the tracer."""
+"""Keeps a step's calls into the model, so that a bad one can be run again under a recorder."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from torch.utils.hooks import RemovableHandle
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.state import ModelState
-from fp16doctor.records.profile import Signal
+from fp16doctor.records.facts import TensorId
 from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
@@ -77,28 +77,28 @@ class Replayer:
             self._hook_level()
         self.retainer.calls.clear()
 
-    def replay(self, tracer: ShadowFp32Mode, region: Callable[[], Any]) -> tuple[list[Signal], RuntimeError | None]:
-        """The causes of any non-finite results, and the exception if a call raised."""
-        state, origins = ModelState(self._model), []
+    def replay(self, mode: ShadowFp32Mode, region: Callable[[], Any]) -> tuple[list[TensorId], RuntimeError | None]:
+        """The tensors that the calls returned, and the exception if one raised."""
+        state, outputs = ModelState(self._model), []
         self.retainer.paused = True
         try:
-            with eager(), torch.no_grad(), tracer.tracker.tracking():
+            with eager(), torch.no_grad(), mode.tracker.tracking():
                 for call in self.retainer.calls:
                     if call.draws is not None:
                         self.retainer.generator.set_state(call.draws)
                     args, kwargs = map_tensors(lambda each: each.detach().clone(), (call.args, call.kwargs))
-                    with region(), tracer:
+                    with region(), mode:
                         result = without_wrappers(call.module)(*args, **kwargs)
-                    origins += [origin for each in tensors_in(result) if (origin := tracer.origin_of(each))]
+                    outputs += [output for output in map(mode.provenance.id_of, tensors_in(result)) if output]
         except RuntimeError as error:
-            return origins, error
+            return outputs, error
         except ValueError:
-            # A model's own check for NaN; the tracer has seen the cause by then.
-            return origins, None
+            # A model's own check for NaN; the recorder has seen the cause by then.
+            return outputs, None
         finally:
             self.retainer.paused = False
             state.restore()
-        return origins, None
+        return outputs, None
 
     def remove(self) -> None:
         for handle in self._handles:

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from fp16doctor.analysis import underflow
+from fp16doctor.analysis.non_finite import UNEXPLAINED, NonFiniteCauses, hidden_overflows
+from fp16doctor.diagnosis import catch_reasons
 from fp16doctor.recording.gradient_flow import GradientFlowProbe
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.shadow import ShadowFp32Mode
@@ -16,12 +19,14 @@ from fp16doctor.runtime.enforcement import Enforcement
 
 
 class StepAnalyzer:
+    """Holds what was recorded of the current step, and turns it into faults. `forget` readies it for the next."""
+
     def __init__(self, enforcement: Enforcement, replayer: Replayer) -> None:
         self.tracker = ModuleTracker(enforcement.names)
         self._enforcement, self._replayer = enforcement, replayer
         self._losses: list[Tensor] = []
         self._probes: list[GradientFlowProbe] = []
-        self._live: ShadowFp32Mode | None = None
+        self._live: tuple[ShadowFp32Mode, NonFiniteCauses] | None = None
         self._recording = False
 
     @property
@@ -33,74 +38,69 @@ class StepAnalyzer:
         if self._recording:
             yield
             return
-        self._live = self._live or ShadowFp32Mode(self.tracker, live=True)
+        self._live = self._live or self._observed_by(NonFiniteCauses())
         self._recording = True
         try:
-            with eager(), self.tracker.tracking(), self._live:
+            with eager(), self.tracker.tracking(), self._live[0]:
                 yield
         finally:
             self._recording = False
 
-    def saw_loss(self, loss: Tensor, shrink: float | None) -> None:
+    def saw_loss(self, loss: Tensor, min_scale_ratio: float | None) -> None:
+        """With the ratio of the lowest scale to the present one, its backward pass is recorded."""
         self._losses.append(loss.detach())
-        if shrink is not None:
-            self._probes.append(GradientFlowProbe(loss, shrink))
+        if min_scale_ratio is not None:
+            self._probes.append(GradientFlowProbe(loss, min_scale_ratio))
 
     def forget(self) -> None:
         self._losses, self._probes, self._live = [], [], None
 
     def evidence(self, skipped: bool) -> Evidence:
         loss_finite = all(bool(loss.isfinite().all()) for loss in self._losses)
-        faults = (self.replayed_faults(loss_finite) if skipped else []) + self._live_faults(skipped)
-        if skipped and loss_finite and not faults:
-            faults = self._backward_faults()
-        peak = max((probe.peak for probe in self._probes), default=0.0)
-        return Evidence(faults, loss_finite, () if skipped else self._starved(), peak)
+        if skipped:
+            faults = self.replayed_faults(loss_finite) + self._forward_faults()
+            return Evidence(faults or (self._backward_faults() if loss_finite else []), loss_finite)
+        hidden = hidden_overflows(self._live[1].signals, error=0.0) if self._live else []
+        edges = [edge for probe in self._probes for edge in probe.edges]
+        starved = tuple(underflow.starved_modules(edges, self.tracker.parameter_ids()))
+        faults = [fault_from(signal, curable=True) for signal in hidden]
+        return Evidence(faults, loss_finite, starved, underflow.room_to_scale_up(edges))
 
     def replayed_faults(self, loss_finite: bool = True) -> list[Fault]:
-        baseline = ShadowFp32Mode(self.tracker, live=True)
-        fp32_origins, _ = self._replayer.replay(baseline, self._enforcement.suspended)
-        tracer = ShadowFp32Mode(self.tracker, live=True, repair=True, excused={each.site for each in baseline.signals})
-        _, error = self._replayer.replay(tracer, self._enforcement.context)
+        fp32_mode, in_fp32 = self._observed_by(NonFiniteCauses())
+        outputs, _ = self._replayer.replay(fp32_mode, self._enforcement.suspended)
+        fp32_origins = [origin for output in outputs if (origin := in_fp32.origin_of(output))]
+        mode, causes = self._observed_by(NonFiniteCauses(repair=True, excused={one.site for one in in_fp32.signals}))
+        _, error = self._replayer.replay(mode, self._enforcement.context)
         # A model may return an infinity on purpose, as the log of an action mask.
         if fp32_origins and not loss_finite:
             return [fault_from(fp32_origins[0], curable=False)]
-        faults = [fault_from(signal, curable=True) for signal in tracer.signals]
-        if error is not None and not faults:
-            faults.append(
-                Fault(self.tracker.site_of(error, tracer.last_op), "met FP32 and FP16 tensors", True, raises=True)
-            )
-        return faults
+        if error is not None and not causes.signals:
+            return [Fault(self.tracker.site_of(error, mode.running_op), catch_reasons.MIXED_DTYPES, True, raises=True)]
+        return [fault_from(signal, curable=True) for signal in causes.signals]
 
-    def _live_faults(self, skipped: bool) -> list[Fault]:
+    def _observed_by(self, causes: NonFiniteCauses) -> tuple[ShadowFp32Mode, NonFiniteCauses]:
+        return ShadowFp32Mode(self.tracker, causes, live=True), causes
+
+    def _forward_faults(self) -> list[Fault]:
+        """Those of the live recording, which unlike a replay covers the loss code."""
         if self._live is None:
             return []
-        if not skipped:
-            # An overflow that later ops hide.
-            return [fault_from(each, True) for each in self._live.signals if each.kind == "overflow"]
-        origins = [origin for loss in self._losses if (origin := self._live.origin_of(loss))]
-        # With no rounding of FP16's upstream, FP32 would have done the same.
-        unexplained = [each for each in origins if each.kind in ("non-finite", "bad-values")]
-        explained = [each for each in self._live.signals if each.kind != "non-finite"]
-        if explained and not any(each.kind == "bad-values" for each in unexplained):
-            return [fault_from(each, True) for each in explained]
-        return [fault_from(each, False) for each in unexplained]
+        mode, causes = self._live
+        origins = (causes.origin_of(mode.provenance.id_of(loss)) for loss in self._losses)
+        unexplained = [origin for origin in origins if origin is not None and origin.kind in UNEXPLAINED]
+        explained = [signal for signal in causes.signals if signal.kind != "non-finite"]
+        if explained and not any(origin.kind == "bad-values" for origin in unexplained):
+            return [fault_from(signal, curable=True) for signal in explained]
+        return [fault_from(origin, curable=False) for origin in unexplained]
 
     def _backward_faults(self) -> list[Fault]:
-        births = [probe.birth for probe in self._probes if probe.birth and probe.birth.at_any_scale]
-        if not births:
+        firsts = (probe.first_non_finite for probe in self._probes)
+        node = next((first.node for first in firsts if first is not None and first.at_any_scale), None)
+        if node is None:
             return []
-        if self._live is None or births[0].node not in self._live.node_sites:
-            reason = "gradients are non-finite at every scale; run the forward under precision.autocast() to see where"
-            return [Fault(Site(), reason, False)]
-        site, singular = self._live.node_sites[births[0].node], births[0].node in self._live.singular_nodes
-        reason = "its gradient is non-finite at every scale" + (", and FP16 is not the cause" if singular else "")
-        return [Fault(site, reason, not singular)]
-
-    def _starved(self) -> tuple[str, ...]:
-        def is_starved(weights: list[Tensor]) -> bool:
-            votes = {probe.is_starved(weight) for probe in self._probes for weight in weights}
-            return True in votes and False not in votes
-
-        names = self._enforcement.names
-        return tuple(name for module, name in names.items() if is_starved(list(module.parameters(recurse=False))))
+        if self._live is None or node not in self._live[0].node_sites:
+            return [Fault(Site(), catch_reasons.UNPLACED_BACKWARD, False)]
+        mode, causes = self._live
+        curable = node not in causes.singular_nodes
+        return [Fault(mode.node_sites[node], catch_reasons.for_backward(curable), curable)]

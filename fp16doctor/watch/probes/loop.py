@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fp16doctor.execution.half_storage import watching_step
-from fp16doctor.recording.ops import has_values, storage_key
+from fp16doctor.recording.gradient_flow import GradientFlowProbe
 from fp16doctor.records.profile import Signal
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
+from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.watch.observations import Observations
 from fp16doctor.watch.probes.models import DiscoveringTracker
@@ -69,13 +70,14 @@ class Loop:
         self._scaled_this_step |= scaled
         self._backwards += 1
         self.seen.ranges.scale = self._scaler.get_scale() if scaled and self._scaler else 1.0
+        probes = [GradientFlowProbe(loss) for loss in tensors_in(tensors) if scaled]
         self.tracer.phase = "backward"
         try:
             return original(tensors, *args, **kwargs)
         finally:
             self.tracer.phase = "forward"
             with self._as_scaler():
-                self.seen.after_backward(self.tracer, scaled)
+                self.seen.after_backward(self.tracer, [edge for probe in probes for edge in probe.edges], scaled)
             if scaled and self.seen.ranges.scale != 1:
                 weights = (each for root in self.tracker.roots for each in root.parameters())
                 self.tracer.scaled_gradients = _gradient_storages(weights)

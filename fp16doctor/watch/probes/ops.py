@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16doctor.recording.ops import OpInfo, has_values, storage_key
+from fp16doctor.analysis.non_finite import NonFiniteCauses
+from fp16doctor.analysis.thresholds import SLOW_AVERAGE_RATE
+from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
 
 # Asking whether a gradient is finite, or clearing it, means the same at any scale.
@@ -23,8 +26,11 @@ _AVERAGING = frozenset({"lerp", "mul", "_foreach_lerp", "_foreach_mul"})
 
 
 class ScriptTracer(ShadowFp32Mode):
+    """Records a whole script, in which the optimizer, evaluation and data loading run between the steps."""
+
     def __init__(self, tracker: ModuleTracker) -> None:
-        super().__init__(tracker, live=True)
+        self.causes = NonFiniteCauses()
+        super().__init__(tracker, self.causes, live=True)
         self.saw_fp16 = False
         # While set, ops pass unseen: the scaler's and the optimizer's own work.
         self.paused = False
@@ -55,7 +61,8 @@ class ScriptTracer(ShadowFp32Mode):
         return super().record(op, info, args, kwargs)
 
     def forget_step(self) -> None:
-        self.peaks, self.node_sites, self.singular_nodes, self.averages = {}, {}, set(), []
+        self.causes.sizes.peaks, self.causes.singular_nodes = {}, set()
+        self.node_sites, self.averages = {}, []
 
     def _note_use(self, info: OpInfo) -> None:
         site = self.site(info)._replace(op=None)
@@ -69,9 +76,9 @@ class ScriptTracer(ShadowFp32Mode):
         result = op(*args, **kwargs)
         factors = [each for each in args if isinstance(each, float)]
         # A decay just under 1, or a step just above 0.
-        if factors and 0 < min(factors[0], 1 - factors[0]) < 0.01 and before.any():
+        if factors and 0 < min(factors[0], 1 - factors[0]) < SLOW_AVERAGE_RATE and before.any():
             share = float((average == before)[before != 0].float().mean())
-            self.averages.append(Signal("small-average", self.site(info), {"share": share, "tensor": "this average"}))
+            self.averages.append(Signal("small-average", self.site(info), {"share": share}))
         return result
 
 

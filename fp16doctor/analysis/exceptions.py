@@ -1,0 +1,23 @@
+"""Sorts the exceptions that a step raises in FP16 by their cause."""
+
+from fp16doctor.records.profile import Signal, Site
+
+# Torch has no exception types for these, only its wording.
+_PHRASES = {
+    "constant": ("without overflow",),
+    "refused": ("unsafe to autocast",),
+    "no-kernel": ("not implemented for", "low precision", "powers of two", "half precision", "unsupported dtype"),
+    "mixed-dtypes": ("same dtype", "same type", "same scalar type", "dtypes match", "should be the same",
+                     "expected scalar type", "expected dtype", "mixed dtype"),
+}  # fmt: skip
+# These raise before any recorder sees the op.
+_RAISING_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
+_MOST_CHARACTERS = 200
+
+
+def raised(site: Site, error: BaseException, phase: str) -> Signal:
+    text = " ".join(str(error).split())
+    known = (cause for cause, phrases in _PHRASES.items() if any(phrase in text.lower() for phrase in phrases))
+    cause = next(known, "no-kernel" if "half" in text.lower() else "other")
+    values = {"cause": cause, "exception": f"{type(error).__name__}: {text[:_MOST_CHARACTERS]}"}
+    return Signal("raises", site._replace(op=site.op or _RAISING_OPS.get(cause)), values, phase)

@@ -1,0 +1,53 @@
+"""Which loss scales keep gradients inside FP16's range, and what a scaler's own history says."""
+
+import math
+from collections.abc import Container
+
+from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, TENSOR_TOLERANCE
+from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.records.profile import Signal, Site
+from fp16doctor.records.ranges import Range
+from fp16doctor.records.scaling import ScaleWindow
+
+# A gradient that needs a scale outside these is taken to have none.
+LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**60
+
+# For each module, its "activation", "gradient" and "weight_gradient".
+ModuleRanges = dict[str, dict[str, Range]]
+
+
+def lowest_scale_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -> float:
+    weighted = [kinds for name, kinds in ranges.items() if name in fp16_modules and "weight_gradient" in kinds]
+    scale = LOWEST_SCALE
+    for measured in (kinds[kind] for kinds in weighted for kind in ("gradient", "weight_gradient") if kind in kinds):
+        while scale < HIGHEST_SCALE and measured.underflow_error(scale) > TENSOR_TOLERANCE:
+            scale *= 2
+    return scale
+
+
+def window_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -> ScaleWindow | None:
+    """For a run that cannot be repeated at other scales. None if no gradient passed through FP16."""
+    halves = (kinds for name, kinds in ranges.items() if name in fp16_modules)
+    peaks = (measured.max or 0.0 for kinds in halves for kind, measured in kinds.items() if kind != "activation")
+    if not (peak := max(peaks, default=0.0)):
+        return None
+    highest = power_of_two_below(FP16.largest / peak)
+    return ScaleWindow(min(lowest_scale_from_histograms(ranges, fp16_modules), highest), highest)
+
+
+def window_values(window: ScaleWindow, start: float) -> dict[str, float]:
+    return {"scale": start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}
+
+
+def window_signal(window: ScaleWindow, start: float) -> Signal:
+    backoffs = max(0, math.ceil(math.log2(start / window.max)))
+    values = window_values(window, start) | {"width": window.width, "backoffs": backoffs}
+    return Signal("window", Site(module=""), values, "backward")
+
+
+def scale_history_signal(first: float, last: float, skipped: list[bool]) -> Signal:
+    """`skipped` has an entry for each step of a run whose scale went from `first` to `last`."""
+    settled = skipped[skipped.index(False) :] if False in skipped else []
+    late_skips = sum(settled) / len(settled) if len(settled) >= FEWEST_SETTLED_STEPS else 0.0
+    values = {"first": first, "last": last, "steps": len(skipped), "skipped": sum(skipped), "late_skips": late_skips}
+    return Signal("scale-history", Site(module=""), values, "optimizer")

@@ -1,0 +1,147 @@
+"""Where an FP16 run rounds, and what kind of fault it is when one line's rounding spoils the step."""
+
+from collections import defaultdict
+from weakref import WeakKeyDictionary
+
+from fp16doctor.analysis import thresholds
+from fp16doctor.analysis.errors_from_fp32 import Deviation
+from fp16doctor.analysis.hazards import Hazard
+from fp16doctor.analysis.non_finite import NonFiniteCauses, hidden_overflows
+from fp16doctor.formats import FP16
+from fp16doctor.records.facts import OUTPUT, OpFact, OpKey, RoundedTensor, TensorId
+from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, is_fused_attention, reads_masks
+from fp16doctor.records.profile import Signal, Site
+
+
+class RoundingSurvey:
+    """An OpObserver that lists, line by line, the tensors that an FP16 forward pass rounds."""
+
+    def __init__(self) -> None:
+        self.causes = NonFiniteCauses()
+        # In the order of the run.
+        self.roundings: dict[Site, set[RoundedTensor]] = defaultdict(set)
+        self._hazards: dict[Site, list[Hazard]] = defaultdict(list)
+        self._attention_logits: dict[Site, float] = {}
+        # For a line that saturates, the log that reads its result.
+        self._logs_after: dict[Site, Site] = {}
+        self._mask_lines: set[Site] = set()
+        self._modules_with_angles: set[str | None] = set()
+        self._narrowed_by: WeakKeyDictionary[TensorId, Site] = WeakKeyDictionary()
+        self._widening_lines: set[Site] = set()
+        self._latest_product: OpKey | None = None
+
+    def observe(self, fact: OpFact) -> None:
+        self.causes.observe(fact)
+        if fact.phase != "forward":
+            return
+        key = OpKey(fact.site, tuple(operand.shape for operand in fact.inputs))
+        if fact.op in CASTS and fact.inputs:
+            self._note_cast(fact)
+        else:
+            self._note_op(fact, key)
+        self._note_hazards(fact)
+        self._note_attention(fact, key)
+        if fact.op in ("sin", "cos"):
+            self._modules_with_angles.add(fact.site.module)
+
+    def lines(self) -> list[Site]:
+        return [line for line, roundings in self.roundings.items() if roundings]
+
+    def with_huge_logits(self, lines: list[Site]) -> list[Site]:
+        """Largest first."""
+        huge = [line for line in lines if self._attention_logits.get(line, 0) > thresholds.HUGE_ATTENTION_LOGIT]
+        return sorted(huge, key=lambda line: -self._attention_logits[line])
+
+    def magnified_on(self, first: Site, lines: list[Site]) -> Site | None:
+        """The next line of the same module that squares `first`'s values. Its large terms may be what cancels."""
+        peak = self._peak_on(first)
+        if self._hazards[first] and peak <= 1:
+            return None
+        later = (line for line in lines[lines.index(first) :] if line.module == first.module)
+        return next((line for line in later if self._peak_on(line) > thresholds.MAGNIFIED_PEAK * peak), None)
+
+    def main_op(self, line: Site) -> str | None:
+        """The op to name for a line: its product if it has one, or else the op with the largest values."""
+        peaks = self._peaks_on(line)
+        return max(peaks, key=lambda site: (site.op in PRODUCTS, peaks[site]), default=line).op
+
+    def describe(self, line: Site, worst: Deviation) -> Signal:
+        """The signal for a line whose rounding alone has been seen to reproduce the error."""
+        site, peak = line._replace(op=self.main_op(line)), self._peak_on(line)
+        cause = "positions" if line.module in self._modules_with_angles else "cancellation"
+        if self.with_huge_logits([line]):
+            cause, peak = "attention", self._attention_logits[line]
+            site = line._replace(op="scaled_dot_product_attention")
+        elif worst.error >= thresholds.GROSS_ERROR and (named := self._range_fault(line, worst.error)):
+            return named
+        return Signal("rounding", site, worst.values() | {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause})
+
+    def _range_fault(self, line: Site, error: float) -> Signal | None:
+        """Whether the line leaves FP16's range or loses a guard, which says more than that it rounds."""
+        on_line = (signal for signal in self.causes.signals if signal.site.whole_line == line)
+        if overflows := hidden_overflows(on_line, error):
+            return overflows[0]
+        for hazard in self._hazards[line]:
+            if hazard.kind == "saturated":
+                values = {"error": error, "producer": str(hazard.site.op).strip("_")}
+                return Signal("saturated", self._logs_after.get(line, hazard.site), values, related=(hazard.site,))
+            if hazard.kind == "mask-overflow" and line not in self._mask_lines:
+                return Signal("overflow", hazard.site, hazard.values | {"activations": 1})
+            if hazard.kind in ("mask-overflow", "lost-constant", "rounded-bound") or self._flushes(hazard, line):
+                return Signal(hazard.kind, hazard.site, hazard.values | {"error": error})
+        return None
+
+    def _flushes(self, hazard: Hazard, line: Site) -> bool:
+        return hazard.kind == "flushed" and (
+            hazard.values["share"] > thresholds.NOTABLE_FLUSHED_SHARE or self._peak_on(line) < FP16.smallest_normal
+        )
+
+    def _peaks_on(self, line: Site) -> dict[Site, float]:
+        return {site: peak.value for site, peak in self.causes.sizes.peaks.items() if site.whole_line == line}
+
+    def _peak_on(self, line: Site) -> float:
+        return max(self._peaks_on(line).values(), default=0.0)
+
+    def _note_cast(self, fact: OpFact) -> None:
+        line, operand = fact.site.whole_line, fact.inputs[-1]
+        if operand.is_half:
+            self._widening_lines.add(line)
+        # The FP32 run has no such op, so the rounding is done for it by whichever op reads the result.
+        if fact.is_half and not operand.is_half:
+            self._narrowed_by[fact.output] = line
+            self.roundings.setdefault(line, set())
+        elif operand.source is not None and operand.source in self._narrowed_by:
+            self._narrowed_by[fact.output] = self._narrowed_by[operand.source]
+
+    def _note_op(self, fact: OpFact, key: OpKey) -> None:
+        line = fact.site.whole_line
+        for position, operand in enumerate(fact.inputs):
+            if operand.source is not None and operand.source in self._narrowed_by:
+                self.roundings[self._narrowed_by[operand.source]].add(RoundedTensor(key, position))
+            elif operand.is_half and operand.source is None:
+                self.roundings[line].add(RoundedTensor(key, position))
+        if fact.is_half:
+            self.roundings[line].add(RoundedTensor(key, OUTPUT))
+
+    def _note_hazards(self, fact: OpFact) -> None:
+        for hazard in self.causes.hazards_of(fact.output):
+            if hazard.age == 1:
+                self._hazards[fact.site.whole_line].append(hazard)
+            elif hazard.kind == "mask-overflow" and reads_masks(fact.op):
+                self._mask_lines.add(hazard.site.whole_line)
+            elif hazard.kind == "saturated" and fact.op in LOGS:
+                self._logs_after.setdefault(hazard.site.whole_line, fact.site)
+
+    def _note_attention(self, fact: OpFact, key: OpKey) -> None:
+        line = fact.site.whole_line
+        if fact.op == "bmm":
+            self._latest_product = key
+        if fact.attention_logit is None:
+            return
+        if not is_fused_attention(fact.op):
+            # With dropout, the CPU takes attention apart and works on FP32 copies of the FP16 queries and keys.
+            if self._latest_product is None or line not in self._widening_lines:
+                return
+            key = self._latest_product
+        self.roundings[line] |= {RoundedTensor(key, 0), RoundedTensor(key, 1)}
+        self._attention_logits[line] = max(fact.attention_logit, self._attention_logits.get(line, 0.0))

@@ -1,0 +1,65 @@
+"""Gradients that flush to zero on their way back, and the modules that are left without any."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from fp16doctor.analysis.errors_from_fp32 import Deviation, worst_by_module
+from fp16doctor.analysis.thresholds import FRAIL_PEAK, NOTABLE_GRADIENT_LOSS, STARVED_PEAK
+from fp16doctor.formats import FP16
+from fp16doctor.records.facts import GradientEdge, OpFact
+from fp16doctor.records.op_kinds import CASTS
+from fp16doctor.records.profile import Signal, Site
+from fp16doctor.records.resolution import is_within
+
+
+def gradient_flush(fact: OpFact) -> Signal | None:
+    """Whether this op of the backward pass lost much of its result to underflow."""
+    rounding = fact.gradient_rounding
+    # A bias's gradient is a sum that may truly be near zero. A real flush shows in its terms first.
+    if rounding is None or fact.op == "sum" or not (rounding.error > NOTABLE_GRADIENT_LOSS and rounding.fp32_peak < 1):
+        return None
+    return Signal("flushed", fact.site, {"peak": rounding.fp32_peak, "share": rounding.error}, "backward")
+
+
+def flushes_among(signals: Iterable[Signal]) -> list[Signal]:
+    return [signal for signal in signals if signal.kind == "flushed" and signal.phase == "backward"]
+
+
+def starved_modules(edges: Iterable[GradientEdge], parameters: Mapping[str, Iterable[int]]) -> list[str]:
+    """The modules whose parameters got only gradients that had flushed. This needs no FP32 run.
+
+    `edges` are in the order of the backward pass, and `parameters` has the `id` of each module's own.
+    """
+    fed: set[int] = set()
+    starved: set[int] = set()
+    for edge in (edge for edge in edges if math.isfinite(edge.peak)):
+        flushes = edge.is_half and edge.peak < STARVED_PEAK and (edge.peak > 0 or 0 < edge.incoming_peak < FRAIL_PEAK)
+        if flushes or (edge.node in starved and edge.node not in fed):
+            starved.add(edge.target)
+        elif edge.peak > 0:
+            fed.add(edge.target)
+    owned = {name: set(ids) for name, ids in parameters.items()}
+    return [name for name, ids in owned.items() if ids & starved and not ids & fed]
+
+
+def room_to_scale_up(edges: Iterable[GradientEdge]) -> float:
+    """How many times larger the loss scale could be before a gradient overflows; infinite if all are zero."""
+    peak = max((edge.peak for edge in edges if edge.is_half and math.isfinite(edge.peak)), default=0.0)
+    return FP16.largest / peak if peak else math.inf
+
+
+def lost_on_the_way_back(
+    deviations: list[Deviation], parameters: list[str], flushes: list[Signal], scale: float
+) -> list[Signal]:
+    """Explains gradients that differ from FP32's, though no rounding of the forward pass accounts for it."""
+    signals = []
+    for module, worst in worst_by_module(deviations, parameters).items():
+        if not flushes:
+            return [Signal("unfaithful", Site(module=module), worst.values(), "backward")]
+        first = flushes[0].site
+        inside = (one.site for one in flushes if one.site.module is not None and is_within(one.site.module, module))
+        site = first if first.module is None else next(inside, first)
+        origin = "loss" if site.module is None and site.op not in CASTS else "model"
+        values = worst.values() | {"scale": scale, "origin": origin}
+        signals.append(Signal("underflow", site._replace(module=module), values, "backward", related=(site,)))
+    return signals

@@ -1,0 +1,37 @@
+"""What catch logs about a fault. These need no rule file, so a training run loads none."""
+
+from fp16doctor.formats import FP16
+from fp16doctor.records.profile import Signal
+
+_OVERFLOW = f"reached {{peak:,.0f}}, past FP16's {FP16.largest:,.0f}"
+_REASONS = {
+    "overflow": _OVERFLOW,
+    "hidden-overflow": _OVERFLOW,
+    "mask-overflow": "a mask overflowed to -inf",
+    "lost-constant": "the constant {constant:g} is zero in FP16",
+    "absorbed-constant": "adding {constant:g} changes nothing in FP16",
+    "rounded-bound": "the bound {constant:.10g} is rounded away in FP16",
+    "saturated": "a {producer} before it rounded to 0 or 1",
+    "flushed": "values flushed to zero",
+    "non-finite": "gave NaN or infinity",
+    "bad-values": "the data or the weights hold NaN or infinity",
+}
+_NOT_FP16 = ", and FP16 is not the cause"
+
+MIXED_DTYPES = "met FP32 and FP16 tensors"
+STARVED = "its gradients flush to zero"
+UNPLACED_BACKWARD = "gradients are non-finite at every scale; run the forward under precision.autocast() to see where"
+
+
+def for_signal(signal: Signal, curable: bool) -> str:
+    reason = _REASONS[signal.kind].format(**signal.values)
+    return reason + _NOT_FP16 if signal.kind == "non-finite" and not curable else reason
+
+
+def for_backward(curable: bool) -> str:
+    return "its gradient is non-finite at every scale" + ("" if curable else _NOT_FP16)
+
+
+def for_unplaced(loss_finite: bool) -> str:
+    what = "gradients are non-finite at the lowest scale" if loss_finite else "the loss is non-finite"
+    return f"{what}, from outside the model and precision.autocast()"

@@ -1,0 +1,20 @@
+"""ATen ops grouped by what they do to numbers. Names lack the underscore of the in-place form."""
+
+CASTS = frozenset({"_to_copy", "copy"})
+PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
+# Their results approach 0 or ±1 and never reach it, unless they are rounded.
+SQUASHES = frozenset({"sigmoid", "tanh", "_softmax", "_safe_softmax", "erf"})
+CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"})
+SHIFTS = frozenset({"add", "sub", "rsub"})
+# Their slope is infinite at zero.
+SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
+LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
+
+
+def reads_masks(op: str | None) -> bool:
+    """Whether -inf in this op's input can be meant, as an attention mask is."""
+    return any(word in str(op) for word in ("softmax", "attention", "logsumexp"))
+
+
+def is_fused_attention(op: str | None) -> bool:
+    return str(op).startswith("_scaled_dot_product")

@@ -1,0 +1,42 @@
+"""Small questions about a tensor, and conversions between FP16 and FP32."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def has_values(value: Any) -> bool:
+    """Whether this is an ordinary floating-point tensor that statistics can be taken of."""
+    return (
+        type(value) in (Tensor, torch.nn.Parameter)
+        and value.is_floating_point()
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_meta)
+        and value.numel() > 0
+    )
+
+
+def storage_key(tensor: Tensor) -> torch.UntypedStorage:
+    """The same for a tensor and all its views. As a weak key, it keeps no activation alive."""
+    return tensor.untyped_storage()
+
+
+def in_memory_order(tensor: Tensor) -> Tensor:
+    """Reducing or flattening a transposed tensor would otherwise copy it first."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def min_and_max(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    low, high = torch.aminmax(in_memory_order(tensor))
+    return low, high
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+
+def narrow(tensor: Tensor) -> Tensor:
+    return tensor.half() if tensor.dtype == torch.float32 else tensor
