@@ -10,7 +10,7 @@ from fp16doctor.records.signals import SIGNALS
 def worded_values(signal: Signal) -> dict[str, Any]:
     """The signal's values, with those that are words and not measurements filled in."""
     values, wanted = dict(signal.values), SIGNALS[signal.kind].values
-    if values.pop("dropout", False):
+    if values.get("dropout"):
         values["when"] = " after dropout"
     if "effect" in wanted:
         values["effect"] = _effect(signal)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from fp16doctor.analysis.thresholds import DECISIVE_ERROR, NARROWEST_WINDOW
 from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
+from fp16doctor.diagnosis.verdict import objections
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import bad_casts
 from fp16doctor.execution.reference import Reference, StepSnapshot
@@ -20,8 +21,9 @@ from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
 from fp16doctor.tuning.search_space import SearchSpace
 from fp16doctor.tuning.suggestions import suggestions_for
 
-# Signals that describe a run, or that the scaler's settings cure, and so fail no candidate.
-_NO_FAULT = ("peak", "growth", "window", "needs-scale")
+# `tune` holds these to bounds of its own: peaks to --headroom, and the window when it tunes the scaler.
+_JUDGED_APART = ("peak", "growth", "window")
+# Enough to see a model whose batches differ in length.
 _FLOP_BATCHES = 4
 
 
@@ -65,7 +67,8 @@ class TrialEvaluator:
             return Outcome(failure, hopeless=not all(each.finite for each in snapshots))
         conclusion = comparison.conclude()
         signals = with_casts_first(casts, conclusion.signals)
-        faults = [each for each in signals if each.kind not in _NO_FAULT]
+        matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
+        faults = [signal for _, signal in objections(matches)]
         faults += [each for each in signals if each.kind == "peak" and each.values["peak"] > limit]
         return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
