@@ -3,10 +3,12 @@
 tests/torch_support/test_private.py exercises each, so a torch release that moves one fails there.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 
@@ -60,6 +62,15 @@ def running_node() -> Any:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def pytree_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """One level of a container that pytree knows: its items, and how to build another from new ones."""
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+    if node is None:
+        return None
+    items, context = node.flatten_fn(value)
+    return items, lambda new_items: node.unflatten_fn(new_items, context)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -1,68 +1,67 @@
-"""Tensors inside tuples, lists, mappings and dataclasses."""
+"""Tensors inside containers. Torch's pytree says what a container holds, so any type registered there works."""
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor
+
+from fp16doctor.torch_support import private
+
+# A container's items, and a function that makes another container of its kind from new items.
+Parts = tuple[list[Any], Callable[[list[Any]], Any]]
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, (tuple, list)):
-        for item in value:
+    elif (parts := _parts(value)) is not None:
+        for item in parts[0]:
             yield from tensors_in(item)
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif _is_record(value):
-        yield from tensors_in(list(_fields(value).values()))
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None = None) -> Any:
-    """Apply `change` throughout. A container in which nothing changes is returned itself.
+    """Apply `change` throughout. Unlike `tree_map`, this keeps any container in which nothing changes, since a module
+    may fill a cache that it is handed.
 
     `copies` collects (original, copy) for everything that was replaced, innermost first.
     """
     copies = [] if copies is None else copies
-    # By counting, since torch.compile cannot ask whether two containers are the same object.
-    count = len(copies)
-    result: Any
     if isinstance(value, Tensor):
         result = change(value)
         if result is value:
             return value
-    elif isinstance(value, (tuple, list)):
-        items = [map_tensors(change, item, copies) for item in value]
+    elif (parts := _parts(value)) is not None:
+        # By counting, since torch.compile cannot ask whether two containers are the same object.
+        count = len(copies)
+        items = [map_tensors(change, item, copies) for item in parts[0]]
         if len(copies) == count:
             return value
-        result = type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    elif isinstance(value, MutableMapping) or _is_record(value):
-        named = value if isinstance(value, MutableMapping) else _fields(value)
-        mapped = {key: map_tensors(change, item, copies) for key, item in named.items()}
-        if len(copies) == count:
-            return value
-        result = _rebuilt(value, mapped)
+        result = parts[1](items)
     else:
         return value
     copies.append((value, result))
     return result
 
 
-def _rebuilt(original: Any, items: dict[Any, Any]) -> Any:
-    if type(original) is dict:
-        return items
-    if _is_record(original):
-        return type(original)(**(_fields(original) | items))
-    result = copy.copy(original)
-    result.update(items)
+def _parts(value: Any) -> Parts | None:
+    """Pytree takes subclasses and dataclasses for leaves unless they are registered, and users' batches never are."""
+    if (registered := private.pytree_parts(value)) is not None:
+        return registered
+    if isinstance(value, (tuple, list)):
+        return list(value), type(value)
+    if isinstance(value, MutableMapping):
+        return list(value.values()), lambda items: _with_values(value, items)
+    if hasattr(type(value), "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return [getattr(value, name) for name in names], lambda items: type(value)(
+            **dict(zip(names, items, strict=True))
+        )
+    return None
+
+
+def _with_values(mapping: MutableMapping[Any, Any], values: list[Any]) -> Any:
+    result = copy.copy(mapping)
+    result.update(dict(zip(mapping, values, strict=True)))
     return result
-
-
-def _is_record(value: Any) -> bool:
-    return hasattr(type(value), "__dataclass_fields__")
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record) if field.init}

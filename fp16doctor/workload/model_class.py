@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError, suggestion
+from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.workload.model_file import local_files
 from fp16doctor.workload.workload import Workload
 
@@ -82,14 +83,8 @@ def _parse_dtype(name: str) -> torch.dtype:
 
 
 def _loss(model: nn.Module, batch: Tensor) -> Tensor:
-    outputs = [each for each in _leaves(model(batch)) if isinstance(each, Tensor) and each.requires_grad]
+    outputs = [output for output in tensors_in(model(batch)) if output.requires_grad]
     if not outputs:
         raise InputError("The model returned no tensor with a gradient.")
     errors = [(each.float() - torch.randn(each.shape, device=each.device)).square().mean() for each in outputs]
     return torch.stack(errors).sum()
-
-
-def _leaves(value: Any) -> list[Any]:
-    value = vars(value) if hasattr(value, "__dataclass_fields__") else value
-    items = list(value.values()) if isinstance(value, Mapping) else value
-    return [leaf for item in items for leaf in _leaves(item)] if isinstance(items, (tuple, list)) else [value]
