@@ -1,22 +1,21 @@
 """Tells a Loop when the script calls backward, its scaler or its optimizer."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.watch.probes.loop import Loop
 
 
 @contextlib.contextmanager
 def installed(loop: Loop) -> Iterator[None]:
     scaler = torch.amp.GradScaler
-    wrapped: list[tuple[Any, str, Callable[..., Any]]] = [
+    wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.autograd, "backward", loop.around_backward),
         (torch.autocast, "__init__", loop.around_autocast),
         (scaler, "scale", loop.around_scale),
@@ -28,20 +27,10 @@ def installed(loop: Loop) -> Iterator[None]:
         (Scaler, "update", loop.around_update),
     ]
     with contextlib.ExitStack() as undo:
-        for owner, name, around in wrapped:
-            undo.enter_context(_wrapping(owner, name, around))
+        for owner, name, around in wrappers:
+            undo.enter_context(wrapped(owner, name, around))
         undo.enter_context(register_optimizer_step_pre_hook(loop.before_optimizer_step))
         undo.enter_context(register_optimizer_step_post_hook(loop.after_optimizer_step))
         undo.enter_context(loop.tracker.tracking(loop.on_output))
         undo.enter_context(loop.tracer)
         yield
-
-
-def _wrapping(owner: Any, name: str, around: Callable[..., Any]) -> Any:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
-
-    return mock.patch.object(owner, name, wrapper)

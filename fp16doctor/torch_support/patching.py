@@ -1,0 +1,43 @@
+"""Process-wide changes to torch that last only while someone needs them."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
+    """Let `around(original, *args, **kwargs)` stand in for a function of a class or module."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+class SharedPatch:
+    """Enters `patch()` for its first user and leaves it after its last. Uses may nest, overlap and cross threads."""
+
+    def __init__(self, patch: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        self.users = 0
+        self._patch, self._undo, self._lock = patch, contextlib.ExitStack(), threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self.users:
+                self._undo.enter_context(self._patch())
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self.users -= 1
+            if not self.users:
+                self._undo.close()
