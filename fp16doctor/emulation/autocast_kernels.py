@@ -16,16 +16,17 @@ Rule = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def rules() -> dict[str, Rule]:
-    groups: list[tuple[frozenset[str], Rule]] = [
+    """By op, for the installed torch."""
+    autocast: list[tuple[frozenset[str], Rule]] = [
         (cuda_policy.NARROWED, _narrowed),
         (cuda_policy.WIDENED, _widened),
         (cuda_policy.WIDENED_BY_DEFAULT, _widened_by_default),
         (cuda_policy.PROMOTED, _promoted),
         (cuda_policy.REFUSED, _refused),
-        (cuda_policy.RECURRENT, _recurrent),
-        (cuda_policy.FOURIER, _fourier),
     ]
-    return {name: rule for names, rule in groups for name in names}
+    installed = set(private.ops_with_kernel("AutocastCUDA"))
+    libraries = dict.fromkeys(cuda_policy.RECURRENT, _recurrent) | dict.fromkeys(cuda_policy.FOURIER, _fourier)
+    return {name: rule for names, rule in autocast for name in names & installed} | libraries
 
 
 def kernel(op: Op, rule: Rule | None, stock: Any) -> Callable[..., Any]:

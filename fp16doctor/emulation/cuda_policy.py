@@ -1,4 +1,7 @@
-"""What CUDA does with FP16, op by op: the `AT_FORALL_*` lists of ATen/autocast_mode.h, and its kernels."""
+"""What CUDA does with FP16, op by op: the `AT_FORALL_*` lists of ATen/autocast_mode.h, and its kernels.
+
+The autocast lists cover every supported torch release. An entry applies if the installed one has it too.
+"""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -13,6 +16,12 @@ NARROWED = _names("""
     rnn_relu_cell _scaled_dot_product_flash_attention scaled_dot_product_attention
 """)
 
+# The CPU's own autocast narrows these too. Its kernels stay in place, as they hold torch's real weight cache.
+NARROWED_ON_CPU_TOO = NARROWED - _names("""
+    _convolution convolution addmv addr einsum mv chain_matmul linalg_multi_dot _thnn_fused_lstm_cell
+    _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell _scaled_dot_product_flash_attention
+""")
+
 # Autocast widens their arguments to FP32.
 WIDENED = _names("""
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow.Tensor_Scalar pow.Tensor_Tensor
@@ -22,7 +31,7 @@ WIDENED = _names("""
     triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
     upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
     _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
-    upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
+    upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim linalg_matrix_sqrth
 """)
 
 # Widened only when the caller passes no dtype.
@@ -48,13 +57,22 @@ FOURIER = frozenset(
     for dimensions in ("", "2", "n")
 )
 
-# Kernels that read FP16, compute in FP32 and round once. The CPU's own are slow or missing.
+# Kernels that read FP16, compute in FP32 and round once. The CPU's own are slow or missing, or sum in FP16.
 FP32_INSIDE = _names("""
     mm mm.out addmm addmm.out bmm bmm.out baddbmm baddbmm.out addbmm addmv dot convolution convolution_backward
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     mkldnn_rnn_layer mkldnn_rnn_layer_backward avg_pool3d avg_pool3d_backward linalg_matrix_exp
-    rrelu_with_noise
+    rrelu_with_noise native_layer_norm_backward embedding_dense_backward
 """)
+
+# They compare with their bounds in FP32, so a bound beyond FP16's range is harmless. The CPU's raise.
+FP32_BOUNDS = _names("clamp clamp_ clamp_min clamp_min_ clamp_max clamp_max_ hardtanh hardtanh_")
+
+# They add with FP16 atomics, which round after every term. The CPU's keep an FP32 total.
+ATOMIC_SUMS = _names("scatter_add scatter_add_ index_add index_add_ scatter_reduce.two scatter_reduce_.two")
+
+# A 0-dim tensor on the device is cast to the other operand's dtype. The CPU's kernels use its FP32 value.
+CASTS_ZERO_DIM = _names("mul.Tensor mul_.Tensor div.Tensor div_.Tensor div.Tensor_mode div_.Tensor_mode")
 
 # The CPU has an FP16 kernel and CUDA has none.
 NO_KERNEL = _names("angle histc igamma igammac")

@@ -1,20 +1,40 @@
 """CUDA's FP16 arithmetic, as replacements for the CPU's kernels."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fp16doctor.emulation import cuda_policy
+from fp16doctor.formats import FP16
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
+Kernel = Callable[..., Any]
+
 _ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 
 
-def fp32_inside(op: Op, stock: Any) -> Callable[..., Any]:
+def replacements() -> list[tuple[str, str, Callable[[Op, Any], Kernel]]]:
+    """The op, the dispatch key, and what makes the new kernel from the op and its stock kernel."""
+    groups = [
+        (cuda_policy.FP32_INSIDE, "CPU", _fp32_inside),
+        (cuda_policy.FP32_BOUNDS, "CPU", _fp32_bounds),
+        (cuda_policy.ATOMIC_SUMS, "CPU", _atomic_sum),
+        (cuda_policy.NO_KERNEL, "CPU", _missing),
+        (frozenset({"scalar_tensor"}), "CPU", _checked_scalar),
+        # Above autograd, so that recorders see the cast as an op of its own.
+        (cuda_policy.CASTS_ZERO_DIM, "AutogradCPU", _casting_zero_dim),
+    ]
+    return [(name, key, make) for names, key, make in groups for name in sorted(names)]
+
+
+def _fp32_inside(op: Op, stock: Any) -> Kernel:
     """Tensor cores read FP16, accumulate in FP32 and round once."""
     name = op.overloadpacket.__name__
 
@@ -35,7 +55,78 @@ def fp32_inside(op: Op, stock: Any) -> Callable[..., Any]:
     return run
 
 
-def missing(op: Op, stock: Any) -> Callable[..., Any]:
+def _fp32_bounds(op: Op, stock: Any) -> Kernel:
+    def run(keys: private.KeySet, values: Tensor, *bounds: Any, **kwargs: Any) -> Any:
+        if values.dtype != torch.float16 or not any(map(_is_too_large, (*bounds, *kwargs.values()))):
+            return stock.call_boxed(keys, values, *bounds, **kwargs)
+        result = stock.call_boxed(keys, values.float(), *bounds, **kwargs)
+        return values.copy_(result) if private.mutates(op) else result.half()
+
+    return run
+
+
+def _checked_scalar(op: Op, stock: Any) -> Kernel:
+    """`torch.where(mask, half, -1e9)` makes its number a tensor this way. Only the CPU skips the range check."""
+
+    def run(keys: private.KeySet, number: Any, **kwargs: Any) -> Any:
+        if kwargs.get("dtype") == torch.float16 and _is_too_large(number):
+            raise RuntimeError("value cannot be converted to type c10::Half without overflow")
+        return stock.call_boxed(keys, number, **kwargs)
+
+    return run
+
+
+def _is_too_large(value: Any) -> bool:
+    return isinstance(value, (int, float)) and FP16.largest < abs(value) < math.inf
+
+
+def _atomic_sum(op: Op, stock: Any) -> Kernel:
+    """Adds the terms one at a time, in index order. A GPU's order is arbitrary, and its totals stall just the same."""
+    by_rows = op.overloadpacket.__name__.startswith("index_add")
+
+    def run(
+        keys: private.KeySet, base: Tensor, dim: int, index: Tensor, terms: Tensor, *rest: Any, **kwargs: Any
+    ) -> Any:
+        start = base.clone() if base.dtype == torch.float16 and private.mutates(op) else base
+        # The stock kernel checks the arguments, and its result stands if no total has several terms.
+        result = stock.call_boxed(keys, base, dim, index, terms, *rest, **kwargs)
+        is_sum = rest in ((), ("sum",)) and kwargs.get("include_self", True)
+        if base.dtype != torch.float16 or not is_sum or not base.dim() or not index.numel():
+            return result
+        if by_rows:
+            if len(index.unique()) == index.numel():
+                return result
+            shape = [-1 if axis == dim % base.dim() else 1 for axis in range(base.dim())]
+            index, terms = index.long().view(shape).expand_as(terms), terms * kwargs.get("alpha", 1)
+        places = torch.arange(base.numel()).view(base.shape).gather(dim, index)
+        totals = start.detach().flatten().clone()
+        used = terms.detach()[tuple(slice(size) for size in index.shape)]
+        with np.errstate(all="ignore"):
+            np.add.at(totals.numpy(), places.flatten().numpy(), used.resolve_neg().flatten().numpy())
+        return result.copy_(totals.view(base.shape))
+
+    return run
+
+
+def _casting_zero_dim(op: Op, stock: Any) -> Kernel:
+    with_number = getattr(op.overloadpacket, "Scalar_mode" if op.__name__.endswith("_mode") else "Scalar")
+
+    def run(keys: private.KeySet, first: Any, second: Any, **kwargs: Any) -> Any:
+        # A Python kernel is handed a Python number as such, and the stock kernel takes only tensors.
+        if not isinstance(first, Tensor):
+            first = torch.scalar_tensor(first, dtype=torch.result_type(first, second))
+        if not isinstance(second, Tensor):
+            return with_number(first, second, **kwargs)
+        is_mixed = first.dtype != second.dtype and torch.float16 in (first.dtype, second.dtype)
+        if is_mixed and 0 in (first.dim(), second.dim()) and torch.result_type(first, second) == torch.float16:
+            second = second if second.dim() else second.half()
+            first = first if first.dim() or private.mutates(op) else first.half()
+        return stock.call_boxed(keys, first, second, **kwargs)
+
+    return run
+
+
+def _missing(op: Op, stock: Any) -> Kernel:
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
         if all(tensor.dtype == torch.float16 for tensor in tensors_in(args)):
             raise NotImplementedError(f"\"{op.overloadpacket.__name__}_cuda\" not implemented for 'Half'")

@@ -1,38 +1,39 @@
-"""Switches CUDA's FP16 numerics on and off for the whole process."""
+"""Switches the emulation of CUDA on and off, for the whole process."""
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 
 import torch
 
-from fp16doctor.emulation import autocast_kernels, cuda_policy, device_kernels
+from fp16doctor.emulation import autocast_kernels, cuda_policy, cuda_spellings, device_kernels
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.patching import SharedPatch
 
 # Compiled code is cached on disk under a key that knows nothing of replaced kernels.
-_CACHE_TAG = "+fp16doctor-cuda-numerics"
-
-_lock = threading.Lock()
-_users = 0
-_library: torch.library.Library | None = None
+_CACHE_TAG = "+fp16doctor-cuda-numerics-2"
 
 
 @contextlib.contextmanager
-def cuda_numerics(device: str = "cpu") -> Iterator[None]:
-    """Emulate CUDA on a CPU; any other device keeps its own kernels. Uses may nest and overlap."""
-    if device != "cpu":
+def cuda_numerics(device: str | None = None) -> Iterator[None]:
+    """Give the CPU the FP16 numerics of CUDA, unless `device`, where the model is known to run, is another.
+
+    Code that names CUDA acts on the CPU too, if there is no GPU that it could mean.
+    """
+    with contextlib.ExitStack() as undo:
+        if device in (None, "cpu"):
+            undo.enter_context(_kernels)
+            undo.enter_context(cuda_means_cpu(device))
         yield
-        return
-    _count_user(+1)
-    try:
-        yield
-    finally:
-        _count_user(-1)
+
+
+def cuda_means_cpu(device: str | None = None) -> contextlib.AbstractContextManager[None]:
+    """The spellings alone, for importing a file: its `@autocast("cuda")` decorators are made at that moment."""
+    return _spellings if device == "cpu" or not torch.cuda.is_available() else contextlib.nullcontext()
 
 
 def is_emulating() -> bool:
-    return _users > 0
+    return _kernels.users > 0
 
 
 def describe(device: torch.device) -> str:
@@ -41,40 +42,38 @@ def describe(device: torch.device) -> str:
     return f"native on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"
 
 
-def _count_user(change: int) -> None:
-    global _users, _library
-    config = torch.compiler.config
-    with _lock:
-        _users += change
-        if _users and _library is None:
-            _library = _replace_kernels()
-            config.cache_key_tag += _CACHE_TAG
-        elif not _users and _library is not None:
-            private.unregister(_library)
-            _library = None
-            config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
-
-
-def _replace_kernels() -> torch.library.Library:
-    replacements = []
-    rules, cpu_casts = autocast_kernels.rules(), set(private.ops_with_kernel("AutocastCPU"))
-    for name in sorted(cpu_casts | set(rules)):
-        op = _op(name)
-        stock = torch.library.get_kernel(op, "AutocastCPU") if name in cpu_casts else None
-        replacements.append((name, "AutocastCPU", autocast_kernels.kernel(op, rules.get(name), stock)))
-    for name in sorted(cuda_policy.FP32_INSIDE | cuda_policy.NO_KERNEL):
-        op = _op(name)
-        make = device_kernels.missing if name in cuda_policy.NO_KERNEL else device_kernels.fp32_inside
-        replacements.append((name, "CPU", make(op, torch.library.get_kernel(op, "CPU"))))
-
-    library = torch.library.Library("aten", "IMPL")
+@contextlib.contextmanager
+def _kernels_replaced() -> Iterator[None]:
+    library, config = torch.library.Library("aten", "IMPL"), torch.compiler.config
+    replacements = _replacements()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="(?s).*Overriding a previously registered kernel")
         for name, key, replacement in replacements:
             library.impl(name, replacement, key, with_keyset=True, allow_override=True)
-    return library
+    config.cache_key_tag += _CACHE_TAG
+    try:
+        yield
+    finally:
+        private.unregister(library)
+        config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
+
+
+def _replacements() -> list[tuple[str, str, device_kernels.Kernel]]:
+    replacements = []
+    rules, cpu_casts = autocast_kernels.rules(), set(private.ops_with_kernel("AutocastCPU"))
+    for name in sorted((cpu_casts | set(rules)) - (cpu_casts & cuda_policy.NARROWED_ON_CPU_TOO)):
+        op = _op(name)
+        stock = torch.library.get_kernel(op, "AutocastCPU") if name in cpu_casts else None
+        replacements.append((name, "AutocastCPU", autocast_kernels.kernel(op, rules.get(name), stock)))
+    for name, key, make in device_kernels.replacements():
+        replacements.append((name, key, make(_op(name), torch.library.get_kernel(_op(name), key))))
+    return replacements
 
 
 def _op(name: str) -> private.Op:
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet), overload or "default")
+
+
+_kernels = SharedPatch(_kernels_replaced)
+_spellings = SharedPatch(cuda_spellings.patched)

@@ -146,6 +146,8 @@ def open_runner(workload: Workload, settings: Settings, emulate: bool = True) ->
     with contextlib.ExitStack() as undo:
         undo.callback(RandomState().restore)
         seed_everything(settings.seed)
+        if emulate:
+            undo.enter_context(cuda_numerics(device.type))
         model = _build(workload)
         if workload.borrowed:
             undo.enter_context(_put_back(model))
@@ -154,7 +156,7 @@ def open_runner(workload: Workload, settings: Settings, emulate: bool = True) ->
         model.to(device)
         undo.enter_context(torch.enable_grad())
         if emulate:
-            for context in (cuda_numerics(device.type), one_attention_kernel(device), eager()):
+            for context in (one_attention_kernel(device), eager()):
                 undo.enter_context(context)
         yield _initialised(StepRunner(workload, model, device))
 

@@ -20,6 +20,14 @@ KeySet = Any  # torch._C.DispatchKeySet
 _AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
 
 
+# The function with which `custom_fwd` casts the tensors of one device type.
+CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
+
+
+def set_enabled(autocast: torch.autocast, enabled: bool) -> None:
+    autocast._enabled = enabled
+
+
 def ops_with_kernel(dispatch_key: str) -> list[str]:
     names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]

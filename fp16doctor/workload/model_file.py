@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+from fp16doctor.emulation.switch import cuda_means_cpu
 from fp16doctor.errors import InputError, suggestion, user_code
 from fp16doctor.workload.workload import Workload
 
@@ -39,7 +40,7 @@ def execute(path: Path) -> ModuleType:
     # A file that parses its arguments must not see ours.
     ours, sys.argv = sys.argv, [str(path)]
     try:
-        with user_code(path.name):
+        with user_code(path.name), cuda_means_cpu():
             exec(compile(code, str(path), "exec", dont_inherit=True), vars(module))
     finally:
         sys.argv = ours

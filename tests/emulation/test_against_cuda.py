@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from fp16doctor.emulation import cuda_policy
+from fp16doctor.emulation import autocast_kernels, cuda_policy
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow
@@ -14,8 +14,7 @@ from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 
 def test_the_table_holds_every_op_that_cuda_autocast_handles():
-    ours = cuda_policy.NARROWED | cuda_policy.WIDENED | cuda_policy.WIDENED_BY_DEFAULT
-    ours |= cuda_policy.PROMOTED | cuda_policy.REFUSED
+    ours = set(autocast_kernels.rules()) - cuda_policy.RECURRENT - cuda_policy.FOURIER
     assert ours == {name for name in private.ops_with_kernel("AutocastCUDA") if "cudnn" not in name}
 
 
