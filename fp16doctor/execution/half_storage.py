@@ -1,7 +1,7 @@
 """What FP16 storage does to weights, buffers and their updates."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from fp16doctor.torch_support.tensors import has_values
 _SAMPLE = 4096
 
 
-def bad_casts(modules: dict[nn.Module, str]) -> list[Signal]:
+def bad_casts(modules: Mapping[nn.Module, str]) -> list[Signal]:
     signals = []
     for module, name in modules.items():
         for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
@@ -75,17 +75,17 @@ def _sampled(tensors: list[Tensor]) -> Tensor:
 class HalfModeWatch:
     """Reads from the FP32 run what would be lost if these modules were stored in FP16."""
 
-    def __init__(self, modules: dict[nn.Module, str]) -> None:
+    def __init__(self, modules: Mapping[nn.Module, str]) -> None:
         self.signals: list[Signal] = []
         self._modules = modules
-        self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 
     def before_forward(self) -> None:
         buffers = ((module, *each) for module in self._modules for each in module.named_buffers(recurse=False))
-        self._buffers = {(module, key): _sampled([buffer]) for module, key, buffer in buffers if has_values(buffer)}
+        self._buffers = [(module, key, _sampled([buffer])) for module, key, buffer in buffers if has_values(buffer)]
 
     def after_forward(self, step: int) -> None:
-        for (module, key), before in self._buffers.items():
+        for module, key, before in self._buffers:
             now = getattr(module, key, None)
             after = _sampled([now]) if now is not None and has_values(now) else before
             share = lost_share(before, after - before, after != before) if after.shape == before.shape else None

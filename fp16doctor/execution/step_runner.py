@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError, user_code
+from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
@@ -56,7 +57,7 @@ class StepRunner:
     def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
         self.workload, self.model, self.device = workload, model, device
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        self.tracker = ModuleTracker({module: name for name, module in model.named_modules()})
+        self.tracker = ModuleTracker(IdentityDict((module, name) for name, module in model.named_modules()))
         # Ops that give an infinity on purpose, as T5's log of a distance of zero does.
         self.non_finite_in_fp32: set[Site] = set()
 

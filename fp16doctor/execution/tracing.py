@@ -1,5 +1,7 @@
 """Runs a step under the thorough recorder, to find what made it non-finite or made it raise."""
 
+from collections.abc import Mapping
+
 import torch
 from torch import nn
 
@@ -77,7 +79,7 @@ def fp32_fault(runner: StepRunner, snapshot: StepSnapshot) -> Signal:
     return Signal("fp32-fault", first.site, phase=first.phase)
 
 
-def poisoned_buffers(names: dict[nn.Module, str]) -> list[Signal]:
+def poisoned_buffers(names: Mapping[nn.Module, str]) -> list[Signal]:
     """Right after an FP16 forward pass."""
     statistics = (
         (name, key, buffer)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ class RangeCollector:
             if tensor.grad_fn is not None:
                 tensor.register_hook(functools.partial(self._add_gradient, name))
 
-    def add_weight_gradients(self, names: dict[nn.Module, str]) -> None:
+    def add_weight_gradients(self, names: Mapping[nn.Module, str]) -> None:
         for module, name in names.items():
             for weight in module.parameters(recurse=False):
                 gradient = (

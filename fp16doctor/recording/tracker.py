@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from fp16doctor.identity import IdentityDict
 from fp16doctor.recording import frames
 from fp16doctor.records.profile import Site
 
@@ -21,7 +22,7 @@ warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there a
 class ModuleTracker:
     """Follows calls to the modules in `names`. Its hooks are global, so the model itself is never touched."""
 
-    def __init__(self, names: dict[nn.Module, str]) -> None:
+    def __init__(self, names: IdentityDict[nn.Module, str]) -> None:
         self.names = names
         # In order of first call.
         self.called: dict[str, None] = {}

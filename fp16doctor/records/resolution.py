@@ -1,12 +1,13 @@
 """From a map's entries and patterns to one precision for every module."""
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from fp16doctor.errors import InputError, suggestion
+from fp16doctor.identity import IdentityDict, IdentitySet
 
-Module = TypeVar("Module", bound=Hashable)
+Module = TypeVar("Module")
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -53,26 +54,30 @@ def is_within(name: str, ancestor: str) -> bool:
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
-def resolve(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> dict[Module, str]:
+def resolve(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentityDict[Module, str]:
     """Each module's precision. `named` lists a shared module once under each of its names."""
     listed = _listed(entries, named)
     by_name = {name: entries[listed[module]] for name, module in named if module in listed}
-    precision: dict[Module, str] = {}
+    precision: IdentityDict[Module, str] = IdentityDict()
     for name, module in named:
-        inherited = next((by_name[each] for each in lineage(name) if each in by_name), "fp16")
+        inherited = next((by_name[owner] for owner in lineage(name) if owner in by_name), "fp16")
         # A shared module that inherits both precisions takes the safe one.
         if precision.get(module) != "fp32":
             precision[module] = inherited
     return precision
 
 
-def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> dict[Module, str]:
+def modules_in_fp32(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentitySet[Module]:
+    return IdentitySet(module for module, precision in resolve(entries, named).items() if precision == "fp32")
+
+
+def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentityDict[Module, str]:
     """The entry that names each module itself."""
     by_name: dict[str, list[tuple[str, Module]]] = {}
     for pair in named:
         by_name.setdefault(pair[0], []).append(pair)
-    exact: dict[Module, str] = {}
-    patterned: dict[Module, str] = {}
+    exact: IdentityDict[Module, str] = IdentityDict()
+    patterned: IdentityDict[Module, str] = IdentityDict()
     for entry in sorted(entries, key=lambda entry: ("*" in entry, entry)):
         is_pattern = "*" in entry
         hits = [pair for pair in named if matches(entry, pair[0])] if is_pattern else by_name.get(entry, [])
@@ -84,4 +89,4 @@ def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> dic
             rival = (patterned if is_pattern else exact).setdefault(module, entry)
             if entries[rival] != entries[entry]:
                 raise InputError(f"The map's entries {rival!r} and {entry!r} give module {name!r} two precisions.")
-    return patterned | exact
+    return IdentityDict([*patterned.items(), *exact.items()])

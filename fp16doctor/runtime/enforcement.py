@@ -7,19 +7,22 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.resolution import resolve
+from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import regions, roles
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
 from fp16doctor.runtime.names import first_names, is_wrapper, names_for
 
 
 class Enforcement:
+    """Gives each module of a model the role that a map asks for, until `remove()`."""
+
     def __init__(self, model: nn.Module, precision_map: PrecisionMap) -> None:
         self.named = names_for(model, precision_map.modules)
-        self.names = {module: name for module, name in first_names(self.named).items() if not is_wrapper(module)}
+        self.names = first_names([(name, module) for name, module in self.named if not is_wrapper(module)])
         self.map = precision_map
-        self.fp32_modules: set[nn.Module] = set()
+        self.fp32_modules: IdentitySet[nn.Module] = IdentitySet()
         self.weights: HalfWeights | None = None
         # Moving a model keeps its parameter objects, so this one always knows the device.
         self._witness = next(model.parameters(), torch.empty(0))
@@ -35,8 +38,9 @@ class Enforcement:
 
     def change(self, precision_map: PrecisionMap) -> None:
         self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)
-        pinned = {child for module in self.fp32_modules for child in module.children()} - self.fp32_modules
-        inside_fp32 = {each for module in pinned for each in module.modules()}
+        children = (child for module in self.fp32_modules for child in module.children())
+        pinned = (child for child in children if child not in self.fp32_modules)
+        inside_fp32 = IdentitySet(inner for child in pinned for inner in child.modules())
         for module in self.names:
             roles.assign(module, self._role(module, module in inside_fp32))
             if self.weights is not None and module in self.fp32_modules:
@@ -53,7 +57,7 @@ class Enforcement:
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Run everything in FP32 for a while."""
-        before = {module: roles.role_of(module) for module in self.names}
+        before = [(module, roles.role_of(module)) for module in self.names]
         try:
             # Roles too, for a model whose forward opens an autocast of its own.
             for module in self.names:
@@ -61,7 +65,7 @@ class Enforcement:
             with torch.autocast(self.device, enabled=False, dtype=torch.bfloat16):
                 yield
         finally:
-            for module, role in before.items():
+            for module, role in before:
                 roles.assign(module, role)
 
     def remove(self) -> None:
@@ -70,10 +74,8 @@ class Enforcement:
         if self.weights is not None:
             self.weights.restore()
 
-    def _fp32_modules_under(self, precision_map: PrecisionMap) -> set[nn.Module]:
-        fp32_modules = {
-            module for module, wanted in resolve(precision_map.modules, self.named).items() if wanted == "fp32"
-        }
+    def _fp32_modules_under(self, precision_map: PrecisionMap) -> IdentitySet[nn.Module]:
+        fp32_modules = modules_in_fp32(precision_map.modules, self.named)
         return with_tied_owners(fp32_modules, list(self.names)) if precision_map.half_weights else fp32_modules
 
     def _role(self, module: nn.Module, inside_fp32: bool) -> str | None:

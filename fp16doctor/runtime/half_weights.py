@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.runtime.names import is_wrapper
 from fp16doctor.torch_support import private
 
@@ -15,25 +16,24 @@ def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
             raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
 
 
-def with_tied_owners(fp32_modules: set[nn.Module], modules: list[nn.Module]) -> set[nn.Module]:
+def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Module]) -> IdentitySet[nn.Module]:
     """A tied parameter stays FP32 if any owner does, and its other owners must then compute in FP32 too."""
     while True:
         kept = {weight for module in fp32_modules for weight in module.parameters(recurse=False)}
-        joining = {
-            each for each in modules if each not in fp32_modules and kept.intersection(each.parameters(recurse=False))
-        }
+        others = (module for module in modules if module not in fp32_modules)
+        joining = [module for module in others if kept.intersection(module.parameters(recurse=False))]
         if not joining:
             return fp32_modules
-        fp32_modules = fp32_modules | joining
+        fp32_modules = IdentitySet([*fp32_modules, *joining])
 
 
 class HalfWeights:
     def __init__(self, modules: list[nn.Module]) -> None:
         # The FP32 values as they were, until an optimizer takes or drops them.
         self.originals: dict[Tensor, Tensor] = {}
-        self.owners: set[nn.Module] = set()
+        self.owners: IdentitySet[nn.Module] = IdentitySet()
         self._weights: list[Tensor] = []
-        self._buffers: dict[nn.Module, dict[str, Tensor]] = {}
+        self._buffers: IdentityDict[nn.Module, dict[str, Tensor]] = IdentityDict()
         for module in modules:
             self._convert(module)
 

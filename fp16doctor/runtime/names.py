@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.errors import InputError
+from fp16doctor.identity import IdentityDict
 from fp16doctor.records.resolution import resolve
 from fp16doctor.torch_support import private
 
@@ -27,8 +28,8 @@ def names_for(model: nn.Module, entries: dict[str, str]) -> Named:
     return bare
 
 
-def first_names(named: Named) -> dict[nn.Module, str]:
-    names: dict[nn.Module, str] = {}
+def first_names(named: Named) -> IdentityDict[nn.Module, str]:
+    names: IdentityDict[nn.Module, str] = IdentityDict()
     for name, module in named:
         names.setdefault(module, name)
     return names

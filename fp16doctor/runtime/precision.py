@@ -7,11 +7,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
-from weakref import WeakKeyDictionary, ref
+from weakref import ref
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError
@@ -33,7 +34,8 @@ CatchOption = bool | Literal["warn", "raise"]
 
 STATE_SCHEMA = 1
 
-_in_force: WeakKeyDictionary[nn.Module, ref["Precision"]] = WeakKeyDictionary()
+# From each bare model to a weak reference to its Precision.
+_in_force: Any = WeakIdKeyDictionary()
 
 
 def apply(

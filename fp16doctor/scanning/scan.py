@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import nn
@@ -17,11 +17,12 @@ from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.formats import FP16
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
-from fp16doctor.records.resolution import is_within, matches, resolve
+from fp16doctor.records.resolution import is_within, matches, modules_in_fp32
 from fp16doctor.records.scaling import DEFAULT_SCALE
 from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.runtime.names import names_for
@@ -66,10 +67,11 @@ def profile(
         )
 
 
-def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> dict[nn.Module, str]:
+def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[nn.Module, str]:
     names = runner.tracker.names
     fp32_modules = with_tied_owners(_fp32_modules(runner, precision_map), list(names))
-    return {module: name for module, name in names.items() if module not in fp32_modules and precision_map.half_weights}
+    halves = ((module, name) for module, name in names.items() if module not in fp32_modules)
+    return IdentityDict(halves if precision_map.half_weights else ())
 
 
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
@@ -139,9 +141,8 @@ def with_peak(measured: Range, peak: float | None) -> Range:
     return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)
 
 
-def _fp32_modules(runner: StepRunner, precision_map: PrecisionMap) -> set[nn.Module]:
-    precisions = resolve(precision_map.modules, names_for(runner.model, precision_map.modules))
-    return {module for module, precision in precisions.items() if precision == "fp32"}
+def _fp32_modules(runner: StepRunner, precision_map: PrecisionMap) -> IdentitySet[nn.Module]:
+    return modules_in_fp32(precision_map.modules, names_for(runner.model, precision_map.modules))
 
 
 def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.runtime.catch.faults import Fault
 from fp16doctor.runtime.enforcement import Enforcement
@@ -33,8 +34,11 @@ def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
 
 def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
     promoted = {name, *(each.module for each in earlier)}
-    sizes = {module: sum(each.numel() for each in module.parameters(recurse=False)) for module in enforcement.names}
-    taken = sum(size for module, size in sizes.items() if enforcement.names[module] in promoted)
+    sizes = {
+        module_name: sum(weight.numel() for weight in module.parameters(recurse=False))
+        for module, module_name in enforcement.names.items()
+    }
+    taken = sum(size for module_name, size in sizes.items() if module_name in promoted)
     return not earlier or taken <= _MOST_PROMOTED * sum(sizes.values())
 
 
@@ -44,7 +48,7 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
     if name is None:
         enforcement.change(dataclasses.replace(old, loss="fp32", reasons=reasons))
     else:
-        owners = [module for each, module in enforcement.named if each == name]
+        owners = IdentitySet(module for alias, module in enforcement.named if alias == name)
         children = [child for module in owners for child in _weighted_children(module) if child in enforcement.names]
         pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.fp32_modules}
         # A shared module may be listed under another of its names.

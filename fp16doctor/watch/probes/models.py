@@ -5,13 +5,14 @@ from typing import Any
 
 from torch import nn
 
+from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime.names import first_names, names_for, without_wrappers
 
 
 class DiscoveringTracker(ModuleTracker):
     def __init__(self) -> None:
-        super().__init__({})
+        super().__init__(IdentityDict())
         self.roots: list[nn.Module] = []
 
     def enter(self, module: nn.Module, args: Any) -> None:
