@@ -11,7 +11,8 @@ import torch
 
 from fp16doctor.bench.device import synchronise
 from fp16doctor.bench.memory import MemoryMeter
-from fp16doctor.execution.step_runner import StepRunner, fresh
+from fp16doctor.execution.batches import fresh
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError, user_code
+from fp16doctor.execution.batches import fresh, on_device
 from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.state import ModelState
@@ -21,7 +22,6 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.random_draws import RandomState, one_attention_kernel, seed_everything
-from fp16doctor.torch_support.trees import map_tensors
 from fp16doctor.workload.workload import Workload
 
 
@@ -48,11 +48,6 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def fresh(batch: Any) -> Any:
-    """The loss may pop keys or work in place, and a batch is used many times."""
-    return map_tensors(lambda each: each.detach().clone().requires_grad_(each.requires_grad), batch)
-
-
 class StepRunner:
     def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
         self.workload, self.model, self.device = workload, model, device
@@ -70,7 +65,7 @@ class StepRunner:
             raise InputError(f"batches() must yield batches, or return a list of them, not {type(given).__name__}.")
         with user_code("batches()"):
             for batch in given:
-                yield map_tensors(lambda each: each.to(self.device), batch)
+                yield on_device(batch, self.device)
 
     def endless_batches(self, **options: int) -> Iterator[Any]:
         while True:

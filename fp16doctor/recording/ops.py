@@ -1,6 +1,8 @@
 """The base of every op recorder: which ops are worth a look, and where each one came from."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,13 +48,17 @@ def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     return [tensor for tensor in tensors_in((args, kwargs)) if has_values(tensor)]
 
 
-def eager() -> Any:
-    """Compiled code hides its ops from a recorder."""
-    return torch.compiler.set_stance("force_eager")
+@contextlib.contextmanager
+def eager() -> Iterator[None]:
+    """Compiled and fused code hides its ops from a recorder."""
+    with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+        yield
 
 
 class OpRecorder(private.TorchDispatchMode):
     """Passes every op that computes values to `record`, which must run it."""
+
+    supports_higher_order_operators = True
 
     def __init__(self, tracker: ModuleTracker, equal_draws: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -61,11 +67,13 @@ class OpRecorder(private.TorchDispatchMode):
         self._equal_draws = equal_draws
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        info = describe(op)
         # A tensor subclass, such as FSDP's, answers for itself.
-        if types or not info.computes:
+        if types or not private.is_operator(op) or not self.wants(op, info := describe(op)):
             return op(*args, **(kwargs or {}))
         return self.record(op, info, args, kwargs or {})
+
+    def wants(self, op: Op, info: OpInfo) -> bool:
+        return info.computes
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.run(op, info, args, kwargs)

@@ -14,7 +14,7 @@ from fp16doctor.formats import FP16
 from fp16doctor.records.ranges import Range
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, in_memory_order, min_and_max
-from fp16doctor.torch_support.trees import tensors_in
+from fp16doctor.torch_support.trees import measurable_in
 
 # Larger tensors are counted from an even sample of this size; their maximum is still exact.
 MOST_COUNTED = 2**18
@@ -65,6 +65,8 @@ def _sample(tensor: Tensor) -> Tensor:
 
 
 class RangeCollector:
+    """Pools ranges over steps. `on_output` is a ModuleTracker's listener, and `flush` ends each step."""
+
     def __init__(self) -> None:
         # The loss scale that gradients arrive under.
         self.scale = 1.0
@@ -73,7 +75,7 @@ class RangeCollector:
 
     def on_output(self, name: str, module: nn.Module, output: Any) -> None:
         recomputing = private.running_node() is not None
-        for tensor in filter(has_values, tensors_in(output)):
+        for tensor in measurable_in(output):
             if not recomputing:
                 self._add((name, "activation"), 1.0, tensor)
             # A hook on a parameter would outlive the step.

@@ -1,39 +1,104 @@
 """Whatever a forward pass may change in a model, kept so that it can be put back."""
 
-import torch
-from torch import nn
+import operator
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
 
+from torch import Tensor, nn
+
+from fp16doctor.identity import IdentityDict
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.random_draws import RandomState
+from fp16doctor.torch_support.random_draws import GENERATORS, RandomState
+from fp16doctor.torch_support.tensors import is_plain
 
 # Hooks, children and the map's role are not a step's to change.
 _TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {"_fp16doctor_role", "_fp16doctor_entry"}
+# A longer container is a vocabulary or a dataset. It is put back, but its items are not looked into.
+_MOST_ITEMS = 1024
+
+_Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 
 class ModelState:
-    """Buffers, plain attributes such as step counters and caches, and the random generators."""
+    """Buffers, attributes such as counters, caches and a metric's lists, and the random generators.
 
-    def __init__(self, model: nn.Module) -> None:
-        self._modules = [(each, _attributes(each), dict(private.own_buffers(each))) for each in model.modules()]
-        self._values = [(buffer, buffer.detach().clone()) for buffer in model.buffers()]
-        held = (value for _, attributes, _ in self._modules for value in attributes.values())
-        self._random = RandomState([value for value in held if isinstance(value, torch.Generator)])
+    Parameters are left out, as copying them would double the model, apart from the `weights` that are named.
+    """
+
+    def __init__(self, model: nn.Module, weights: Iterable[Tensor] = ()) -> None:
+        self._modules = [
+            (module, _attributes(module), dict(private.own_buffers(module).items())) for module in model.modules()
+        ]
+        self._values: IdentityDict[Tensor, Tensor] = IdentityDict()
+        self._containers: IdentityDict[_Container, list[Any]] = IdentityDict()
+        self._generators: list[Any] = []
+        with private.without_modes():
+            for weight in weights:
+                self.keep(weight, weight)
+            for _, attributes, buffers in self._modules:
+                for value in (*attributes.values(), *buffers.values()):
+                    self._look_into(value)
+        self._random = RandomState(self._generators)
+
+    def keep(self, tensor: Tensor, values: Tensor) -> None:
+        """Have `restore` write a copy of `values` to `tensor`, unless it already has something to write there."""
+        if tensor not in self._values:
+            self._values[tensor] = values.detach().clone()
 
     def restore(self) -> None:
         for module, attributes, buffers in self._modules:
             for added in vars(module).keys() - attributes.keys() - _TORCH_KEYS:
                 del vars(module)[added]
             vars(module).update(attributes)
-            private.own_buffers(module).clear()
-            private.own_buffers(module).update(buffers)
-        for buffer, value in self._values:
-            # Through `.data`, so that a graph that saved the buffer stays valid.
-            if buffer.shape == value.shape and buffer.dtype == value.dtype and 0 not in buffer.stride():
-                buffer.data.copy_(value)
-            else:
-                buffer.data = value.clone()
+            # A ScriptModule's table has only the simplest of a dict's methods.
+            table = private.own_buffers(module)
+            for added in {name for name, _ in table.items()} - buffers.keys():
+                del table[added]
+            for name, buffer in buffers.items():
+                table[name] = buffer
+        for container, items in self._containers.items():
+            _refill(container, items)
+        with private.without_modes():
+            for tensor, values in self._values.items():
+                # Through `.data`, so that a graph that saved the tensor stays valid.
+                if tensor.shape == values.shape and tensor.dtype == values.dtype and 0 not in tensor.stride():
+                    tensor.data.copy_(values)
+                else:
+                    tensor.data = values.clone()
         self._random.restore()
+
+    def _look_into(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            if is_plain(value) and not (isinstance(value, nn.Parameter) or value.grad_fn or value.is_inference()):
+                self.keep(value, value)
+        elif isinstance(value, GENERATORS):
+            self._generators.append(value)
+        elif isinstance(value, (list, dict, set, deque)) and value not in self._containers:
+            self._containers[value] = items = _items(value)
+            for item in items if len(items) <= _MOST_ITEMS else ():
+                self._look_into(item)
 
 
 def _attributes(module: nn.Module) -> dict[str, object]:
     return {key: value for key, value in vars(module).items() if key not in _TORCH_KEYS}
+
+
+def _items(container: _Container) -> list[Any]:
+    """A dict's keys and values take turns."""
+    return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: _Container, items: list[Any]) -> None:
+    now = _items(container)
+    # Only if it changed, since a frozen dict refuses even to be given what it has.
+    if len(now) == len(items) and all(map(operator.is_, now, items)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(items[::2], items[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(items)
+    else:
+        container.extend(items)

@@ -3,16 +3,16 @@
 tests/torch_support/test_private.py exercises each, so a torch release that moves one fails there.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._python_dispatch import _disable_current_modes as without_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-__all__ = ["TorchDispatchMode", "without_modes"]
+__all__ = ["TorchDispatchMode"]
 
 Op = Any  # torch._ops.OpOverload
 KeySet = Any  # torch._C.DispatchKeySet
@@ -22,6 +22,35 @@ _AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
 
 # The function with which `custom_fwd` casts the tensors of one device type.
 CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    """For our own measurements, which no recorder, tensor subclass or `torch.func` transform may see."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+        yield
+
+
+def is_operator(op: Op) -> bool:
+    """False for a higher-order op, such as `cond` or flex attention, which a dispatch mode is handed as well."""
+    return isinstance(op, torch._ops.OpOverload)
+
+
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Whether this is the wrapper that `vmap` or `torch.func.grad` puts around a tensor."""
+    return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def custom_backward(node: Any) -> Callable[..., Any] | None:
+    """The `backward` of the `autograd.Function` that made this node, if one did."""
+    function = getattr(node, "_forward_cls", None)
+    return None if function is None else function.backward
 
 
 def set_enabled(autocast: torch.autocast, enabled: bool) -> None:
@@ -102,7 +131,7 @@ def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
     """The module inside a `torch.compile` wrapper."""
-    return module._modules.get("_orig_mod")
+    return children(module).get("_orig_mod")
 
 
 def allow_one_more_recompile() -> None:
@@ -112,7 +141,7 @@ def allow_one_more_recompile() -> None:
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """Unlike `named_children`, this lists a shared child under each of its names."""
-    return module._modules
+    return dict(module._modules.items())
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:

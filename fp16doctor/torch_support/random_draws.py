@@ -1,8 +1,9 @@
 """The same random draws in an FP32 run and an FP16 run."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,26 +28,34 @@ def seed_everything(seed: int) -> None:
     torch.manual_seed(seed)
 
 
-class RandomState:
-    """Python's, NumPy's and torch's generators as they are now, and any that a model holds itself."""
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
-    def __init__(self, generators: Sequence[torch.Generator] = ()) -> None:
-        self._python = random.getstate()
-        self._numpy = np.random.get_state()
+
+class RandomState:
+    """Python's, NumPy's and torch's generators as they are now, and any of GENERATORS that a model holds itself."""
+
+    def __init__(self, generators: Sequence[Any] = ()) -> None:
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        self._torch = [(each, each.get_state()) for each in (torch.default_generator, *on_gpus, *generators)]
+        everyone = (random, np.random, torch.default_generator, *on_gpus, *generators)
+        self._restorers = [_restorer(one) for one in everyone if not isinstance(one, random.SystemRandom)]
 
     def restore(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
-        for generator, state in self._torch:
-            generator.set_state(state)
+        for restore in self._restorers:
+            restore()
+
+
+def _restorer(generator: Any) -> Callable[[], None]:
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+    if generator is random or isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())
 
 
 def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one of SAMPLERS so that it draws what the FP32 run drew, rounded."""
     asked = kwargs.get("dtype")
-    is_half = asked == torch.float16 if asked else any(each.dtype == torch.float16 for each in tensors_in(args))
+    is_half = asked == torch.float16 if asked else any(tensor.dtype == torch.float16 for tensor in tensors_in(args))
     if not is_half:
         return op(*args, **kwargs)
     result = op(*map_tensors(widen, args), **(kwargs | {"dtype": torch.float32} if asked else kwargs))

@@ -5,16 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp16doctor.torch_support import private
+
+
+def is_plain(value: Any) -> bool:
+    """Whether this is a dense tensor that holds its own values. MONAI's MetaTensor is; a DTensor is not."""
+    return (
+        isinstance(value, Tensor)
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_meta or torch.nn.parameter.is_lazy(value))
+        and not private.is_transformed(value)
+    )
+
 
 def has_values(value: Any) -> bool:
-    """Whether this is an ordinary floating-point tensor that statistics can be taken of."""
-    return (
-        type(value) in (Tensor, torch.nn.Parameter)
-        and value.is_floating_point()
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_meta)
-        and value.numel() > 0
-    )
+    """Whether this is a floating-point tensor that statistics can be taken of. Torch has none for 8-bit floats."""
+    return is_plain(value) and value.is_floating_point() and value.element_size() > 1 and value.numel() > 0
 
 
 def storage_key(tensor: Tensor) -> torch.UntypedStorage:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import has_values
 
 # A container's items, and a function that makes another container of its kind from new items.
 Parts = tuple[list[Any], Callable[[list[Any]], Any]]
@@ -16,9 +17,14 @@ Parts = tuple[list[Any], Callable[[list[Any]], Any]]
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif (parts := _parts(value)) is not None:
+    elif (parts := parts_of(value)) is not None:
         for item in parts[0]:
             yield from tensors_in(item)
+
+
+def measurable_in(value: Any) -> Iterator[Tensor]:
+    """The floating-point tensors in a module's output, as they are outside any `torch.func` transform."""
+    return filter(has_values, map(private.untransformed, tensors_in(value)))
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None = None) -> Any:
@@ -32,7 +38,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
         result = change(value)
         if result is value:
             return value
-    elif (parts := _parts(value)) is not None:
+    elif (parts := parts_of(value)) is not None:
         # By counting, since torch.compile cannot ask whether two containers are the same object.
         count = len(copies)
         items = [map_tensors(change, item, copies) for item in parts[0]]
@@ -45,7 +51,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
     return result
 
 
-def _parts(value: Any) -> Parts | None:
+def parts_of(value: Any) -> Parts | None:
     """Pytree takes subclasses and dataclasses for leaves unless they are registered, and users' batches never are."""
     if (registered := private.pytree_parts(value)) is not None:
         return registered
