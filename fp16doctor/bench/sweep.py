@@ -14,11 +14,12 @@ from fp16doctor.bench.advice import recommend
 from fp16doctor.bench.timed_step import ModeSwitcher
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.errors import InputError, is_out_of_memory, user_code
+from fp16doctor.execution.progress import OnProgress, quietly
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
+from fp16doctor.execution.summaries import describe_run
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.timing import BENCH_MODES, FP16_MODES, Bench, Facts, Timing
 from fp16doctor.runtime.names import names_for
-from fp16doctor.scanning.scan import OnProgress, describe_run, quietly
 from fp16doctor.workload.workload import Workload
 
 # Modes take turns this many times, so that a drift in the machine's speed falls on all alike.

@@ -9,9 +9,13 @@ from torch import Tensor, nn
 from fp16doctor.analysis.peaks import peak_without_masks
 from fp16doctor.analysis.repeats import median_signals
 from fp16doctor.analysis.thresholds import TOLERANCE
+from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16
+from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.op_measurements import extremes_of
+from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.torch_support.tensors import has_values
 
 _SAMPLE = 4096
@@ -103,3 +107,16 @@ class HalfModeWatch:
 
     def typical(self) -> list[Signal]:
         return median_signals(self.signals)
+
+
+def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[nn.Module, str]:
+    names = runner.tracker.names
+    fp32_modules = with_tied_owners(runner.fp32_modules(precision_map), list(names))
+    halves = ((module, name) for module, name in names.items() if module not in fp32_modules)
+    return IdentityDict(halves if precision_map.half_weights else ())
+
+
+def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
+    """An infinite weight is the cause of whatever is non-finite after it."""
+    infinite = any(each.values["peak"] > FP16.largest for each in casts)
+    return casts + [each for each in signals if not (infinite and each.kind in ("non-finite", "rounding"))]

@@ -11,15 +11,17 @@ from torch import Tensor, nn
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError, user_code
 from fp16doctor.execution.batches import fresh, on_device
-from fp16doctor.identity import IdentityDict
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Site
+from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
+from fp16doctor.runtime.names import names_for
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.random_draws import RandomState, one_attention_kernel, seed_everything
 from fp16doctor.workload.workload import Workload
@@ -74,6 +76,9 @@ class StepRunner:
                 yield batch
             if not count:
                 raise InputError("batches() gave no batch.")
+
+    def fp32_modules(self, precision_map: PrecisionMap) -> IdentitySet[nn.Module]:
+        return modules_in_fp32(precision_map.modules, names_for(self.model, precision_map.modules))
 
     def optimizer(self) -> torch.optim.Optimizer | None:
         if self.workload.build_optimizer is None:

@@ -10,13 +10,13 @@ from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.diagnosis.verdict import objections
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
-from fp16doctor.execution.half_storage import bad_casts
+from fp16doctor.execution.half_storage import bad_casts, stored_in_fp16, with_casts_first
+from fp16doctor.execution.progress import OnProgress
 from fp16doctor.execution.reference import Reference, StepSnapshot
 from fp16doctor.formats import FP16
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.quantities import number
-from fp16doctor.scanning.scan import OnProgress, stored_in_fp16, with_casts_first
 from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
 from fp16doctor.tuning.search_space import SearchSpace
 from fp16doctor.tuning.suggestions import suggestions_for

@@ -12,8 +12,8 @@ from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage, RDBSto
 from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 
 from fp16doctor.errors import InputError
+from fp16doctor.execution.summaries import versions
 from fp16doctor.records.files import check_writable
-from fp16doctor.scanning.scan import versions
 from fp16doctor.tuning.evaluator import TrialEvaluator
 
 # Part of each study's name. Trials of another format stay in the storage, under their own name.

@@ -13,14 +13,15 @@ import optuna
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.errors import InputError
 from fp16doctor.execution.comparison import PrecisionComparison
+from fp16doctor.execution.progress import OnProgress, quietly
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step_runner import Settings, open_runner
+from fp16doctor.execution.summaries import describe_run, module_profiles
 from fp16doctor.formats import FP16
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.scaling import ScaleWindow
 from fp16doctor.records.tuning import Curve, TrialRow, Tuning
-from fp16doctor.scanning.scan import OnProgress, describe_run, module_profiles, quietly
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.plan import Candidate, Outcome, Result
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
+from fp16doctor.execution.progress import OnProgress
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.execution.tracing import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
@@ -10,7 +11,6 @@ from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
 from fp16doctor.runtime.scaler import Scaler
-from fp16doctor.scanning.scan import OnProgress
 from fp16doctor.torch_support.random_draws import seed_everything
 from fp16doctor.workload.workload import Workload
 

@@ -14,10 +14,10 @@ import torch
 from fp16doctor.analysis.exceptions import raised
 from fp16doctor.emulation.switch import cuda_numerics, describe
 from fp16doctor.errors import InputError, is_out_of_memory
+from fp16doctor.execution.summaries import inner_peaks, versions, with_peak
 from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal
 from fp16doctor.records.ranges import Range
-from fp16doctor.scanning.scan import inner_peaks, versions, with_peak
 from fp16doctor.watch.probes import hooks
 from fp16doctor.watch.probes.loop import Enough, Loop
 from fp16doctor.workload.model_file import read_code

@@ -1,0 +1,10 @@
+"""How a long job says where it is."""
+
+from collections.abc import Callable
+
+# What is being done, how much of it is done, and of how much.
+OnProgress = Callable[[str, int, int | None], None]
+
+
+def quietly(stage: str, done: int, total: int | None) -> None:
+    """The default OnProgress."""

@@ -1,0 +1,78 @@
+"""The parts of a profile that every command fills in the same way."""
+
+import dataclasses
+import platform
+import time
+
+import torch
+
+import fp16doctor
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
+from fp16doctor.emulation.switch import describe
+from fp16doctor.execution.comparison import PrecisionComparison
+from fp16doctor.execution.step_runner import Settings, StepRunner
+from fp16doctor.formats import FP16
+from fp16doctor.records.op_kinds import CASTS
+from fp16doctor.records.profile import ModuleProfile, Run, Signal
+from fp16doctor.records.ranges import Range
+
+
+def versions() -> dict[str, str]:
+    return {"fp16doctor": fp16doctor.__version__, "torch": str(torch.__version__), "python": platform.python_version()}
+
+
+def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str, started: float) -> Run:
+    return Run(
+        command=command,
+        source=runner.workload.source,
+        steps=settings.steps,
+        seed=settings.seed,
+        device=str(runner.device),
+        numerics=describe(runner.device),
+        mode=mode,
+        seconds=round(time.perf_counter() - started, 2),
+        versions=versions(),
+        caveats=runner.workload.caveats,
+    )
+
+
+def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
+    runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
+    fp32_modules, inner = runner.fp32_modules(comparison.map), inner_peaks(signals)
+    profiles = []
+    for module, name in runner.tracker.names.items():
+        own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
+        own = [each for each in own if not comparison.floors.is_pure_noise(each)]
+        kinds = ranges.get(name, {})
+        profiles.append(
+            ModuleProfile(
+                name=name,
+                type=type(module).__name__,
+                precision="fp32" if module in fp32_modules else "fp16",
+                returns_fp16=name in comparison.half_runner.returns_fp16 or name in inner,
+                activation=with_peak(kinds.get("activation", Range()), inner.get(name)),
+                gradient=kinds.get("gradient", Range()),
+                weight_gradient=kinds.get("weight_gradient", Range()),
+                error=comparison.errors.error(own),
+                floor=comparison.floors.error(own),
+            )
+        )
+    return tuple(profiles)
+
+
+def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
+    """Large values inside a module's own code, which its output does not show."""
+    peaks: dict[str | None, float] = {}
+    for signal in signals:
+        large = signal.values.get("peak", 0.0) > FP16.largest / DEFAULT_HEADROOM
+        own = signal.site.op not in CASTS and "dropout" not in signal.values
+        if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
+            peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))
+    return peaks
+
+
+def with_peak(measured: Range, peak: float | None) -> Range:
+    # Within rounding, it is the output itself.
+    if peak is None or peak < 1.01 * (measured.max or 0.0):
+        return measured
+    return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)
