@@ -13,6 +13,13 @@ class UserCodeError(InputError):
     """The user's own code raised; `__cause__` holds its exception."""
 
 
+class InternalError(RuntimeError):
+    """The user's step runs by itself, and raised only because of how we watch it."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(f"The step runs by itself, but not while fp16doctor records it: {error!r}")
+
+
 class TrainingFault(RuntimeError):
     """`catch` stopped the run. The message names the place."""
 
@@ -28,12 +35,18 @@ def user_code(what: str) -> Iterator[None]:
     """Tell the user's exceptions from ours, so that they are shown with the user's frames."""
     try:
         yield
-    except InputError:
+    except (InputError, InternalError):
         raise
     except (Exception, SystemExit) as error:
         if is_out_of_memory(error):
             raise
         raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+def reraise_unless_the_steps(error: Exception) -> None:
+    """For code that takes an exception as a result of the step: bad input and a full memory are not."""
+    if isinstance(error, (InputError, InternalError)) or is_out_of_memory(error):
+        raise error
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -26,12 +26,18 @@ SHRUNK_LENGTH = 0.25
 SHRUNK_NOISE_FLOOR_MULTIPLE = 1.5
 # Beside its weight's gradient, a bias's is this small only when large terms have cancelled to FP32's own rounding.
 ZERO_BIAS_RATIO = 1e-5
+# A tensor with no more values than this can be near zero by chance, and its relative error is then any size.
+FEW_VALUES = 16
+# Two FP32 runs of one step differ only by the order of a GPU's atomic sums, which stays far below this.
+RERUN_TOLERANCE = TOLERANCE / 10
 
 # --- Large values.
 
 # Peaks on unseen batches reach two to three times those of a short sample.
 DEFAULT_HEADROOM = 4.0
 LITTLE_HEADROOM_PEAK = FP16.largest / DEFAULT_HEADROOM
+# An FP16 peak within this factor of an FP32 one is the same value, rounded.
+SAME_PEAK = 1.01
 # An attention mask is at least this negative; the mildest in common use is -10,000.
 MASK_MAGNITUDE = 1000.0
 # A mask pushes values one way only. Real activations have a positive side within this factor of their negative one.

@@ -8,7 +8,7 @@ from pathlib import Path
 from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
-from fp16doctor.diagnosis.verdict import is_fault, verdict
+from fp16doctor.diagnosis.verdict import headline, is_fault, verdict
 from fp16doctor.records.profile import Profile, Signal
 from fp16doctor.records.report import SEVERITIES, Finding, Report
 
@@ -27,6 +27,8 @@ def diagnose(profile: Profile, selection: Selection) -> Report:
         ignored=len(findings) - len(shown),
         gradient_error=profile.gradient_error,
         map=profile.map,
+        noise_floor=profile.noise_floor,
+        headline=headline(judged, matched),
     )
 
 

@@ -4,6 +4,21 @@ from fp16doctor.diagnosis.rule import Match, Rule
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.report import VERDICTS
 
+_HEADLINES = {
+    "inconclusive": "No training step was observed.",
+    "broken-in-fp32": "The step is non-finite in FP32 too. No precision map will help.",
+    "broken": "FP16 training fails, whatever the loss scale.",
+    "needs-scale": "Gradients underflow. A larger loss scale cures it.",
+    "at-risk": "FP16 works on these batches, with little margin.",
+    "safe": "FP16 training works on these batches.",
+}
+# With one of these signals, finding no fault does not show that FP16 works.
+_UNCHECKED = {
+    "fp16-unused": "No op ran in FP16, so FP16 was not tested.",
+    "half-in-fp32": "Nothing was non-finite, but there is no true FP32 run to check the results against.",
+    "irreproducible": "Nothing was non-finite, but the step does not repeat, so its results could not be checked.",
+}
+
 
 def is_fault(rule: Rule, signal: Signal) -> bool:
     return rule.built_in and rule.severity == "error" and signal.kind != "crash"
@@ -22,6 +37,12 @@ def verdict(matches: list[Match], steps: int) -> str:
         return "inconclusive"
     called_for = {_verdict_from(*match) for match in matches}
     return next((name for name in VERDICTS if name in called_for), "safe")
+
+
+def headline(judged: str, matches: list[Match]) -> str:
+    """The verdict as a sentence, which claims no more than was checked."""
+    kinds = {signal.kind for _, signal in matches} if judged in ("safe", "at-risk") else set()
+    return next((sentence for kind, sentence in _UNCHECKED.items() if kind in kinds), _HEADLINES[judged])
 
 
 def objections(matches: list[Match]) -> list[Match]:

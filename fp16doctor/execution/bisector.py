@@ -6,8 +6,9 @@ from fp16doctor.analysis import underflow
 from fp16doctor.analysis.errors_from_fp32 import Deviation, GradientErrors
 from fp16doctor.analysis.lost_precision import RoundingSurvey
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
+from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.execution import tracing
-from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording import sketch
 from fp16doctor.recording.rounding import RoundingInjector
@@ -73,10 +74,10 @@ class RoundingBisector:
         runner = self._runner
         injector = RoundingInjector(runner.tracker, {one for line in lines for one in self._survey.roundings[line]})
         try:
-            with runner.running(self._snapshot.state) as region:
-                runner.backward(runner.forward(self._snapshot.batch, region, injector), 1.0, injector)
+            with runner.step(self._snapshot, recorder=injector) as step:
+                step.run()
         except Exception as error:
-            tracing.reraise_unless_the_steps(error)
+            reraise_unless_the_steps(error)
             return math.inf
         errors = GradientErrors(sketch.compare(sketch.of_gradients(runner.weights), self._snapshot.gradients))
         return errors.typical_error([deviation.parameter for deviation in self._deviations])

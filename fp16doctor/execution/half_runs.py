@@ -6,30 +6,39 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.loss_scale import HIGHEST_SCALE, LOWEST_SCALE
 from fp16doctor.analysis.peaks import PeakTracker
+from fp16doctor.errors import InternalError, reraise_unless_the_steps
 from fp16doctor.execution import tracing
-from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording import sketch
 from fp16doctor.recording.peaks import PeakRecorder
-from fp16doctor.records.facts import SquaredNorms
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal
 from fp16doctor.torch_support.trees import tensors_in
 
+# Each try costs a run, so backing off divides the scale by 8, 32, 128 and so on, and not by 2.
+_FIRST_STRIDE, _STRIDE_GROWTH = 8.0, 4.0
+# Half of FP16's range, which lifts a peak that had flushed and cannot overflow it.
+_BLIND_LEAP = 2.0 ** (FP16.octaves // 2)
+
 
 @dataclass
 class HalfRun:
+    """What one FP16 run of a step gave, at one loss scale."""
+
     scale: float
-    sizes: PeakTracker
-    gradient_peak: float
+    sizes: PeakTracker = field(default_factory=PeakTracker)
+    # The largest finite FP16 value of the backward pass.
+    gradient_peak: float = 0.0
     # False if the forward pass raised or gave a non-finite loss.
     loss_finite: bool = False
-    # None unless the gradients are finite.
-    squares: dict[str, SquaredNorms] | None = None
-    raised: bool = False
+    # Against FP32. None unless the gradients are finite.
+    errors: GradientErrors | None = None
+    exception: Exception | None = None
     poisoned: list[Signal] = field(default_factory=list)
     # The lowest scale seen to overflow on this batch.
     overflowed_at: float = 2 * HIGHEST_SCALE
@@ -43,39 +52,44 @@ class HalfRun:
 
 
 class HalfRunner:
+    """Runs steps under one precision map, with the cheap recorder."""
+
     def __init__(self, runner: StepRunner, precision_map: PrecisionMap) -> None:
         self.runner, self.map = runner, precision_map
         self.returns_fp16: set[str] = set()
+        self.saw_fp16 = False
 
     def run(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
-        runner, recorder = self.runner, PeakRecorder(self.runner.tracker)
-        loss_finite, raised, squares, poisoned = False, False, None, []
-        with runner.running(snapshot.state, self.map) as region:
+        runner, recorder, run = self.runner, PeakRecorder(self.runner.tracker), HalfRun(scale)
+        with runner.step(snapshot, self.map, recorder, self._note_dtype) as step:
             try:
-                loss = runner.forward(snapshot.batch, region, recorder, self._note_dtype)
-                loss_finite = bool(loss.isfinite())
-                if loss_finite:
-                    runner.backward(loss, scale, recorder)
+                loss = step.forward()
+                run.loss_finite = bool(loss.isfinite())
+                if run.loss_finite:
+                    step.backward(loss, scale)
             except Exception as error:
-                tracing.reraise_unless_the_steps(error)
-                raised = True
+                reraise_unless_the_steps(error)
+                run.exception = error
             gradients = sketch.of_gradients(runner.weights, scale)
-            if loss_finite and not raised and sketch.are_finite(gradients):
-                squares = sketch.compare(gradients, snapshot.gradients)
+            if run.loss_finite and run.exception is None and sketch.are_finite(gradients):
+                run.errors = GradientErrors(sketch.compare(gradients, snapshot.gradients))
             else:
-                poisoned = tracing.poisoned_buffers(runner.tracker.names)
+                run.poisoned = tracing.poisoned_buffers(runner.tracker.names)
         readings = recorder.read()
-        return HalfRun(
-            scale, PeakTracker(readings.forward), readings.gradient_peak, loss_finite, squares, raised, poisoned
-        )
+        run.sizes, run.gradient_peak = PeakTracker(readings.forward), readings.gradient_peak
+        self.saw_fp16 |= bool(readings.forward)
+        # A model's own check for NaN may depend on random draws that only the recorder repeats.
+        if run.exception and run.sizes.all_finite and not runner.error_when_unwatched(snapshot, self.map, scale):
+            raise InternalError(run.exception) from run.exception
+        return run
 
     def backing_off(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         """Lower the scale, in growing strides, until the gradients are finite."""
-        run, stride = self.run(snapshot, scale), 8.0
-        while run.loss_finite and not run.raised and run.squares is None and run.scale > LOWEST_SCALE:
+        run, stride = self.run(snapshot, scale), _FIRST_STRIDE
+        while run.loss_finite and run.exception is None and run.errors is None and run.scale > LOWEST_SCALE:
             overflowed_at = run.scale
             run = self.run(snapshot, max(run.scale / stride, LOWEST_SCALE))
-            run.overflowed_at, stride = overflowed_at, stride * 4
+            run.overflowed_at, stride = overflowed_at, stride * _STRIDE_GROWTH
         return run
 
     def climbing(self, snapshot: StepSnapshot, run: HalfRun) -> HalfRun:
@@ -83,8 +97,8 @@ class HalfRunner:
         while run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
             blind = run.gradient_peak < FP16.smallest_normal
-            higher = self.backing_off(snapshot, min(run.ceiling, run.scale * 2.0**20) if blind else run.ceiling)
-            if higher.squares is None or higher.scale <= run.scale:
+            higher = self.backing_off(snapshot, min(run.ceiling, run.scale * _BLIND_LEAP) if blind else run.ceiling)
+            if higher.errors is None or higher.scale <= run.scale:
                 run.overflowed_at = min(run.ceiling, higher.overflowed_at)
                 break
             higher.overflowed_at = min(higher.overflowed_at, run.overflowed_at)

@@ -1,54 +1,52 @@
-"""The FP32 run, one snapshot a batch, which every FP16 run is measured against."""
+"""The FP32 run that every FP16 run is measured against, and the checks that it is one."""
 
 import contextlib
-import functools
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import IO, Any
 
 import torch
+from torch import Tensor
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
-from fp16doctor.errors import InputError, user_code
+from fp16doctor.analysis.thresholds import RERUN_TOLERANCE, ZERO_BIAS_RATIO
+from fp16doctor.errors import InputError, InternalError, UserCodeError, user_code
 from fp16doctor.execution.half_storage import HalfModeWatch
-from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.formats import FP16
+from fp16doctor.execution.noise_floor import swapped
+from fp16doctor.execution.step import StepSnapshot
+from fp16doctor.execution.step_runner import Fp32Method, StepRunner
 from fp16doctor.recording import sketch
 from fp16doctor.recording.ranges import RangeCollector
-from fp16doctor.recording.sketch import Sketches
-from fp16doctor.recording.state import ModelState
-from fp16doctor.records.facts import SquaredNorms
-from fp16doctor.torch_support.tensors import has_values
-from fp16doctor.torch_support.trees import tensors_in
-
-# With more values than this, a parameter's sums do not all cancel by chance.
-_SMALL = 16
-
-
-@dataclass
-class StepSnapshot:
-    """All that is needed to run one step again, and what FP32 gave."""
-
-    step: int
-    batch: Any
-    state: ModelState
-    loss: float
-    gradients: Sketches
-    finite: bool
-    floors: list[dict[str, SquaredNorms]] = field(default_factory=list)
-    # On disk, if an optimizer has moved on from them.
-    weights: IO[bytes] | None = None
+from fp16doctor.records.profile import Signal, Site
 
 
 class Reference:
+    """Trains the model in FP32, and gives a snapshot of each step. `doubts` says why it cannot be trusted, if so."""
+
     def __init__(self, runner: StepRunner, half_modes: HalfModeWatch | None = None) -> None:
         self.runner = runner
         self.ranges = RangeCollector()
         self.half_modes = half_modes
+        # Whether the workload's batches came to an end.
         self.ran_out = False
+        self._irreproducible: Signal | None = None
+        self._rerun_steps: set[int] = set()
         self._optimizer = runner.optimizer()
-        self._latest: StepSnapshot | None = None
+        # The step whose weights the model holds now, and those of earlier steps that were asked for, on disk.
+        self._current_step: int | None = None
+        self._kept_weights: dict[int, IO[bytes]] = {}
+
+    @property
+    def is_fp32(self) -> bool:
+        return self.runner.half_op_in_fp32 is None
+
+    @property
+    def is_reproducible(self) -> bool:
+        return self._irreproducible is None
+
+    def doubts(self) -> list[Signal]:
+        site = self.runner.half_op_in_fp32
+        return [signal for signal in (site and Signal("half-in-fp32", site), self._irreproducible) if signal]
 
     def snapshots(self, again: bool = False) -> Iterator[StepSnapshot]:
         """With `again`, batches that run out start over, under new random draws."""
@@ -56,8 +54,9 @@ class Reference:
         while True:
             first = step
             for batch in runner.batches():
-                self._latest = snapshot = self._run(step, batch)
-                after, gradients = ModelState(runner.model), self._held_gradients()
+                snapshot, self._current_step = self._snapshot(step, batch), step
+                after = runner.save_state()
+                gradients = [weight.grad for weight in runner.weights.values()] if self._optimizer else []
                 yield snapshot
                 after.restore()
                 self._advance(snapshot, gradients)
@@ -69,64 +68,84 @@ class Reference:
                 return
 
     def keep(self, snapshot: StepSnapshot) -> StepSnapshot:
-        """Call this on the latest snapshot, to come back to it later."""
-        if self._optimizer is not None and snapshot.weights is None:
-            snapshot.weights = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the snapshot)
-            torch.save([weight.data for weight in self.runner.weights.values()], snapshot.weights)
+        """Call this on the latest snapshot, to come back to it with `at` once the optimizer has moved on."""
+        if self._optimizer is not None and snapshot.step not in self._kept_weights:
+            file = self._kept_weights[snapshot.step] = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as we do)
+            torch.save([weight.data for weight in self.runner.weights.values()], file)
         return snapshot
 
     @contextlib.contextmanager
     def at(self, snapshot: StepSnapshot) -> Iterator[None]:
-        if snapshot.weights is None or snapshot is self._latest:
+        """Give the model the weights that it had at this snapshot."""
+        file = self._kept_weights.get(snapshot.step)
+        if file is None or snapshot.step == self._current_step:
             yield
             return
-        snapshot.weights.seek(0)
-        with _swapped(list(self.runner.weights.values()), torch.load(snapshot.weights, weights_only=True)):
+        file.seek(0)
+        with swapped(list(self.runner.weights.values()), torch.load(file, weights_only=True)):
             yield
 
-    def floor(self, snapshot: StepSnapshot, draws: int = 1) -> GradientErrors:
-        """What the gradients do when each weight moves by one FP16 step, up or down: the worst of some draws."""
-        while len(snapshot.floors) < draws:
-            snapshot.floors.append(self._nudged_run(snapshot, seed=snapshot.step * 1000 + len(snapshot.floors)))
-        drawn = [each for each in snapshot.floors[:draws] if each]
-        return GradientErrors({name: max(each[name] for each in drawn) for name in snapshot.gradients if drawn})
+    def rerun(self, snapshot: StepSnapshot) -> None:
+        """Check that the step gives the same again. If not, a difference in FP16 need not be FP16's doing."""
+        if snapshot.step in self._rerun_steps or not snapshot.finite:
+            return
+        self._rerun_steps.add(snapshot.step)
+        with self.runner.step(snapshot) as step, user_code("loss()"):
+            step.run()
+        norms = sketch.compare(sketch.of_gradients(self.runner.weights), snapshot.gradients)
+        error = GradientErrors(norms).whole_error() or 0.0
+        if not error <= RERUN_TOLERANCE and self._irreproducible is None:
+            self._irreproducible = Signal("irreproducible", Site(module=""), {"error": error}, step=snapshot.step)
 
-    def _nudged_run(self, snapshot: StepSnapshot, seed: int) -> dict[str, SquaredNorms]:
-        runner, generator = self.runner, torch.Generator(self.runner.device).manual_seed(seed)
-        weights = [weight for weight in runner.model.parameters() if weight.is_floating_point()]
-        nudged = [_nudged(weight.data, generator) for weight in weights]
-        listener = functools.partial(_blur_gradients, generator)
-        with _swapped(weights, nudged), runner.running(snapshot.state) as region, user_code("loss()"):
-            runner.backward(runner.forward(snapshot.batch, region, None, listener), 1.0, None, listener)
-            gradients = sketch.of_gradients(runner.weights)
-        return sketch.compare(gradients, snapshot.gradients) if sketch.are_finite(gradients) else {}
-
-    def _run(self, step: int, batch: Any) -> StepSnapshot:
-        runner, state = self.runner, ModelState(self.runner.model)
-        with runner.running(state) as region:
-            if self.half_modes is not None:
-                self.half_modes.before_forward()
-            with user_code("loss()"):
-                loss = runner.forward(batch, region, None, self.ranges.on_output)
-                runner.backward(loss, 1.0, None, self.ranges.on_output)
+    def _snapshot(self, number: int, batch: Any) -> StepSnapshot:
+        runner = self.runner
+        snapshot = StepSnapshot(number, batch, runner.save_state())
+        try:
+            loss = self._run(snapshot)
+        except UserCodeError as error:
+            loss = self._run_another_way(snapshot, error)
         gradients = sketch.of_gradients(runner.weights)
-        if not gradients and step == 0:
+        if not gradients and number == 0:
             raise InputError("loss() gives no gradient to any parameter of the model.")
         self.ranges.add_weight_gradients(runner.tracker.names)
         self.ranges.flush()
         if self.half_modes is not None:
-            self.half_modes.after_forward(step)
-        finite = bool(loss.isfinite()) and sketch.are_finite(gradients)
-        compared = sketch.without_zero_biases(gradients, runner.weights) if finite and gradients else gradients
-        return StepSnapshot(step, batch, state, float(loss.detach()), compared, finite)
+            self.half_modes.after_forward(number)
+        snapshot.loss, snapshot.finite = float(loss), bool(loss.isfinite()) and sketch.are_finite(gradients)
+        if snapshot.finite and gradients:
+            gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
+        snapshot.gradients = gradients
+        return snapshot
 
-    def _held_gradients(self) -> list[torch.Tensor | None]:
-        return [weight.grad for weight in self.runner.weights.values()] if self._optimizer else []
+    def _run(self, snapshot: StepSnapshot) -> Tensor:
+        self.ranges.discard_step()
+        with self.runner.step(snapshot, listener=self.ranges.on_output) as step:
+            if self.half_modes is not None:
+                self.half_modes.before_forward()
+            with user_code("loss()"):
+                return step.run()
 
-    def _advance(self, snapshot: StepSnapshot, gradients: list[torch.Tensor | None]) -> None:
-        self._latest = None if self._optimizer else self._latest
+    def _run_another_way(self, snapshot: StepSnapshot, failure: UserCodeError) -> Tensor:
+        """The step raised. Find a way in which it runs, or else whose fault that is."""
+        runner, first_method = self.runner, self.runner.fp32_method
+        for runner.fp32_method in list(Fp32Method)[list(Fp32Method).index(first_method) :]:
+            with contextlib.suppress(UserCodeError):
+                loss = self._run(snapshot)
+                if runner.fp32_method is not first_method:
+                    return loss
+                # It raised once and not again, which nothing of ours would cause.
+                break
+        else:
+            if (error := runner.error_when_unwatched(snapshot, None)) is None:
+                raise InternalError(failure.__cause__ or failure) from failure.__cause__
+            with user_code("loss()"):
+                raise error
+        raise failure
+
+    def _advance(self, snapshot: StepSnapshot, gradients: list[Tensor | None]) -> None:
         if self._optimizer is None or not snapshot.finite:
             return
+        self._current_step = None
         for weight, gradient in zip(self.runner.weights.values(), gradients, strict=True):
             weight.grad = gradient
         watching = (
@@ -134,37 +153,3 @@ class Reference:
         )
         with watching, user_code("The optimizer"):
             self._optimizer.step()
-
-
-def _nudged(values: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    factors = torch.empty_like(values).bernoulli_(0.5, generator=generator)
-    return factors.mul_(2 * FP16.spacing).add_(1 - FP16.spacing).mul_(values)
-
-
-def _blur_gradients(generator: torch.Generator, name: str, module: torch.nn.Module, output: Any) -> None:
-    """A small parameter's gradient can be a sum that nearly cancels, which only the terms' own rounding disturbs."""
-
-    def blurred(gradient: torch.Tensor | None) -> torch.Tensor | None:
-        if gradient is None or not has_values(gradient) or gradient.device.type != generator.device.type:
-            return gradient
-        return gradient * torch.empty_like(gradient).uniform_(
-            1 - FP16.spacing / 2, 1 + FP16.spacing / 2, generator=generator
-        )
-
-    weights = list(module.parameters(recurse=False))
-    if weights and min(weight.numel() for weight in weights) <= _SMALL:
-        for tensor in tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(blurred)
-
-
-@contextlib.contextmanager
-def _swapped(weights: list[torch.nn.Parameter], values: list[torch.Tensor]) -> Iterator[None]:
-    originals = [weight.data for weight in weights]
-    try:
-        for weight, value in zip(weights, values, strict=True):
-            weight.data = value
-        yield
-    finally:
-        for weight, original in zip(weights, originals, strict=True):
-            weight.data = original

@@ -1,17 +1,23 @@
 """The model under study: built, placed, stepped, and left as it was found."""
 
 import contextlib
-from collections.abc import Iterator
+import enum
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fp16doctor.emulation.switch import cuda_numerics
-from fp16doctor.errors import InputError, user_code
+from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.execution.batches import fresh, on_device
+from fp16doctor.execution.step import Region, Step, StepSnapshot
+from fp16doctor.formats import FP16
 from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
@@ -23,12 +29,16 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.names import names_for
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.full_precision import autocast_left_off, outside_autocast, without_tf32
 from fp16doctor.torch_support.random_draws import RandomState, one_attention_kernel, seed_everything
+from fp16doctor.torch_support.tensors import is_plain
 from fp16doctor.workload.workload import Workload
 
 
 @dataclass(frozen=True)
 class Settings:
+    """What every command that runs a model is told: how many batches, the seed, and where."""
+
     steps: int = 8
     seed: int = 0
     device: str | None = None
@@ -50,13 +60,34 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+class Fp32Method(enum.Enum):
+    """How a step is run when FP32 is asked for. Each is tried only if the one before it raised."""
+
+    # Autocast stays off, casts to half precision do nothing, and half-precision weights are widened.
+    ENFORCED = enum.auto()
+    # For code that counts on its own casts, as by reading their bits.
+    AS_WRITTEN = enum.auto()
+    # For code that runs under autocast only.
+    UNDER_AUTOCAST = enum.auto()
+
+
 class StepRunner:
+    """Holds a workload's model, and runs its steps in FP32 or under a precision map. `open_runner` makes one."""
+
     def __init__(self, workload: Workload, model: nn.Module, device: torch.device) -> None:
         self.workload, self.model, self.device = workload, model, device
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.tracker = ModuleTracker(IdentityDict((module, name) for name, module in model.named_modules()))
+        self.fp32_method = Fp32Method.ENFORCED
+        # The first op that gave half precision in a run that was meant to be FP32.
+        self.half_op_in_fp32: Site | None = None
         # Ops that give an infinity on purpose, as T5's log of a distance of zero does.
         self.non_finite_in_fp32: set[Site] = set()
+        # Parameters that the step itself writes to, such as a codebook, or an embedding with `max_norm`.
+        self._self_updating: set[Tensor] = set()
+
+    def save_state(self) -> ModelState:
+        return ModelState(self.model, self._self_updating)
 
     def batches(self, **options: int) -> Iterator[Any]:
         with user_code("batches()"):
@@ -100,53 +131,92 @@ class StepRunner:
         return loss
 
     @contextlib.contextmanager
-    def running(self, state: ModelState, precision_map: PrecisionMap | None = None) -> Iterator[Any]:
-        """The model as it was in `state`, under the map or else in FP32. Gives the context for the loss."""
-        state.restore()
-        self.model.zero_grad(set_to_none=True)
-        with self._enforcing(precision_map) as enforcement:
-            yield enforcement.context if enforcement else contextlib.nullcontext
+    def step(
+        self,
+        snapshot: StepSnapshot,
+        precision_map: PrecisionMap | None = None,
+        recorder: OpRecorder | None = None,
+        listener: Listener | None = None,
+    ) -> Iterator[Step]:
+        """The snapshot's step, ready to run under the map, or in FP32 if there is none."""
+        loss, recorders = self._rewind(snapshot), [] if recorder is None else [recorder]
+        if precision_map is None:
+            with self.in_fp32(snapshot.state) as (region, guard):
+                yield Step(loss, region, self.tracker, [*recorders, guard], listener)
+        else:
+            with self._enforcing(precision_map) as enforcement:
+                yield Step(loss, enforcement.context, self.tracker, recorders, listener)
+
+    def error_when_unwatched(
+        self, snapshot: StepSnapshot, precision_map: PrecisionMap | None, scale: float = 1.0
+    ) -> BaseException | None:
+        """What the step raises with no hook or recorder of ours, which shows whose fault an exception is."""
+        loss = self._rewind(snapshot)
+        with self._enforcing(precision_map) if precision_map else contextlib.nullcontext() as enforcement:
+            try:
+                Step(loss, enforcement.context if enforcement else contextlib.nullcontext).run(scale)
+            except Exception as error:
+                reraise_unless_the_steps(error)
+                return error
+        return None
 
     @contextlib.contextmanager
-    def training(self, precision_map: PrecisionMap | None, rate: float) -> Iterator[tuple[Any, torch.optim.Optimizer]]:
-        """The context for the loss, and the optimizer to step: the user's, or else AdamW at `rate`."""
+    def in_fp32(self, state: ModelState | None = None) -> Iterator[tuple[Region, Fp32Guard]]:
+        """The region and the guard for an FP32 run. `state` is given the old values of any weight that it changes."""
+
+        def remember(weight: Tensor, values: Tensor | None = None) -> None:
+            if state is not None:
+                self._self_updating.add(weight)
+                state.keep(weight, weight if values is None else values)
+
+        enforced = self.fp32_method is Fp32Method.ENFORCED
+        guard = Fp32Guard(self.tracker, enforced, self.model.parameters(), remember)
+        region: Region = contextlib.nullcontext
+        if self.fp32_method is Fp32Method.UNDER_AUTOCAST:
+            region = functools.partial(torch.autocast, self.device.type, FP16.dtype)
+        before = [(weight, weight.data) for weight in self.model.parameters() if is_plain(weight)]
+        with without_tf32(self.device), autocast_left_off() if enforced else contextlib.nullcontext():
+            yield region, guard
+        # An assignment to `.data` is no op, so the guard cannot see it.
+        for weight, values in before:
+            if weight.data_ptr() != values.data_ptr():
+                remember(weight, values)
+        self.half_op_in_fp32 = self.half_op_in_fp32 or next(iter(guard.half_sites), None)
+
+    @contextlib.contextmanager
+    def training(self, precision_map: PrecisionMap | None, rate: float) -> Iterator[tuple[Region, Optimizer]]:
+        """The region for the loss, and the optimizer to step: the user's, or else AdamW at `rate`."""
         optimizer = self.optimizer() or torch.optim.AdamW(self.weights.values(), rate)
+        if precision_map is None:
+            yield contextlib.nullcontext, optimizer
+            return
         with self._enforcing(precision_map) as enforcement:
-            if enforcement is None:
-                yield contextlib.nullcontext, optimizer
-            else:
-                yield enforcement.context, prepared(optimizer, enforcement.weights, enforcement.map.mode)
+            yield enforcement.context, prepared(optimizer, enforcement.weights, precision_map.mode)
 
     @contextlib.contextmanager
-    def _enforcing(self, precision_map: PrecisionMap | None) -> Iterator[Enforcement | None]:
-        enforcement = None if precision_map is None else Enforcement(self.model, precision_map)
+    def _enforcing(self, precision_map: PrecisionMap) -> Iterator[Enforcement]:
+        enforcement = Enforcement(self.model, precision_map)
         try:
             yield enforcement
         finally:
-            if enforcement is not None:
-                enforcement.remove()
+            enforcement.remove()
 
-    def forward(self, batch: Any, region: Any, recorder: OpRecorder | None, listener: Listener | None = None) -> Tensor:
-        batch = fresh(batch)
-        with self.tracker.tracking(listener), region(), recorder or contextlib.nullcontext():
-            return self.loss(batch)
-
-    def backward(
-        self, loss: Tensor, scale: float, recorder: OpRecorder | None, listener: Listener | None = None
-    ) -> None:
-        if recorder is not None:
-            recorder.phase = "backward"
-        scaled = loss.float() * scale
-        with self.tracker.tracking(listener), recorder or contextlib.nullcontext():
-            scaled.backward()
+    def _rewind(self, snapshot: StepSnapshot) -> Callable[[], Tensor]:
+        """Put the model back to the start of the step. Gives the step's loss function."""
+        snapshot.state.restore()
+        self.model.zero_grad(set_to_none=True)
+        torch.clear_autocast_cache()
+        return functools.partial(self.loss, fresh(snapshot.batch))
 
 
 @contextlib.contextmanager
 def open_runner(workload: Workload, settings: Settings, emulate: bool = True) -> Iterator[StepRunner]:
+    """Build the model and put it on the device. Without `emulate`, kernels are left alone so that they can be timed."""
     device = choose_device(settings.device)
     with contextlib.ExitStack() as undo:
         undo.callback(RandomState().restore)
         seed_everything(settings.seed)
+        undo.enter_context(outside_autocast())
         if emulate:
             undo.enter_context(cuda_numerics(device.type))
         model = _build(workload)
@@ -195,10 +265,12 @@ def _initialised(runner: StepRunner) -> StepRunner:
 
 @contextlib.contextmanager
 def _put_back(model: nn.Module) -> Iterator[None]:
-    if any(nn.parameter.is_lazy(each) for each in (*model.parameters(), *model.buffers())):
+    if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise InputError("The model has lazy layers with no weights yet. Call it once first.")
     state = ModelState(model)
-    weights = [(each, each.data, each.detach().to("cpu", copy=True), each.grad) for each in model.parameters()]
+    weights = [
+        (weight, weight.data, weight.detach().to("cpu", copy=True), weight.grad) for weight in model.parameters()
+    ]
     model.zero_grad(set_to_none=True)
     try:
         yield

@@ -7,11 +7,10 @@ import time
 import torch
 
 import fp16doctor
-from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
+from fp16doctor.analysis.thresholds import LITTLE_HEADROOM_PEAK, SAME_PEAK
 from fp16doctor.emulation.switch import describe
 from fp16doctor.execution.comparison import PrecisionComparison
 from fp16doctor.execution.step_runner import Settings, StepRunner
-from fp16doctor.formats import FP16
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import ModuleProfile, Run, Signal
 from fp16doctor.records.ranges import Range
@@ -39,10 +38,10 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
 def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
     runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
     fp32_modules, inner = runner.fp32_modules(comparison.map), inner_peaks(signals)
-    profiles = []
+    tally, profiles = comparison.tally, []
     for module, name in runner.tracker.names.items():
         own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
-        own = [each for each in own if not comparison.floors.is_pure_noise(each)]
+        own = [weight for weight in own if not tally.noise_floors.is_pure_noise(weight)]
         kinds = ranges.get(name, {})
         profiles.append(
             ModuleProfile(
@@ -53,8 +52,8 @@ def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> t
                 activation=with_peak(kinds.get("activation", Range()), inner.get(name)),
                 gradient=kinds.get("gradient", Range()),
                 weight_gradient=kinds.get("weight_gradient", Range()),
-                error=comparison.errors.error(own),
-                floor=comparison.floors.error(own),
+                error=tally.errors.error(own),
+                floor=tally.noise_floors.error(own),
             )
         )
     return tuple(profiles)
@@ -64,7 +63,7 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
     """Large values inside a module's own code, which its output does not show."""
     peaks: dict[str | None, float] = {}
     for signal in signals:
-        large = signal.values.get("peak", 0.0) > FP16.largest / DEFAULT_HEADROOM
+        large = signal.values.get("peak", 0.0) > LITTLE_HEADROOM_PEAK
         own = signal.site.op not in CASTS and "dropout" not in signal.values
         if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
             peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))
@@ -72,7 +71,6 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
 
 
 def with_peak(measured: Range, peak: float | None) -> Range:
-    # Within rounding, it is the output itself.
-    if peak is None or peak < 1.01 * (measured.max or 0.0):
+    if peak is None or peak < SAME_PEAK * (measured.max or 0.0):
         return measured
     return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)

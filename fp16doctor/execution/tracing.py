@@ -7,8 +7,8 @@ from torch import nn
 
 from fp16doctor.analysis.exceptions import raised
 from fp16doctor.analysis.non_finite import NonFiniteCauses
-from fp16doctor.errors import InputError, is_out_of_memory
-from fp16doctor.execution.reference import StepSnapshot
+from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.facts import TensorId
@@ -29,20 +29,15 @@ def trace(
     """Let `causes` observe the step, backward too if there is a scale. Gives the loss, unless the step raised."""
     mode = mode or ShadowFp32Mode(runner.tracker, causes)
     try:
-        with runner.running(snapshot.state, precision_map) as region:
-            loss = runner.forward(snapshot.batch, region, mode)
+        with runner.step(snapshot, precision_map, mode) as step:
+            loss = step.forward()
             if scale is not None:
-                runner.backward(loss, scale, mode)
+                step.backward(loss, scale)
             return mode.provenance.id_of(loss)
     except Exception as error:
         reraise_unless_the_steps(error)
         causes.signals.append(raised(runner.tracker.site_of(error, mode.running_op), error, mode.phase))
         return None
-
-
-def reraise_unless_the_steps(error: Exception) -> None:
-    if isinstance(error, InputError) or is_out_of_memory(error):
-        raise error
 
 
 def fp16_causes(
@@ -52,7 +47,8 @@ def fp16_causes(
     excused = runner.non_finite_in_fp32
     causes = NonFiniteCauses(repair=scale is None, excused=excused)
     trace(runner, snapshot, precision_map, scale, causes)
-    if any(signal.kind not in ("overflow", "raises", "flushed") or signal.related for signal in causes.signals):
+    may_be_meant = any(one.kind not in ("overflow", "raises", "flushed") or one.related for one in causes.signals)
+    if may_be_meant and runner.half_op_in_fp32 is None:
         in_fp32 = NonFiniteCauses(excused=excused)
         trace(runner, snapshot, None, scale, in_fp32)
         if in_fp32.signals:

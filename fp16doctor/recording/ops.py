@@ -16,7 +16,7 @@ from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import tensors_in
 
 # They give memory that nothing has written yet, or only rename a tensor.
-_NO_VALUES = ("empty", "new_empty", "_unsafe_view", "resize", "set_", "lift_fresh", "detach", "_local_scalar")
+_NO_VALUES = ("empty", "new_empty", "resize", "set_", "lift_fresh", "detach", "_local_scalar")
 
 
 class OpInfo(NamedTuple):
@@ -25,6 +25,7 @@ class OpInfo(NamedTuple):
     # Without the underscore of the in-place form.
     name: str
     computes: bool
+    is_view: bool
     mutates: bool
     sampler: bool
     # Running it a second time would advance a generator or a running statistic.
@@ -34,10 +35,12 @@ class OpInfo(NamedTuple):
 @functools.cache
 def describe(op: Op) -> OpInfo:
     name = op.overloadpacket.__name__
-    in_place_view = torch.Tag.inplace_view in op.tags
-    computes = op.namespace == "aten" and not (op.is_view or in_place_view or name.startswith(_NO_VALUES))
+    is_view = op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view"
+    computes = op.namespace == "aten" and not (is_view or name.startswith(_NO_VALUES))
     once_only = torch.Tag.nondeterministic_seeded in op.tags or "batch_norm" in name
-    return OpInfo(name.removesuffix("_"), computes, private.mutates(op), name in random_draws.SAMPLERS, once_only)
+    return OpInfo(
+        name.removesuffix("_"), computes, is_view, private.mutates(op), name in random_draws.SAMPLERS, once_only
+    )
 
 
 def first_output(result: Any) -> Any:

@@ -93,6 +93,9 @@ class RangeCollector:
                 if gradient is not None and has_values(gradient):
                     self._add((name, "weight_gradient"), self.scale, gradient)
 
+    def discard_step(self) -> None:
+        self._pending = []
+
     def flush(self) -> None:
         """Read the step's rows back from the device, all at once."""
         pending, self._pending = self._pending, []

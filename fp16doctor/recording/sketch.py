@@ -9,8 +9,6 @@ from fp16doctor.records.facts import SquaredNorms
 
 # A prime, so that a matrix's rows never line up. Norms and distances keep to within a few percent.
 _LENGTH = 4093
-# Beside its weight's gradient, a bias's is this small only when large terms have cancelled.
-_FP32_NOISE = 1e-5
 
 Sketches = dict[str, Tensor]
 
@@ -30,25 +28,25 @@ def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> 
     return {name: sketch(weight.grad) / scale for name, weight in weights.items() if weight.grad is not None}
 
 
-def without_zero_biases(sketches: Sketches, weights: dict[str, torch.nn.Parameter]) -> Sketches:
-    """Drop biases whose true gradient is zero, as a key's is: what FP32 gives for them is its own rounding."""
-    norms = dict(zip(sketches, torch.stack([each.norm() for each in sketches.values()]).tolist(), strict=True))
+def without_zero_biases(sketches: Sketches, weights: dict[str, torch.nn.Parameter], ratio: float) -> Sketches:
+    """Drop each bias whose gradient is under `ratio` times its weight's. The true one is zero, as a key's is."""
+    norms = dict(zip(sketches, torch.stack([folded.norm() for folded in sketches.values()]).tolist(), strict=True))
     largest: dict[str, float] = {}
     for name in (name for name in sketches if weights[name].dim() > 1):
         owner = name.rpartition(".")[0]
         largest[owner] = max(norms[name], largest.get(owner, 0.0))
-    zero = (name for name in sketches if norms[name] < _FP32_NOISE * largest.get(name.rpartition(".")[0], 0.0))
+    zero = (name for name in sketches if norms[name] < ratio * largest.get(name.rpartition(".")[0], 0.0))
     dropped = {name for name in zero if weights[name].dim() <= 1}
-    return {name: each for name, each in sketches.items() if name not in dropped}
+    return {name: folded for name, folded in sketches.items() if name not in dropped}
 
 
 def are_finite(sketches: Sketches) -> bool:
-    return not sketches or bool(torch.stack([each.sum() for each in sketches.values()]).isfinite().all())
+    return not sketches or bool(torch.stack([folded.sum() for folded in sketches.values()]).isfinite().all())
 
 
 def compare(result: Sketches, reference: Sketches) -> dict[str, SquaredNorms]:
     pairs = [(result.get(name, torch.zeros_like(wanted)), wanted) for name, wanted in reference.items()]
-    norms = [each.norm() for got, wanted in pairs for each in (got - wanted, wanted, got)]
+    norms = [vector.norm() for got, wanted in pairs for vector in (got - wanted, wanted, got)]
     rows = torch.stack(norms).square().view(-1, 3).tolist() if norms else []
     return {name: SquaredNorms(*row) for name, row in zip(reference, rows, strict=True)}
 

@@ -42,6 +42,8 @@ class Signal:
 
 @dataclass(frozen=True)
 class ModuleProfile:
+    """One module's ranges in FP32, and how far its gradients are off in FP16."""
+
     name: str
     type: str
     # What the map asks for, and whether the module then returned FP16.
@@ -58,7 +60,7 @@ class ModuleProfile:
 def layers_to_show(modules: Sequence[ModuleProfile], named: Container[str | None]) -> list[ModuleProfile]:
     """The leaves, and any module that is named. Containers and dropout only repeat another layer's values."""
     parents = {module.name.rpartition(".")[0] for module in modules if module.name}
-    return [each for each in modules if each.name in named or not (each.name in parents or "Dropout" in each.type)]
+    return [one for one in modules if one.name in named or not (one.name in parents or "Dropout" in one.type)]
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Run:
 
 @dataclass(frozen=True)
 class Profile:
+    """All that a scan or a watch measured. `diagnose` turns it into a Report."""
+
     run: Run
     signals: tuple[Signal, ...]
     modules: tuple[ModuleProfile, ...]
@@ -87,3 +91,5 @@ class Profile:
     # The whole gradient's relative error against FP32.
     gradient_error: float | None = None
     map: PrecisionMap | None = None
+    # What moving each weight by one FP16 step does to that gradient. Measured only if some error called for it.
+    noise_floor: float | None = None

@@ -12,18 +12,13 @@ from fp16doctor.records.scaling import ScaleWindow
 SCHEMA = 1
 # Both run from worst to mildest.
 SEVERITIES = ("error", "warning", "note")
-VERDICTS = {
-    "inconclusive": "No training step was observed.",
-    "broken-in-fp32": "The step is non-finite in FP32 too. No precision map will help.",
-    "broken": "FP16 training fails, whatever the loss scale.",
-    "needs-scale": "Gradients underflow. A larger loss scale cures it.",
-    "at-risk": "FP16 works on these batches, with little margin.",
-    "safe": "FP16 training works on these batches.",
-}
+VERDICTS = ("inconclusive", "broken-in-fp32", "broken", "needs-scale", "at-risk", "safe")
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A rule's message and fix for one place. `module` is None in the loss code, and `values` has the measurements."""
+
     code: str
     name: str
     title: str
@@ -42,6 +37,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Report:
+    """The result of a scan or a watch. The findings are ordered worst first, and a cause before its effects."""
+
     verdict: str
     findings: tuple[Finding, ...]
     loss_scale: ScaleWindow | None
@@ -50,6 +47,9 @@ class Report:
     ignored: int = 0
     gradient_error: float | None = None
     map: PrecisionMap | None = None
+    noise_floor: float | None = None
+    # The verdict as a sentence.
+    headline: str = ""
 
     def exit_status(self, fail_on: str = "error") -> int:
         if self.verdict == "inconclusive":
@@ -62,10 +62,12 @@ class Report:
             {
                 "schema": SCHEMA,
                 "verdict": self.verdict,
+                "headline": self.headline,
                 "findings": [dataclasses.asdict(finding) for finding in self.findings],
                 "ignored": self.ignored,
                 "loss_scale": self.loss_scale.to_dict() if self.loss_scale else None,
                 "gradient_error": self.gradient_error,
+                "noise_floor": self.noise_floor,
                 "run": dataclasses.asdict(self.run),
                 "modules": [_module_dict(module) for module in self.modules],
             }

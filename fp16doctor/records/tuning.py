@@ -51,6 +51,8 @@ class Tuning:
     run: Run
     warnings: tuple[str, ...] = ()
     curves: tuple[Curve, ...] = ()
+    # False if the batches ran out, so that the proof had to use some of the search's.
+    proof_was_unseen: bool = True
 
     @property
     def trials(self) -> int:

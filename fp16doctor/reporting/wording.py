@@ -45,6 +45,13 @@ def window(scales: ScaleWindow) -> str:
     return f"{scale(scales.min)} to {scale(scales.max)} keep gradients faithful; start at {scale(scales.suggested)}."
 
 
+def gradient_error(report: Report) -> str:
+    error = f"differ from FP32's by {percent(report.gradient_error or 0.0)}"
+    if report.noise_floor is None:
+        return f"{error}."
+    return f"{error}; moving each weight by one FP16 step changes them by {percent(report.noise_floor)}."
+
+
 def scaler(settings: ScalerSettings) -> str:
     ceiling = f" and {scale(settings.max_scale)}" if settings.max_scale else " and no ceiling"
     return (
@@ -57,7 +64,8 @@ def scaler(settings: ScalerSettings) -> str:
 def tuning_summary(tuning: Tuning) -> str:
     if tuning.map is None:
         return tuning.failure or ""
-    effort = f"{counted(tuning.trials, 'trial')}, proved on unseen batches."
+    proof = "unseen batches" if tuning.proof_was_unseen else "the same batches, with new random draws"
+    effort = f"{counted(tuning.trials, 'trial')}, proved on {proof}."
     fp32_modules = sum(precision == "fp32" for precision in tuning.map.modules.values())
     parts = [counted(fp32_modules, "module")] * bool(fp32_modules) + ["the loss code"] * (tuning.map.loss == "fp32")
     if not parts:

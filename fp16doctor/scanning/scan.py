@@ -21,6 +21,7 @@ from fp16doctor.workload.workload import Workload
 def profile(
     workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress = quietly
 ) -> Profile:
+    """Run the workload's steps in FP32 and under the `given` map, or in plain FP16 in `mode` if there is none."""
     precision_map = given or PrecisionMap(mode=mode)
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings) as runner:
@@ -31,20 +32,26 @@ def profile(
         casts = bad_casts(halves)
         for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
             on_progress("Scanning", steps - 1, settings.steps)
+            if steps == 1:
+                reference.rerun(snapshot)
             comparison.examine(snapshot)
         on_progress("Weighing the evidence", steps, settings.steps)
         conclusion = comparison.conclude()
-        extra = (reference.half_modes.typical() if reference.half_modes else []) + _map_signals(
-            runner, given, conclusion
-        )
+        signals = with_casts_first(casts, conclusion.signals)
+        signals += reference.half_modes.typical() if reference.half_modes else []
+        signals += reference.doubts() + _map_signals(runner, given, conclusion)
+        if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
+            signals.append(Signal("fp16-unused", Site(module="")))
         short = (f"batches() ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
         run = describe_run("scan", runner, settings, precision_map.mode, started)
+        is_measured = not comparison.faults and not reference.doubts()
         return Profile(
             run=dataclasses.replace(run, steps=steps, caveats=run.caveats + short),
-            signals=(*with_casts_first(casts, conclusion.signals), *extra),
+            signals=tuple(signals),
             modules=module_profiles(comparison, conclusion.signals),
             window=conclusion.window,
-            gradient_error=None if comparison.faults else comparison.errors.whole_error(),
+            gradient_error=comparison.tally.errors.whole_error() if is_measured else None,
+            noise_floor=comparison.tally.noise_floors.whole_error() if is_measured else None,
             map=given,
         )
 
@@ -57,7 +64,7 @@ def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Con
     signals = []
     for entry in given.modules:
         listed = [name for name, _ in named if matches(entry, name)]
-        if not any(is_within(name, each) for each in listed for name in called):
+        if not any(is_within(name, owner) for owner in listed for name in called):
             signals.append(Signal("unused-entry", Site(module=listed[0]), {"entry": entry}))
     if conclusion.window is not None and conclusion.window.max < given.scaler.min_scale:
         values = {"min_scale": given.scaler.min_scale, "highest": conclusion.window.max}

@@ -12,7 +12,8 @@ from fp16doctor.diagnosis.verdict import objections
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import bad_casts, stored_in_fp16, with_casts_first
 from fp16doctor.execution.progress import OnProgress
-from fp16doctor.execution.reference import Reference, StepSnapshot
+from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.formats import FP16
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal
@@ -79,12 +80,12 @@ class TrialEvaluator:
         for signal in faults:
             passed_on = signal.kind == "poisoned" or (signal.kind == "peak" and signal.values["input_peak"] > limit)
             if self.gives_suggestions and not passed_on and any(each is not None for each in signal.site):
-                likely, wider = suggestions_for(self.space, signal, self._reason(signal))
+                likely, wider = suggestions_for(self.space, signal, self.reason(signal))
                 suggestions, guesses = suggestions + likely, guesses or wider
         first = (hopeless or faults)[0]
-        return Outcome(f"{first.site}: {self._reason(first)}", bool(hopeless), tuple(suggestions), tuple(guesses))
+        return Outcome(f"{first.site}: {self.reason(first)}", bool(hopeless), tuple(suggestions), tuple(guesses))
 
-    def _reason(self, signal: Signal) -> str:
+    def reason(self, signal: Signal) -> str:
         if signal.kind == "peak":
             return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below FP16's limit."
         findings = (engine.finding(*each) for each in engine.match([signal], self._rules))
@@ -94,8 +95,8 @@ class TrialEvaluator:
         runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
         recorder = FlopRecorder(runner.tracker)
         for snapshot in snapshots[:_FLOP_BATCHES]:
-            with self.reference.at(snapshot), runner.running(snapshot.state) as region:
-                runner.forward(snapshot.batch, region, recorder)
+            with self.reference.at(snapshot), runner.step(snapshot, recorder=recorder) as step:
+                step.forward()
         outputs = {name: kinds.get("activation") for name, kinds in self.reference.ranges.ranges().items()}
         traffic = Counter[str | None]({name: each.count for name, each in outputs.items() if each})
         traffic[None] = traffic[""]
@@ -104,7 +105,7 @@ class TrialEvaluator:
 
 def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
     # A milder deviation may still average out over the other batches.
-    gross = any(each.error > DECISIVE_ERROR and not each.is_sensitive for each in comparison.deviations())
+    gross = any(each.error > DECISIVE_ERROR and not each.is_sensitive for each in comparison.tally.deviations())
     return bool(comparison.faults) or gross or comparison.history.largest() > limit
 
 
@@ -112,7 +113,7 @@ def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
     """Without the runs that it takes to place a fault."""
     if comparison.faults:
         return f"{comparison.faults[0].site}: {comparison.faults[0].kind}"
-    if deviations := comparison.deviations():
+    if deviations := comparison.tally.deviations():
         return f"The gradient of {deviations[0].parameter} is {deviations[0].error:.0%} off."
     return f"A value reaches {number(comparison.history.largest())}." if comparison.history.largest() > limit else None
 
@@ -125,6 +126,6 @@ def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> O
         "window": [window.min, window.max],
         "ceilings": comparison.ceilings,
         "peak": comparison.history.largest(),
-        "gradient_error": comparison.errors.whole_error(),
+        "gradient_error": comparison.tally.errors.whole_error(),
     }
     return Outcome(None, measured=measured)

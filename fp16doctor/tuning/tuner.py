@@ -120,7 +120,8 @@ def _conclude(
     bare = space.to_map(chosen)
     found = dataclasses.replace(bare, scaler=scaler, reasons=_reasons(space, bare, result), measured=measured)
     warnings = _warnings(share, seen["peak"], unseen["peak"], options.headroom, evaluator.reference.ran_out)
-    return Tuning(found, None, history, share, window, modules, run, warnings)
+    warnings += tuple(map(evaluator.reason, evaluator.reference.doubts()))
+    return Tuning(found, None, history, share, window, modules, run, warnings, (), not evaluator.reference.ran_out)
 
 
 def _row(space: SearchSpace, number: int, candidate: Candidate, outcome: Outcome) -> TrialRow:

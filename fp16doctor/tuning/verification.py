@@ -1,11 +1,15 @@
 """Trains in FP32, in plain FP16 and under the map, from one seed and with the same random draws."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 
+from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.execution.batches import fresh
 from fp16doctor.execution.progress import OnProgress
+from fp16doctor.execution.step import Step
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
-from fp16doctor.execution.tracing import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
@@ -44,14 +48,20 @@ def verify(
 def _train(
     runner: StepRunner, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
 ) -> Iterator[float]:
-    with runner.training(precision_map, _LEARNING_RATE) as (region, optimizer):
-        for step, batch in enumerate(itertools.islice(runner.endless_batches(), steps)):
-            seed_everything(seed + step + 1)
+    with contextlib.ExitStack() as undo:
+        region, optimizer = undo.enter_context(runner.training(precision_map, _LEARNING_RATE))
+        guards: list[OpRecorder] = []
+        if precision_map is None:
+            region, guard = undo.enter_context(runner.in_fp32())
+            guards.append(guard)
+        for number, batch in enumerate(itertools.islice(runner.endless_batches(), steps)):
+            seed_everything(seed + number + 1)
             optimizer.zero_grad()
-            recorder = OpRecorder(runner.tracker)
-            loss = runner.forward(batch, region, recorder)
-            with recorder:
-                scaler.scale(loss.float()).backward()
+            # The plain recorder only makes the random draws the same in every precision.
+            recorders = [OpRecorder(runner.tracker), *guards]
+            step = Step(functools.partial(runner.loss, fresh(batch)), region, runner.tracker, recorders)
+            loss = step.forward()
+            step.backward(scaler.scale(loss.float()))
             scaler.step(optimizer)
             scaler.update()
             yield float(loss.detach())

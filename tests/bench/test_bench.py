@@ -37,7 +37,7 @@ def test_every_mode_is_timed_natively_and_running_out_of_memory_is_a_result(cli)
     )
     assert [rows["fp32", size]["status"] for size in (1, 8, 64)] == ["failed", "ok", "out-of-memory"]
     assert rows["tf32", 8]["status"] == "unsupported"
-    # Weights, gradients and Adam's two snapshots.
+    # Weights, gradients and Adam's two moments.
     assert rows["fp32", 8]["peak_bytes"] > 16 * 2 * 128 * 128
 
 

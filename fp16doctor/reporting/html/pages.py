@@ -9,7 +9,7 @@ from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FP16
 from fp16doctor.records import quantities
 from fp16doctor.records.profile import ModuleProfile, layers_to_show
-from fp16doctor.records.report import VERDICTS, Report
+from fp16doctor.records.report import Report
 from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting import wording
@@ -23,7 +23,7 @@ def report_page(report: Report) -> str:
         "report",
         report=report,
         run=report.run,
-        meaning=VERDICTS[report.verdict],
+        meaning=report.headline,
         next_step=wording.next_step(report),
         layers=_layers(report.modules, flagged, scale),
         errors=charts.errors_by_layer(report.modules),

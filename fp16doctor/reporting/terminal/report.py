@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from fp16doctor.records.quantities import counted, percent
-from fp16doctor.records.report import VERDICTS, Finding, Report
+from fp16doctor.records.quantities import counted
+from fp16doctor.records.report import Finding, Report
 from fp16doctor.reporting import wording
 from fp16doctor.reporting.terminal import layers
 from fp16doctor.reporting.terminal.parts import BLANK, COLOURS, heading, indented, labelled, next_command, text
@@ -17,7 +17,7 @@ _MOST_OF_A_KIND = 6
 
 
 def render(report: Report, width: int, with_next: bool = True) -> RenderableType:
-    summary = f"{VERDICTS[report.verdict]} ({wording.tally(report)})"
+    summary = f"{report.headline} ({wording.tally(report)})"
     parts = [heading(report.verdict, _VERDICT_COLOURS.get(report.verdict, "red"), summary, report.run)]
     parts += _findings(report.findings, width)
     if report.loss_scale is not None or report.gradient_error is not None:
@@ -25,9 +25,7 @@ def render(report: Report, width: int, with_next: bool = True) -> RenderableType
     if report.loss_scale is not None:
         parts.append(labelled(text("Loss scales", "bold"), text(wording.window(report.loss_scale))))
     if report.gradient_error is not None:
-        parts.append(
-            labelled(text("Gradients", "bold"), text(f"differ from FP32's by {percent(report.gradient_error)}."))
-        )
+        parts.append(labelled(text("Gradients", "bold"), text(wording.gradient_error(report))))
     if (table := layers.table(report, width)) is not None:
         parts += [BLANK, table]
     return Group(*parts, *([BLANK, next_command(*wording.next_step(report))] if with_next else []))

@@ -1,0 +1,74 @@
+"""One training step: what it starts from, and one run of it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from fp16doctor.recording.ops import OpRecorder
+from fp16doctor.recording.sketch import Sketches
+from fp16doctor.recording.state import ModelState
+from fp16doctor.recording.tracker import Listener, ModuleTracker
+from fp16doctor.records.facts import SquaredNorms
+
+# Opens the precision that the loss code runs in.
+Region = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
+@dataclass
+class StepSnapshot:
+    """All that is needed to run one step again, and what FP32 gave for it."""
+
+    step: int
+    batch: Any
+    state: ModelState
+    loss: float = math.nan
+    gradients: Sketches = field(default_factory=dict)
+    # Whether the loss and every gradient are.
+    finite: bool = False
+    # One for each FP32 run that has been made with nudged weights.
+    noise_floors: list[dict[str, SquaredNorms]] = field(default_factory=list)
+
+
+class Step:
+    """A forward and a backward pass. The last of `recorders` sees each op first; with no `tracker`, nothing watches."""
+
+    def __init__(
+        self,
+        loss: Callable[[], Tensor],
+        region: Region,
+        tracker: ModuleTracker | None = None,
+        recorders: Sequence[OpRecorder] = (),
+        listener: Listener | None = None,
+    ) -> None:
+        self._loss, self._region = loss, region
+        self._tracker, self._recorders, self._listener = tracker, recorders, listener
+
+    def forward(self) -> Tensor:
+        with self._region(), self._watched():
+            return self._loss()
+
+    def backward(self, loss: Tensor, scale: float = 1.0) -> None:
+        scaled = loss.float() * scale
+        for recorder in self._recorders:
+            recorder.phase = "backward"
+        with self._watched():
+            scaled.backward()
+
+    def run(self, scale: float = 1.0) -> Tensor:
+        """Both passes. Gives the loss."""
+        loss = self.forward()
+        self.backward(loss, scale)
+        return loss.detach()
+
+    @contextlib.contextmanager
+    def _watched(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if self._tracker is not None:
+                undo.enter_context(self._tracker.tracking(self._listener))
+            for recorder in self._recorders:
+                undo.enter_context(recorder)
+            yield

@@ -1,0 +1,69 @@
+"""Keeps a run in FP32 whatever its code casts to, and notes where it could not."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp16doctor.recording.ops import OpInfo, OpRecorder
+from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.profile import Site
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import is_plain, storage_key
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
+
+_HALF_DTYPES = (torch.float16, torch.bfloat16)
+
+
+class Fp32Guard(OpRecorder):
+    """Turns each cast to half precision into a copy, and widens half-precision operands one op at a time.
+
+    It works below autograd, so the graph saves a frozen FP16 weight as it is, and no FP32 copy outlives its op.
+    Without `widens` it only notes `half_sites`. `before_write` hears of each of `weights` that an op will overwrite.
+    """
+
+    def __init__(
+        self, tracker: ModuleTracker, widens: bool, weights: Iterable[Tensor], before_write: Callable[[Tensor], None]
+    ) -> None:
+        super().__init__(tracker)
+        # The ops that gave a half-precision result all the same.
+        self.half_sites: list[Site] = []
+        self._widens, self._before_write = widens, before_write
+        self._weights = {storage_key(weight): weight for weight in weights if is_plain(weight)}
+
+    def wants(self, op: Op, info: OpInfo) -> bool:
+        return not info.is_view
+
+    def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        if info.mutates:
+            self._warn_of_write(kwargs.get("out", args[0] if args else None))
+        elif self._widens:
+            if kwargs.get("dtype") in _HALF_DTYPES:
+                kwargs = kwargs | {"dtype": torch.float32}
+            if _has_half(args):
+                with private.without_modes():
+                    args = map_tensors(_widened, args)
+        result = op(*args, **kwargs)
+        if info.computes and _has_half((result,)):
+            self.half_sites.append(self.site(info))
+        return result
+
+    def _warn_of_write(self, target: Any) -> None:
+        for tensor in filter(is_plain, tensors_in(target)):
+            if (weight := self._weights.get(storage_key(tensor))) is not None:
+                with private.without_modes():
+                    self._before_write(weight)
+
+
+def _has_half(values: Iterable[Any]) -> bool:
+    """An op's arguments nest no deeper than a list, and this runs for every op."""
+    return any(
+        _has_half(value) if isinstance(value, (list, tuple)) else getattr(value, "dtype", None) in _HALF_DTYPES
+        for value in values
+    )
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor
