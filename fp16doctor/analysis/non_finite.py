@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from fp16doctor.analysis.hazards import Hazard, find_hazard, passed_on
 from fp16doctor.analysis.peaks import PeakTracker, is_weight_cast, peak_without_masks
 from fp16doctor.analysis.underflow import gradient_flush
-from fp16doctor.records.facts import Extremes, NonFiniteResult, OpFact, Repair, TensorId
+from fp16doctor.records.facts import BufferName, Extremes, NonFiniteResult, OpFact, Repair, TensorId
 from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, SINGULAR, SQUASHES, reads_masks
 from fp16doctor.records.profile import Signal, Site
 
@@ -174,6 +174,17 @@ def hidden_overflows(signals: Iterable[Signal], error: float) -> list[Signal]:
         for signal in signals
         if signal.kind == "overflow" and signal.phase == "forward"
     ]
+
+
+def poisoned_buffer(non_finite: list[BufferName], regardless: Collection[BufferName]) -> list[Signal]:
+    """The first buffer that FP16 has made non-finite. Those after it follow from that one."""
+    return [
+        Signal(
+            "poisoned", Site("batch_norm" if buffer.is_norm_statistic else None, buffer.module), {"buffer": buffer.key}
+        )
+        for buffer in non_finite
+        if buffer not in regardless
+    ][:1]
 
 
 def _without_counts(values: dict[str, Any]) -> dict[str, Any]:

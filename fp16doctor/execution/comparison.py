@@ -82,7 +82,7 @@ class PrecisionComparison:
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
         run = self.half_runner.backing_off(snapshot, self._first_scale())
         forward, sizes = list[Signal](), run.sizes
-        if run.errors is None or not run.sizes.all_finite:
+        if run.errors is None or run.poisoned or not run.sizes.all_finite:
             causes = tracing.fp16_causes(self._runner, snapshot, self.map)
             forward, sizes = causes.forward_faults(), causes.sizes
             if forward and forward[0].kind == "raises" and run.exception is None:
@@ -91,6 +91,8 @@ class PrecisionComparison:
         self.history.add(snapshot.step, sizes.peaks)
         if run.errors is None:
             return self._why_non_finite(snapshot, run, forward) + run.poisoned
+        if run.poisoned:
+            return forward + run.poisoned
         self._latest = self.tally.add(snapshot, run, run.errors)
         self.ceilings.append(self._latest.run.ceiling)
         self._harmless.add(hidden_overflows(forward, 0.0), snapshot.step)

@@ -8,13 +8,14 @@ from torch import nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.loss_scale import HIGHEST_SCALE, LOWEST_SCALE
+from fp16doctor.analysis.non_finite import poisoned_buffer
 from fp16doctor.analysis.peaks import PeakTracker
 from fp16doctor.errors import InternalError, reraise_unless_the_steps
-from fp16doctor.execution import tracing
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording import sketch
+from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal
@@ -62,8 +63,12 @@ class HalfRunner:
     def run(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         runner, recorder, run = self.runner, PeakRecorder(self.runner.tracker), HalfRun(scale)
         with runner.step(snapshot, self.map, recorder, self._note_dtype) as step:
+            # Storing a buffer in FP16 may have overflowed it, which is reported as that.
+            regardless = non_finite_buffers(runner.tracker.names) if self.map.half_weights else []
             try:
                 loss = step.forward()
+                non_finite = non_finite_buffers(runner.tracker.names)
+                run.poisoned = poisoned_buffer(non_finite, regardless + snapshot.non_finite_buffers)
                 run.loss_finite = bool(loss.isfinite())
                 if run.loss_finite:
                     step.backward(loss, scale)
@@ -73,8 +78,6 @@ class HalfRunner:
             gradients = sketch.of_gradients(runner.weights, scale)
             if run.loss_finite and run.exception is None and sketch.are_finite(gradients):
                 run.errors = GradientErrors(sketch.compare(gradients, snapshot.gradients))
-            else:
-                run.poisoned = tracing.poisoned_buffers(runner.tracker.names)
         readings = recorder.read()
         run.sizes, run.gradient_peak = PeakTracker(readings.forward), readings.gradient_peak
         self.saw_fp16 |= bool(readings.forward)

@@ -16,6 +16,7 @@ from fp16doctor.execution.noise_floor import swapped
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import Fp32Method, StepRunner
 from fp16doctor.recording import sketch
+from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.records.profile import Signal, Site
 
@@ -114,7 +115,7 @@ class Reference:
         snapshot.loss, snapshot.finite = float(loss), bool(loss.isfinite()) and sketch.are_finite(gradients)
         if snapshot.finite and gradients:
             gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
-        snapshot.gradients = gradients
+        snapshot.gradients, snapshot.non_finite_buffers = gradients, non_finite_buffers(runner.tracker.names)
         return snapshot
 
     def _run(self, snapshot: StepSnapshot) -> Tensor:

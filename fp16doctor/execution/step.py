@@ -12,7 +12,7 @@ from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.sketch import Sketches
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
-from fp16doctor.records.facts import SquaredNorms
+from fp16doctor.records.facts import BufferName, SquaredNorms
 
 # Opens the precision that the loss code runs in.
 Region = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -29,6 +29,7 @@ class StepSnapshot:
     gradients: Sketches = field(default_factory=dict)
     # Whether the loss and every gradient are.
     finite: bool = False
+    non_finite_buffers: list[BufferName] = field(default_factory=list)
     # One for each FP32 run that has been made with nudged weights.
     noise_floors: list[dict[str, SquaredNorms]] = field(default_factory=list)
 

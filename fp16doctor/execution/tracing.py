@@ -1,10 +1,5 @@
 """Runs a step under the thorough recorder, to find what made it non-finite or made it raise."""
 
-from collections.abc import Mapping
-
-import torch
-from torch import nn
-
 from fp16doctor.analysis.exceptions import raised
 from fp16doctor.analysis.non_finite import NonFiniteCauses
 from fp16doctor.errors import reraise_unless_the_steps
@@ -73,18 +68,3 @@ def fp32_fault(runner: StepRunner, snapshot: StepSnapshot) -> Signal:
     # A NaN that the loss never sees can still reach the gradients.
     first = origin or next(iter(causes.signals), Signal(""))
     return Signal("fp32-fault", first.site, phase=first.phase)
-
-
-def poisoned_buffers(names: Mapping[nn.Module, str]) -> list[Signal]:
-    """Right after an FP16 forward pass."""
-    statistics = (
-        (name, key, buffer)
-        for module, name in names.items()
-        if getattr(module, "track_running_stats", False)
-        for key, buffer in module.named_buffers(recurse=False)
-    )
-    return [
-        Signal("poisoned", Site("batch_norm", name), {"buffer": key})
-        for name, key, buffer in statistics
-        if not torch.isfinite(buffer).all()
-    ][:1]

@@ -157,3 +157,11 @@ class SquaredNorms(NamedTuple):
     error: float
     reference: float
     result: float
+
+
+class BufferName(NamedTuple):
+    """The buffer `key` of the module with this name."""
+
+    module: str
+    key: str
+    is_norm_statistic: bool

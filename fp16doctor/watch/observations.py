@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis import loss_scale, underflow
-from fp16doctor.analysis.non_finite import hidden_overflows
+from fp16doctor.analysis.non_finite import hidden_overflows, poisoned_buffer
 from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.analysis.repeats import FirstSightings, median_signals
 from fp16doctor.analysis.thresholds import HOPELESS_SKIPS
-from fp16doctor.execution.tracing import poisoned_buffers
 from fp16doctor.formats import FP16
+from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import GradientEdge
@@ -60,7 +60,8 @@ class Observations:
         origins = [origin for loss in losses if (origin := tracer.causes.origin_of(tracer.provenance.id_of(loss)))]
         # Once a bad step has reached the weights, every later one is non-finite for that reason alone.
         unexplained = [] if self._faults.signals else origins or ([] if unfinished else [Signal("non-finite")])
-        self.add(*(explained or unexplained), *poisoned_buffers(self._tracker.names))
+        statistics = [buffer for buffer in non_finite_buffers(self._tracker.names) if buffer.is_norm_statistic]
+        self.add(*(explained or unexplained), *poisoned_buffer(statistics, ()))
         self._step_failed = True
 
     def after_backward(self, tracer: ScriptTracer, edges: list[GradientEdge], scaled: bool) -> None:
