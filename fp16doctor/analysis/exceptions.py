@@ -15,9 +15,13 @@ _RAISING_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
 _MOST_CHARACTERS = 200
 
 
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_CHARACTERS]}"
+
+
 def raised(site: Site, error: BaseException, phase: str) -> Signal:
-    text = " ".join(str(error).split())
-    known = (cause for cause, phrases in _PHRASES.items() if any(phrase in text.lower() for phrase in phrases))
-    cause = next(known, "no-kernel" if "half" in text.lower() else "other")
-    values = {"cause": cause, "exception": f"{type(error).__name__}: {text[:_MOST_CHARACTERS]}"}
+    text = " ".join(str(error).split()).lower()
+    known = (cause for cause, phrases in _PHRASES.items() if any(phrase in text for phrase in phrases))
+    cause = next(known, "no-kernel" if "half" in text else "other")
+    values = {"cause": cause, "exception": one_line(error)}
     return Signal("raises", site._replace(op=site.op or _RAISING_OPS.get(cause)), values, phase)

@@ -30,6 +30,8 @@ SIGNALS = {
     "underflow": Kind("gradients flush at the largest scale that does not overflow", ("scale", "origin", *_ERROR)),
     "window": Kind("the loss scales that keep gradients faithful", ("scale", "width", "backoffs", *_SCALES)),
     "scaler-bounds": Kind("the map's floor keeps the scale above the window", ("min_scale", "highest")),
+    "scaler-refuses": Kind("a GradScaler raises on a parameter's gradient", ("parameter", "dtype", "exception")),
+    "ignores-scale": Kind("gradients do not grow with the loss scale, even in FP32", ("scale", *_ERROR)),
     "poisoned": Kind("a buffer is non-finite after the FP16 step", ("buffer",)),
     "bad-values": Kind("the data or the weights are non-finite", ("holder",)),
     "fp32-fault": Kind("the FP32 step is non-finite too", ()),

@@ -1,6 +1,7 @@
 """A GradScaler with hysteresis, a floor and a ceiling."""
 
 import dataclasses
+import types
 from typing import Any, Protocol
 
 import torch
@@ -146,13 +147,26 @@ class Scaler(torch.amp.GradScaler):
     def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
         if not isinstance(optimizer, HalfOptimizer):
             try:
-                return super()._unscale_grads_(optimizer, inv_scale, found_inf, allow_fp16)
+                return super()._unscale_grads_(_as_real(optimizer), inv_scale, found_inf, allow_fp16)
             except ValueError as error:
                 error.add_note("With FP16 weights, step the optimizer that precision.prepare(optimizer) returns.")
                 raise
-        found = super()._unscale_grads_(optimizer, torch.ones_like(inv_scale), found_inf, True)
+        found = super()._unscale_grads_(_as_real(optimizer), torch.ones_like(inv_scale), found_inf, True)
         # Inside step() nobody else reads the gradients, so they are unscaled a piece at a time.
         optimizer.inverse_scale = inv_scale if self._stepping else None
         if not self._stepping:
             optimizer.unscale_gradients(inv_scale)
         return found
+
+
+def _as_real(optimizer: Optimizer) -> Any:
+    """A stand-in in which complex gradients are viewed as real pairs, as the kernel that unscales takes no others."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if not any(weight.is_complex() for weight in weights):
+        return optimizer
+    for index, weight in enumerate(weights):
+        if weight.is_complex() and weight.grad is not None:
+            weight.grad = weight.grad.resolve_conj()
+            weights[index] = torch.view_as_real(weight.detach())
+            weights[index].grad = torch.view_as_real(weight.grad)
+    return types.SimpleNamespace(param_groups=[{"params": weights}])

@@ -8,6 +8,7 @@ from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts, stored_in_fp16, with_casts_first
 from fp16doctor.execution.progress import OnProgress, quietly
 from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.scaler_step import refused_by_stock_scaler
 from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
 from fp16doctor.execution.summaries import describe_run, module_profiles
 from fp16doctor.records.precision_map import PrecisionMap
@@ -29,15 +30,18 @@ def profile(
         halves = stored_in_fp16(runner, precision_map)
         reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)
         comparison = PrecisionComparison(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
-        casts = bad_casts(halves)
+        casts, refusals = bad_casts(halves), list[Signal]()
         for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
             on_progress("Scanning", steps - 1, settings.steps)
             if steps == 1:
                 reference.rerun(snapshot)
             comparison.examine(snapshot)
+            # Under a map the scaler is ours, which takes any gradient.
+            if steps == 1 and given is None and not precision_map.half_weights:
+                refusals = refused_by_stock_scaler(runner)
         on_progress("Weighing the evidence", steps, settings.steps)
         conclusion = comparison.conclude()
-        signals = with_casts_first(casts, conclusion.signals)
+        signals = with_casts_first(casts, conclusion.signals) + refusals
         signals += reference.half_modes.typical() if reference.half_modes else []
         signals += reference.doubts() + _map_signals(runner, given, conclusion)
         if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:

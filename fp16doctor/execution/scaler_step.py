@@ -1,0 +1,43 @@
+"""Hands a step's gradients to a real scaler, which refuses some that are perfectly finite."""
+
+import torch
+from torch import Tensor
+
+from fp16doctor.analysis.exceptions import one_line
+from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.execution.step_runner import StepRunner
+from fp16doctor.records.profile import Signal, Site
+
+
+class _IdleOptimizer(torch.optim.Optimizer):
+    """Gives a scaler the gradients, and leaves the weights alone."""
+
+    def __init__(self, weights: list[Tensor]) -> None:
+        super().__init__(weights, {})
+
+    def step(self) -> None:  # type: ignore[override]
+        pass
+
+
+def refused_by_stock_scaler(runner: StepRunner) -> list[Signal]:
+    """Unscale and check the gradients that the model holds, as `GradScaler.step` does. That changes them."""
+    if _scaler_error(list(runner.weights.values()), runner.device) is not None:
+        for name, weight in runner.weights.items():
+            if (refusal := _scaler_error([weight], runner.device)) is not None:
+                values = {"parameter": name, "dtype": str(weight.dtype), "exception": one_line(refusal)}
+                return [Signal("scaler-refuses", Site(module=name.rpartition(".")[0]), values, "optimizer")]
+    return []
+
+
+def _scaler_error(weights: list[Tensor], device: torch.device) -> Exception | None:
+    if all(weight.grad is None for weight in weights):
+        return None
+    scaler = torch.amp.GradScaler(device.type)
+    scaler.scale(torch.ones((), device=device))
+    try:
+        scaler.step(_IdleOptimizer(weights))
+        scaler.update()
+    except (RuntimeError, ValueError) as error:
+        reraise_unless_the_steps(error)
+        return error
+    return None
