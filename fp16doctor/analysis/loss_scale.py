@@ -3,8 +3,9 @@
 import math
 from collections.abc import Container
 
-from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, TENSOR_TOLERANCE
+from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, RERUN_TOLERANCE, TENSOR_TOLERANCE
 from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.records.facts import BackwardEvent
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.scaling import ScaleWindow
@@ -51,3 +52,19 @@ def scale_history_signal(first: float, last: float, skipped: list[bool]) -> Sign
     late_skips = sum(settled) / len(settled) if len(settled) >= FEWEST_SETTLED_STEPS else 0.0
     values = {"first": first, "last": last, "steps": len(skipped), "skipped": sum(skipped), "late_skips": late_skips}
     return Signal("scale-history", Site(module=""), values, "optimizer")
+
+
+def first_to_drop_scale(unscaled: list[BackwardEvent], scaled: list[BackwardEvent], scale: float) -> Site | None:
+    """Where a gradient first fails to carry the loss scale on, from the logs of a run at 1 and a run at `scale`."""
+
+    def carries(before: float, after: float) -> bool:
+        return before > 0 and math.isclose(after, before * scale, rel_tol=RERUN_TOLERANCE)
+
+    for plain, event in zip(unscaled, scaled, strict=False):
+        if plain.site != event.site:
+            # The code has branched on the size of a gradient.
+            return event.site
+        made = [pair for pair in zip(plain.made, event.made, strict=False) if any(pair)]
+        if any(map(carries, plain.given, event.given)) and not all(carries(*pair) for pair in made):
+            return event.site
+    return None

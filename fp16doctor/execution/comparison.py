@@ -15,6 +15,7 @@ from fp16doctor.execution.bisector import RoundingBisector
 from fp16doctor.execution.error_tally import ErrorTally, FiniteRun
 from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference
+from fp16doctor.execution.scale_check import ignored_scale
 from fp16doctor.execution.scale_window import find_window
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.formats import FP16, power_of_two_below
@@ -125,7 +126,9 @@ class PrecisionComparison:
         snapshot, scale = worst.snapshot, worst.run.scale
         observed = worst.errors.typical_error([deviation.parameter for deviation in deviations])
         with self.reference.at(snapshot):
-            signals = RoundingBisector(self._runner, snapshot, deviations, observed).explain(self.map, scale)
+            ignored = ignored_scale(self._runner, snapshot, scale, deviations[0])
+            bisector = RoundingBisector(self._runner, snapshot, deviations, observed)
+            signals = [ignored] if ignored else bisector.explain(self.map, scale)
             # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.
             if scale < 1 and all(signal.kind == "underflow" for signal in signals):
                 steep = tracing.fp16_causes(self._runner, snapshot, self.map, _MODEST_SCALE).steep_op()

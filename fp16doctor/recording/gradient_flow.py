@@ -43,9 +43,9 @@ class GradientFlowProbe:
         node = private.running_node()
         number = private.node_number(node)
         with private.without_modes():
-            incoming = max(map(_peak, given), default=0.0)
+            incoming = max(map(peak_of, given), default=0.0)
             for gradient, (target, _) in zip(made, node.next_functions, strict=False):
-                peak, is_half = _peak(gradient), gradient is not None and gradient.dtype == torch.float16
+                peak, is_half = peak_of(gradient), gradient is not None and gradient.dtype == torch.float16
                 if math.isinf(peak) and math.isfinite(incoming) and self.first_non_finite is None:
                     self.first_non_finite = FirstNonFinite(number, self._fails_at_min_scale(node, given))
                 if target is not None:
@@ -61,10 +61,10 @@ class GradientFlowProbe:
         except (RuntimeError, TypeError):
             # Custom and checkpointed nodes cannot run twice; the scaler will find out by backing off.
             return False
-        return any(math.isinf(_peak(gradient)) for gradient in (again if isinstance(again, tuple) else (again,)))
+        return any(math.isinf(peak_of(gradient)) for gradient in (again if isinstance(again, tuple) else (again,)))
 
 
-def _peak(gradient: Tensor | None) -> float:
+def peak_of(gradient: Tensor | None) -> float:
     """Infinite for NaN too."""
     peak = float(gradient.detach().abs().max()) if gradient is not None and has_values(gradient) else 0.0
     return math.inf if math.isnan(peak) else peak

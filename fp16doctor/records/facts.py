@@ -165,3 +165,11 @@ class BufferName(NamedTuple):
     module: str
     key: str
     is_norm_statistic: bool
+
+
+class BackwardEvent(NamedTuple):
+    """A piece of the user's code that ran in a backward pass: the largest magnitude in each tensor read and made."""
+
+    site: Site
+    given: tuple[float, ...]
+    made: tuple[float, ...]

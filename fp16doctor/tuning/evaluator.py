@@ -74,7 +74,7 @@ class TrialEvaluator:
         return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
-        hopeless = [each for each in faults if each.kind in ("fp32-fault", "bad-values")]
+        hopeless = [fault for fault in faults if fault.kind in ("fp32-fault", "bad-values", "ignores-scale")]
         suggestions: list[Suggestion] = []
         guesses: list[Suggestion] = []
         for signal in faults:
