@@ -1,4 +1,4 @@
-"""How far a run's gradients are from FP32's, beside the noise floor: what tiny changes to the weights alone do."""
+"""How far a run's gradients and outputs are from FP32's, beside the noise floor: what tiny changes to weights do."""
 
 import math
 from collections import Counter
@@ -6,12 +6,12 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fp16doctor.analysis import thresholds
-from fp16doctor.records.facts import SquaredNorms
+from fp16doctor.records.facts import SquaredNorms, is_output
 from fp16doctor.records.resolution import lineage
 
 
 class Deviation(NamedTuple):
-    """A parameter whose gradient is further from FP32's than its noise floor explains."""
+    """A parameter whose gradient, or an output whose value, is further from FP32's than its noise floor explains."""
 
     parameter: str
     error: float
@@ -28,7 +28,7 @@ class Deviation(NamedTuple):
 
 
 class GradientErrors:
-    """Each parameter's squared norms, summed over batches. The same class holds noise floors."""
+    """Squared norms for each parameter's gradient and each output, summed over batches. It holds noise floors too."""
 
     def __init__(self, norms: dict[str, SquaredNorms] | None = None) -> None:
         self.norms: dict[str, SquaredNorms] = dict(norms or {})
@@ -47,7 +47,10 @@ class GradientErrors:
         return math.sqrt(sum(row.error for row in rows) / reference) if reference else None
 
     def whole_error(self) -> float | None:
-        return self.error(self.norms)
+        return self.error(name for name in self.norms if not is_output(name))
+
+    def worst_output_error(self) -> float:
+        return max((self.error_of(name) for name in self.norms if is_output(name)), default=0.0)
 
     def error_of(self, name: str) -> float:
         return self.error([name]) or 0.0

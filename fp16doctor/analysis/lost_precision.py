@@ -72,23 +72,24 @@ class RoundingSurvey:
         if self.with_huge_logits([line]):
             cause, peak = "attention", self._attention_logits[line]
             site = line._replace(op="scaled_dot_product_attention")
-        elif worst.error >= thresholds.GROSS_ERROR and (named := self._range_fault(line, worst.error)):
+        elif worst.error >= thresholds.GROSS_ERROR and (named := self._range_fault(line, worst)):
             return named
         return Signal("rounding", site, worst.values() | {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause})
 
-    def _range_fault(self, line: Site, error: float) -> Signal | None:
+    def _range_fault(self, line: Site, worst: Deviation) -> Signal | None:
         """Whether the line leaves FP16's range or loses a guard, which says more than that it rounds."""
         on_line = (signal for signal in self.causes.signals if signal.site.whole_line == line)
-        if overflows := hidden_overflows(on_line, error):
+        if overflows := hidden_overflows(on_line, worst.error, worst.parameter):
             return overflows[0]
+        harm = {"error": worst.error, "parameter": worst.parameter}
         for hazard in self._hazards[line]:
             if hazard.kind == "saturated":
-                values = {"error": error, "producer": str(hazard.site.op).strip("_")}
+                values = harm | {"producer": str(hazard.site.op).strip("_")}
                 return Signal("saturated", self._logs_after.get(line, hazard.site), values, related=(hazard.site,))
             if hazard.kind == "mask-overflow" and line not in self._mask_lines:
                 return Signal("overflow", hazard.site, hazard.values | {"activations": 1})
             if hazard.kind in ("mask-overflow", "lost-constant", "rounded-bound") or self._flushes(hazard, line):
-                return Signal(hazard.kind, hazard.site, hazard.values | {"error": error})
+                return Signal(hazard.kind, hazard.site, hazard.values | harm)
         return None
 
     def _flushes(self, hazard: Hazard, line: Site) -> bool:

@@ -167,10 +167,11 @@ class NonFiniteCauses:
         return signal
 
 
-def hidden_overflows(signals: Iterable[Signal], error: float) -> list[Signal]:
-    """The overflows among the signals of a forward pass whose loss stayed finite. `error` is the harm measured."""
+def hidden_overflows(signals: Iterable[Signal], error: float, parameter: str | None = None) -> list[Signal]:
+    """The overflows of a forward pass whose loss stayed finite. `error` is the harm measured, at `parameter`."""
+    harm = {"error": error} | ({"parameter": parameter} if parameter else {})
     return [
-        dataclasses.replace(signal, kind="hidden-overflow", values=_without_counts(signal.values) | {"error": error})
+        dataclasses.replace(signal, kind="hidden-overflow", values=_without_counts(signal.values) | harm)
         for signal in signals
         if signal.kind == "overflow" and signal.phase == "forward"
     ]

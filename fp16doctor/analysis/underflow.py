@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from fp16doctor.analysis.errors_from_fp32 import Deviation, worst_by_module
 from fp16doctor.analysis.thresholds import FRAIL_PEAK, NOTABLE_GRADIENT_LOSS, STARVED_PEAK
 from fp16doctor.formats import FP16
-from fp16doctor.records.facts import GradientEdge, OpFact
+from fp16doctor.records.facts import GradientEdge, OpFact, is_output
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.resolution import is_within
@@ -52,6 +52,9 @@ def lost_on_the_way_back(
     deviations: list[Deviation], parameters: list[str], flushes: list[Signal], scale: float
 ) -> list[Signal]:
     """Explains gradients that differ from FP32's, though no rounding of the forward pass accounts for it."""
+    # If an output is wrong, the fault is in the forward pass whatever flushes after it.
+    if (output := next((deviation for deviation in deviations if is_output(deviation.parameter)), None)) is not None:
+        return [Signal("unfaithful", Site(module=output.parameter.rpartition(".")[0]), output.values())]
     signals = []
     for module, worst in worst_by_module(deviations, parameters).items():
         if not flushes:

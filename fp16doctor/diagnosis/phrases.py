@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from fp16doctor.records.facts import is_output
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.signals import SIGNALS
 
@@ -14,6 +15,8 @@ def worded_values(signal: Signal) -> dict[str, Any]:
         values["when"] = " after dropout"
     if "effect" in wanted:
         values["effect"] = _effect(signal)
+    if "quantity" in wanted:
+        values["quantity"] = _quantity(signal)
     if "holder" in wanted:
         values["holder"] = _holder(signal)
     if signal.kind == "small-average":
@@ -29,8 +32,16 @@ def _effect(signal: Signal) -> str:
         return f"the {reader} after it gives NaN or infinity"
     if "error" in signal.values:
         error = signal.values["error"]
-        return f"gradients are {error:.0%} off" if math.isfinite(error) else "the step is non-finite"
+        what = "outputs" if is_output(signal.values.get("parameter", "")) else "gradients"
+        return f"{what} are {error:.0%} off" if math.isfinite(error) else "the step is non-finite"
     return "it is lost" if signal.phase == "backward" else "the result is NaN or infinite"
+
+
+def _quantity(signal: Signal) -> str:
+    name = signal.values["parameter"]
+    if not is_output(name):
+        return f"gradient of {name}"
+    return f"output of {name.rpartition('.')[0] or 'the model'}"
 
 
 def _holder(signal: Signal) -> str:

@@ -3,14 +3,13 @@
 import math
 
 from fp16doctor.analysis import underflow
-from fp16doctor.analysis.errors_from_fp32 import Deviation, GradientErrors
+from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.lost_precision import RoundingSurvey
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.execution import tracing
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.recording import sketch
 from fp16doctor.recording.rounding import RoundingInjector
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.op_kinds import CASTS, PRODUCTS
@@ -79,5 +78,5 @@ class RoundingBisector:
         except Exception as error:
             reraise_unless_the_steps(error)
             return math.inf
-        errors = GradientErrors(sketch.compare(sketch.of_gradients(runner.weights), self._snapshot.gradients))
-        return errors.typical_error([deviation.parameter for deviation in self._deviations])
+        errors = runner.errors_from(self._snapshot)
+        return errors.typical_error([deviation.parameter for deviation in self._deviations]) if errors else math.inf

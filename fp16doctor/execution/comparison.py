@@ -98,7 +98,8 @@ class PrecisionComparison:
         self.ceilings.append(self._latest.run.ceiling)
         self._harmless.add(hidden_overflows(forward, 0.0), snapshot.step)
         worst = next(iter(self._latest.deviations), None)
-        return hidden_overflows(forward, worst.error) if worst is not None and worst.error >= RUINOUS_ERROR else []
+        is_ruined = worst is not None and worst.error >= RUINOUS_ERROR
+        return hidden_overflows(forward, worst.error, worst.parameter) if worst and is_ruined else []
 
     def _first_scale(self) -> float:
         if self.ceilings:
@@ -126,7 +127,7 @@ class PrecisionComparison:
         snapshot, scale = worst.snapshot, worst.run.scale
         observed = worst.errors.typical_error([deviation.parameter for deviation in deviations])
         with self.reference.at(snapshot):
-            ignored = ignored_scale(self._runner, snapshot, scale, deviations[0])
+            ignored = ignored_scale(self._runner, snapshot, min(scale, self.start), deviations[0])
             bisector = RoundingBisector(self._runner, snapshot, deviations, observed)
             signals = [ignored] if ignored else bisector.explain(self.map, scale)
             # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.

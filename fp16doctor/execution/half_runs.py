@@ -14,7 +14,6 @@ from fp16doctor.errors import InternalError, reraise_unless_the_steps
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
-from fp16doctor.recording import sketch
 from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.precision_map import PrecisionMap
@@ -62,7 +61,7 @@ class HalfRunner:
 
     def run(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         runner, recorder, run = self.runner, PeakRecorder(self.runner.tracker), HalfRun(scale)
-        with runner.step(snapshot, self.map, recorder, self._note_dtype) as step:
+        with runner.step(snapshot, self.map, recorder, [self._note_dtype]) as step:
             # Storing a buffer in FP16 may have overflowed it, which is reported as that.
             regardless = non_finite_buffers(runner.tracker.names) if self.map.half_weights else []
             try:
@@ -75,9 +74,8 @@ class HalfRunner:
             except Exception as error:
                 reraise_unless_the_steps(error)
                 run.exception = error
-            gradients = sketch.of_gradients(runner.weights, scale)
-            if run.loss_finite and run.exception is None and sketch.are_finite(gradients):
-                run.errors = GradientErrors(sketch.compare(gradients, snapshot.gradients))
+            if run.loss_finite and run.exception is None:
+                run.errors = runner.errors_from(snapshot, scale)
         readings = recorder.read()
         run.sizes, run.gradient_peak = PeakTracker(readings.forward), readings.gradient_peak
         self.saw_fp16 |= bool(readings.forward)

@@ -14,7 +14,6 @@ from fp16doctor.errors import user_code
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16
-from fp16doctor.recording import sketch
 from fp16doctor.records.facts import SquaredNorms
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import measurable_in
@@ -47,13 +46,13 @@ def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[s
     generator = torch.Generator(runner.device).manual_seed(seed)
     weights = [weight for weight in runner.model.parameters() if has_values(weight)]
     with (
-        runner.step(snapshot, listener=functools.partial(_blur_gradients, generator)) as step,
+        runner.step(snapshot, listeners=[functools.partial(_blur_gradients, generator)]) as step,
         swapped(weights, [_nudged(weight.data, generator) for weight in weights]),
         user_code("loss()"),
     ):
         step.run()
-    gradients = sketch.of_gradients(runner.weights)
-    return sketch.compare(gradients, snapshot.gradients) if sketch.are_finite(gradients) else {}
+    errors = runner.errors_from(snapshot)
+    return errors.norms if errors else {}
 
 
 def _nudged(values: Tensor, generator: torch.Generator) -> Tensor:

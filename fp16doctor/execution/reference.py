@@ -1,6 +1,7 @@
 """The FP32 run that every FP16 run is measured against, and the checks that it is one."""
 
 import contextlib
+import math
 import tempfile
 from collections.abc import Iterator
 from typing import IO, Any
@@ -8,7 +9,6 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.thresholds import RERUN_TOLERANCE, ZERO_BIAS_RATIO
 from fp16doctor.errors import InputError, InternalError, UserCodeError, user_code
 from fp16doctor.execution.half_storage import HalfModeWatch
@@ -93,9 +93,9 @@ class Reference:
         self._rerun_steps.add(snapshot.step)
         with self.runner.step(snapshot) as step, user_code("loss()"):
             step.run()
-        norms = sketch.compare(sketch.of_gradients(self.runner.weights), snapshot.gradients)
-        error = GradientErrors(norms).whole_error() or 0.0
-        if not error <= RERUN_TOLERANCE and self._irreproducible is None:
+        errors = self.runner.errors_from(snapshot)
+        error = max(errors.whole_error() or 0.0, errors.worst_output_error()) if errors else math.inf
+        if error > RERUN_TOLERANCE and self._irreproducible is None:
             self._irreproducible = Signal("irreproducible", Site(module=""), {"error": error}, step=snapshot.step)
 
     def _snapshot(self, number: int, batch: Any) -> StepSnapshot:
@@ -115,12 +115,13 @@ class Reference:
         snapshot.loss, snapshot.finite = float(loss), bool(loss.isfinite()) and sketch.are_finite(gradients)
         if snapshot.finite and gradients:
             gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
-        snapshot.gradients, snapshot.non_finite_buffers = gradients, non_finite_buffers(runner.tracker.names)
+        snapshot.gradients, snapshot.outputs = gradients, runner.outputs()
+        snapshot.non_finite_buffers = non_finite_buffers(runner.tracker.names)
         return snapshot
 
     def _run(self, snapshot: StepSnapshot) -> Tensor:
         self.ranges.discard_step()
-        with self.runner.step(snapshot, listener=self.ranges.on_output) as step:
+        with self.runner.step(snapshot, listeners=[self.ranges.on_output]) as step:
             if self.half_modes is not None:
                 self.half_modes.before_forward()
             with user_code("loss()"):

@@ -20,7 +20,7 @@ class _IdleOptimizer(torch.optim.Optimizer):
 
 
 def refused_by_stock_scaler(runner: StepRunner) -> list[Signal]:
-    """Unscale and check the gradients that the model holds, as `GradScaler.step` does. That changes them."""
+    """Unscale and check the gradients that the model holds, as `GradScaler.step` does. At a scale of 1 they stay."""
     if _scaler_error(list(runner.weights.values()), runner.device) is not None:
         for name, weight in runner.weights.items():
             if (refusal := _scaler_error([weight], runner.device)) is not None:
@@ -32,7 +32,7 @@ def refused_by_stock_scaler(runner: StepRunner) -> list[Signal]:
 def _scaler_error(weights: list[Tensor], device: torch.device) -> Exception | None:
     if all(weight.grad is None for weight in weights):
         return None
-    scaler = torch.amp.GradScaler(device.type)
+    scaler = torch.amp.GradScaler(device.type, init_scale=1.0)
     scaler.scale(torch.ones((), device=device))
     try:
         scaler.step(_IdleOptimizer(weights))

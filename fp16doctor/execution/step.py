@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fp16doctor.recording.ops import OpRecorder
+from fp16doctor.recording.outputs import OutputSamples
 from fp16doctor.recording.sketch import Sketches
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
@@ -27,6 +28,7 @@ class StepSnapshot:
     state: ModelState
     loss: float = math.nan
     gradients: Sketches = field(default_factory=dict)
+    outputs: OutputSamples = field(default_factory=dict)
     # Whether the loss and every gradient are.
     finite: bool = False
     non_finite_buffers: list[BufferName] = field(default_factory=list)
@@ -43,10 +45,10 @@ class Step:
         region: Region,
         tracker: ModuleTracker | None = None,
         recorders: Sequence[OpRecorder] = (),
-        listener: Listener | None = None,
+        listeners: Sequence[Listener] = (),
     ) -> None:
         self._loss, self._region = loss, region
-        self._tracker, self._recorders, self._listener = tracker, recorders, listener
+        self._tracker, self._recorders, self._listeners = tracker, recorders, listeners
 
     def forward(self) -> Tensor:
         with self._region(), self._watched():
@@ -69,7 +71,7 @@ class Step:
     def _watched(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if self._tracker is not None:
-                undo.enter_context(self._tracker.tracking(self._listener))
+                undo.enter_context(self._tracker.tracking(*self._listeners))
             for recorder in self._recorders:
                 undo.enter_context(recorder)
             yield

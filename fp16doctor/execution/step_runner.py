@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,14 +11,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.execution.batches import fresh, on_device
 from fp16doctor.execution.step import Region, Step, StepSnapshot
 from fp16doctor.formats import FP16
 from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.recording import outputs, sketch
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpRecorder, eager
+from fp16doctor.recording.outputs import OutputSampler, OutputSamples
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
 from fp16doctor.records.precision_map import PrecisionMap
@@ -85,6 +89,7 @@ class StepRunner:
         self.non_finite_in_fp32: set[Site] = set()
         # Parameters that the step itself writes to, such as a codebook, or an embedding with `max_norm`.
         self._self_updating: set[Tensor] = set()
+        self._outputs = OutputSampler(self.tracker)
 
     def save_state(self) -> ModelState:
         return ModelState(self.model, self._self_updating)
@@ -136,16 +141,30 @@ class StepRunner:
         snapshot: StepSnapshot,
         precision_map: PrecisionMap | None = None,
         recorder: OpRecorder | None = None,
-        listener: Listener | None = None,
+        listeners: Sequence[Listener] = (),
     ) -> Iterator[Step]:
         """The snapshot's step, ready to run under the map, or in FP32 if there is none."""
         loss, recorders = self._rewind(snapshot), [] if recorder is None else [recorder]
+        self._outputs = OutputSampler(self.tracker)
+        listeners = [*listeners, self._outputs.on_output]
         if precision_map is None:
             with self.in_fp32(snapshot.state) as (region, guard):
-                yield Step(loss, region, self.tracker, [*recorders, guard], listener)
+                yield Step(loss, region, self.tracker, [*recorders, guard], listeners)
         else:
             with self._enforcing(precision_map) as enforcement:
-                yield Step(loss, enforcement.context, self.tracker, recorders, listener)
+                yield Step(loss, enforcement.context, self.tracker, recorders, listeners)
+
+    def outputs(self) -> OutputSamples:
+        """Of the latest step. A few values, such as a loss, can be near zero by chance, and are left out."""
+        return {name: sample for name, sample in self._outputs.samples.items() if len(sample.values) > FEW_VALUES}
+
+    def errors_from(self, snapshot: StepSnapshot, scale: float = 1.0) -> GradientErrors | None:
+        """How far the latest step's gradients and outputs are from FP32's. None if a gradient is non-finite."""
+        gradients = sketch.of_gradients(self.weights, scale)
+        if not sketch.are_finite(gradients):
+            return None
+        of_outputs = outputs.compare(self.outputs(), snapshot.outputs, -MASK_MAGNITUDE)
+        return GradientErrors(sketch.compare(gradients, snapshot.gradients) | of_outputs)
 
     def error_when_unwatched(
         self, snapshot: StepSnapshot, precision_map: PrecisionMap | None, scale: float = 1.0

@@ -54,14 +54,18 @@ def to_range(row: np.ndarray) -> Range:
     return Range(smallest, largest, counts, round(row[0]), round(row[_BINS - 1]), overflowed)
 
 
+def even_stride(count: int, most: int) -> int:
+    """A stride that takes at most `most` of `count` values. Sharing no factor with it, it visits every channel."""
+    stride = -(-count // most)
+    while math.gcd(stride, count) != 1:
+        stride += 1
+    return stride
+
+
 def _sample(tensor: Tensor) -> Tensor:
     if tensor.numel() <= MOST_COUNTED:
         return tensor.reshape(-1)
-    # A stride that shares no factor with the shape visits every channel.
-    stride = -(-tensor.numel() // MOST_COUNTED)
-    while math.gcd(stride, tensor.numel()) != 1:
-        stride += 1
-    return in_memory_order(tensor).reshape(-1)[::stride]
+    return in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), MOST_COUNTED)]
 
 
 class RangeCollector:

@@ -3,7 +3,7 @@
 import contextlib
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import nn
@@ -27,11 +27,12 @@ class ModuleTracker:
         # In order of first call.
         self.called: dict[str, None] = {}
         self._stack: list[nn.Module] = []
-        self._on_output: Listener | None = None
+        self._listeners: Sequence[Listener] = ()
 
     @contextlib.contextmanager
-    def tracking(self, on_output: Listener | None = None) -> Iterator[None]:
-        self._on_output = on_output
+    def tracking(self, *listeners: Listener) -> Iterator[None]:
+        """Each listener is given the name, the module and the output of every call."""
+        self._listeners = listeners
         try:
             with (
                 register_module_forward_pre_hook(self.enter),
@@ -40,11 +41,15 @@ class ModuleTracker:
                 yield
         finally:
             self._stack.clear()
-            self._on_output = None
+            self._listeners = ()
 
     @property
     def current(self) -> str | None:
         return self.names[self._stack[-1]] if self._stack else None
+
+    @property
+    def depth(self) -> int:
+        return len(self._stack)
 
     def parameter_ids(self) -> dict[str, list[int]]:
         """The `id` of each module's own parameters, which is how facts refer to them."""
@@ -58,7 +63,7 @@ class ModuleTracker:
     def site_of(self, error: BaseException, op: str | None) -> Site:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
                   if frame.f_code.co_name == "_call_impl")  # fmt: skip
-        running = [self.names[each] for each in owners if isinstance(each, nn.Module) and each in self.names]
+        running = [self.names[owner] for owner in owners if isinstance(owner, nn.Module) and owner in self.names]
         return Site(op, running[-1] if running else None, *frames.raising_line(error))
 
     def enter(self, module: nn.Module, args: Any) -> None:
@@ -68,6 +73,6 @@ class ModuleTracker:
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         if self._stack and self._stack[-1] is module:
-            if self._on_output is not None:
-                self._on_output(self.names[module], module, output)
+            for listener in self._listeners:
+                listener(self.names[module], module, output)
             self._stack.pop()

@@ -173,3 +173,12 @@ class BackwardEvent(NamedTuple):
     site: Site
     given: tuple[float, ...]
     made: tuple[float, ...]
+
+
+def output_name(module: str, index: int) -> str:
+    """Outputs are compared beside parameters, each named as if it were one of its module's."""
+    return f"{module}.(output {index})".removeprefix(".")
+
+
+def is_output(name: str) -> bool:
+    return name.rpartition(".")[2].startswith("(output ")

@@ -8,14 +8,14 @@ class Kind(NamedTuple):
     values: tuple[str, ...]
 
 
-_ERROR = ("error", "floor", "parameter")
+_ERROR = ("error", "floor", "parameter", "quantity", "effect")
 _SCALES = ("lowest", "highest", "suggested")
 
 SIGNALS = {
     "peak": Kind("the largest value that an FP16 op gave", ("peak", "input_peak", "headroom")),
     "growth": Kind("an FP16 op's peak rises steadily", ("first", "last", "steps", "steps_left")),
     "overflow": Kind("a finite FP32 result became infinite in FP16", ("peak", "activations", "when")),
-    "hidden-overflow": Kind("an overflow that left the loss finite", ("peak", "error")),
+    "hidden-overflow": Kind("an overflow that left the loss finite", ("peak", "error", "effect")),
     "mask-overflow": Kind("a mask overflowed to -inf, and a later op gave NaN", ("peak", "effect")),
     "lost-constant": Kind("a small constant rounded to zero", ("constant", "effect")),
     "absorbed-constant": Kind("adding a small constant changed nothing", ("constant", "effect")),
@@ -24,8 +24,8 @@ SIGNALS = {
     "flushed": Kind("values rounded to zero", ("peak", "share", "effect")),
     "non-finite": Kind("an op made NaN or infinity from finite values", ()),
     "raises": Kind("the FP16 step raised and the FP32 step did not", ("cause", "exception")),
-    "rounding": Kind("rounding this op alone reproduces the gradient error", ("peak", "spacing", "cause", *_ERROR)),
-    "unfaithful": Kind("gradients differ from FP32, and no single op explains it", _ERROR),
+    "rounding": Kind("rounding this op alone reproduces the error", ("peak", "spacing", "cause", *_ERROR)),
+    "unfaithful": Kind("gradients or outputs differ from FP32, and no single op explains it", _ERROR),
     "needs-scale": Kind("gradients flush at the starting scale, not at a larger one", ("scale", *_SCALES, *_ERROR)),
     "underflow": Kind("gradients flush at the largest scale that does not overflow", ("scale", "origin", *_ERROR)),
     "window": Kind("the loss scales that keep gradients faithful", ("scale", "width", "backoffs", *_SCALES)),

@@ -35,10 +35,10 @@ def profile(
             on_progress("Scanning", steps - 1, settings.steps)
             if steps == 1:
                 reference.rerun(snapshot)
+                # Autocast's gradients have the same dtypes. Under a map the scaler is ours, which takes any.
+                if given is None and not precision_map.half_weights:
+                    refusals = refused_by_stock_scaler(runner)
             comparison.examine(snapshot)
-            # Under a map the scaler is ours, which takes any gradient.
-            if steps == 1 and given is None and not precision_map.half_weights:
-                refusals = refused_by_stock_scaler(runner)
         on_progress("Weighing the evidence", steps, settings.steps)
         conclusion = comparison.conclude()
         signals = with_casts_first(casts, conclusion.signals) + refusals

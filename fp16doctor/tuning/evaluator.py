@@ -114,7 +114,7 @@ def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
     if comparison.faults:
         return f"{comparison.faults[0].site}: {comparison.faults[0].kind}"
     if deviations := comparison.tally.deviations():
-        return f"The gradient of {deviations[0].parameter} is {deviations[0].error:.0%} off."
+        return f"{deviations[0].parameter} is {deviations[0].error:.0%} from FP32's."
     return f"A value reaches {number(comparison.history.largest())}." if comparison.history.largest() > limit else None
 
 
