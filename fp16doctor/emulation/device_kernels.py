@@ -27,6 +27,8 @@ def replacements() -> list[tuple[str, str, Callable[[Op, Any], Kernel]]]:
         (cuda_policy.FP32_BOUNDS, "CPU", _fp32_bounds),
         (cuda_policy.ATOMIC_SUMS, "CPU", _atomic_sum),
         (cuda_policy.NO_KERNEL, "CPU", _missing),
+        (frozenset({"native_batch_norm"}), "CPU", _norm_with_fp32_statistics),
+        (frozenset({"native_batch_norm_backward"}), "CPU", _norm_backward),
         (frozenset({"scalar_tensor"}), "CPU", _checked_scalar),
         # Above autograd, so that recorders see the cast as an op of its own.
         (cuda_policy.CASTS_ZERO_DIM, "AutogradCPU", _casting_zero_dim),
@@ -51,6 +53,32 @@ def _fp32_inside(op: Op, stock: Any) -> Kernel:
             # The second result, the log-sum-exp, is FP32 on every device.
             return narrow(result[0]), result[1]
         return map_tensors(narrow, result)
+
+    return run
+
+
+def _norm_with_fp32_statistics(op: Op, stock: Any) -> Kernel:
+    """Without FP32 weights, as in InstanceNorm, the CPU saves the mean and deviation for the backward pass in FP16."""
+
+    def run(keys: private.KeySet, *args: Any) -> Any:
+        if not _is_half("", args):
+            return stock.call_boxed(keys, *args)
+        widened = map_tensors(widen, args)
+        output, *statistics = stock.call_boxed(keys, *widened)
+        for running, updated in zip(args[3:5], widened[3:5], strict=True):
+            if running is not None:
+                running.copy_(updated)
+        return narrow(output), *statistics
+
+    return run
+
+
+def _norm_backward(op: Op, stock: Any) -> Kernel:
+    def run(keys: private.KeySet, *args: Any) -> Any:
+        # The weight and the running statistics come after the gradient and the input.
+        if not _is_half("", args[:5]):
+            return stock.call_boxed(keys, *args)
+        return map_tensors(narrow, stock.call_boxed(keys, *map_tensors(widen, args)))
 
     return run
 

@@ -87,3 +87,14 @@ def test_a_weights_cast_is_cached_until_the_outermost_block_ends(device, layer, 
         assert torch.equal(model(x), before) == cache_enabled
     with torch.autocast(device, torch.float16):
         assert not torch.equal(model(x), before)
+
+
+def test_a_norm_without_weights_keeps_its_statistics_in_fp32():
+    torch.manual_seed(0)
+    values, gradient = (torch.randn(2, 3, 4096) + 30).half(), torch.randn(2, 3, 4096).half()
+
+    def input_gradient(x):
+        return torch.autograd.grad(F.instance_norm(x.requires_grad_()), x, (x.detach() - 30 + gradient).to(x))[0]
+
+    wanted = input_gradient(values.float())
+    assert (input_gradient(values.clone()) - wanted).norm() < 1e-3 * wanted.norm()
