@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
-from fp16doctor.analysis.thresholds import FEW_VALUES
 from fp16doctor.errors import user_code
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
@@ -44,9 +44,10 @@ def swapped(weights: list[nn.Parameter], values: list[Tensor]) -> Iterator[None]
 
 def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[str, SquaredNorms]:
     generator = torch.Generator(runner.device).manual_seed(seed)
+    shift = random.Random(seed).uniform(1, 2)
     weights = [weight for weight in runner.model.parameters() if has_values(weight)]
     with (
-        runner.step(snapshot, listeners=[functools.partial(_blur_gradients, generator)]) as step,
+        runner.step(snapshot, listeners=[functools.partial(_round_gradients, shift)]) as step,
         swapped(weights, [_nudged(weight.data, generator) for weight in weights]),
         user_code("loss()"),
     ):
@@ -60,18 +61,22 @@ def _nudged(values: Tensor, generator: torch.Generator) -> Tensor:
     return factors.mul_(2 * FP16.spacing).add_(1 - FP16.spacing).mul_(values)
 
 
-def _blur_gradients(generator: torch.Generator, name: str, module: nn.Module, output: Any) -> None:
-    """A small parameter's gradient can be a sum that nearly cancels, which only the terms' own rounding disturbs."""
+def _round_gradients(shift: float, name: str, module: nn.Module, output: Any) -> None:
+    """Round the gradient that reaches a layer to FP16's digits, though not to its range.
 
-    def blurred(gradient: Tensor | None) -> Tensor | None:
-        if gradient is None or not has_values(gradient) or gradient.device.type != generator.device.type:
+    A parameter's gradient can be a sum that nearly cancels, as that of a bias before a norm does. Only the rounding
+    of its terms disturbs that. `shift` moves the grid, so that each run rounds differently.
+    """
+
+    def rounded(gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or not has_values(gradient):
             return gradient
-        return gradient * torch.empty_like(gradient).uniform_(
-            1 - FP16.spacing / 2, 1 + FP16.spacing / 2, generator=generator
-        )
+        # Veltkamp's splitting: the low bits are lost in a much larger number, which is then taken away again.
+        shifted = gradient * shift
+        large = shifted * (FP16.spacing / torch.finfo(gradient.dtype).eps + 1)
+        return (large - (large - shifted)) / shift
 
-    weights = list(module.parameters(recurse=False))
-    if weights and min(weight.numel() for weight in weights) <= FEW_VALUES:
+    if next(module.parameters(recurse=False), None) is not None:
         for tensor in measurable_in(output):
             if tensor.grad_fn is not None:
-                tensor.register_hook(blurred)
+                tensor.register_hook(rounded)
