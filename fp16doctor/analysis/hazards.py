@@ -41,6 +41,11 @@ def find_hazard(site: Site, rounding: Rounding) -> Hazard | None:
             return Hazard("lost-constant", site, {"constant": eps})
         if rounding.has_unchanged:
             return Hazard("absorbed-constant", site, {"constant": eps})
+    if site.op in SHIFTS and rounding.constants and rounding.flushed_share:
+        # In (1 + 1e-7) - x, the guard is gone before the op begins.
+        guard = rounding.constants[0] - round(rounding.constants[0])
+        if 0 < abs(guard) < FP16.spacing:
+            return Hazard("lost-constant", site, {"constant": float(f"{guard:.1g}")})
     if rounding.flushed_share:
         return Hazard("flushed", site, {"peak": rounding.flushed_peak, "share": rounding.flushed_share})
     return None

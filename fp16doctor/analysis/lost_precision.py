@@ -7,8 +7,9 @@ from fp16doctor.analysis import thresholds
 from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.hazards import Hazard
 from fp16doctor.analysis.non_finite import NonFiniteCauses, hidden_overflows
+from fp16doctor.analysis.rounding_uses import RoundingUses
 from fp16doctor.formats import FP16
-from fp16doctor.records.facts import OUTPUT, OpFact, OpKey, RoundedTensor, TensorId
+from fp16doctor.records.facts import OUTPUT, TOTALS, Operand, OpFact, OpKey, RoundedTensor, TensorId
 from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, is_fused_attention, reads_masks
 from fp16doctor.records.profile import Signal, Site
 
@@ -25,7 +26,9 @@ class RoundingSurvey:
         # For a line that saturates, the log that reads its result.
         self._logs_after: dict[Site, Site] = {}
         self._mask_lines: set[Site] = set()
-        self._modules_with_angles: set[str | None] = set()
+        self._uses = RoundingUses()
+        self._stalled_sums: dict[Site, Site] = {}
+        self._users_casts: dict[Site, Site] = {}
         self._narrowed_by: WeakKeyDictionary[TensorId, Site] = WeakKeyDictionary()
         self._widening_lines: set[Site] = set()
         self._latest_product: OpKey | None = None
@@ -41,8 +44,9 @@ class RoundingSurvey:
             self._note_op(fact, key)
         self._note_hazards(fact)
         self._note_attention(fact, key)
-        if fact.op in ("sin", "cos"):
-            self._modules_with_angles.add(fact.site.module)
+        self._uses.observe(fact)
+        if fact.is_users_cast and fact.is_half and not any(operand.is_half for operand in fact.inputs):
+            self._users_casts.setdefault(fact.site.whole_line, fact.site)
 
     def lines(self) -> list[Site]:
         return [line for line, roundings in self.roundings.items() if roundings]
@@ -65,16 +69,24 @@ class RoundingSurvey:
         peaks = self._peaks_on(line)
         return max(peaks, key=lambda site: (site.op in PRODUCTS, peaks[site]), default=line).op
 
-    def describe(self, line: Site, worst: Deviation) -> Signal:
-        """The signal for a line whose rounding alone has been seen to reproduce the error."""
-        site, peak = line._replace(op=self.main_op(line)), self._peak_on(line)
-        cause = "positions" if line.module in self._modules_with_angles else "cancellation"
+    def describe(self, line: Site, worst: Deviation, ties: Site | None = None) -> Signal:
+        """The signal for a line whose rounding alone reproduces the error. `ties` is a choice that FP16 makes tie."""
+        site, peak, cause = line._replace(op=self.main_op(line)), self._peak_on(line), self._uses.cause_for(line)
+        values = worst.values()
         if self.with_huge_logits([line]):
             cause, peak = "attention", self._attention_logits[line]
             site = line._replace(op="scaled_dot_product_attention")
+        elif line in self._stalled_sums:
+            cause, site = "stalled-sum", self._stalled_sums[line]
+        elif ties is not None:
+            cause, values = "ties", values | {"reader": ties.op}
         elif worst.error >= thresholds.GROSS_ERROR and (named := self._range_fault(line, worst)):
             return named
-        return Signal("rounding", site, worst.values() | {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause})
+        # Without the cast, everything on the line but a product would be FP32.
+        if line in self._users_casts and cause != "attention" and site.op not in PRODUCTS:
+            values, site = values | {"own_cast": True}, site if cause == "stalled-sum" else self._users_casts[line]
+        values |= {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause}
+        return Signal("rounding", site, values, related=() if ties is None else (ties,))
 
     def _range_fault(self, line: Site, worst: Deviation) -> Signal | None:
         """Whether the line leaves FP16's range or loses a guard, which says more than that it rounds."""
@@ -114,15 +126,23 @@ class RoundingSurvey:
         elif operand.source is not None and operand.source in self._narrowed_by:
             self._narrowed_by[fact.output] = self._narrowed_by[operand.source]
 
-    def _note_op(self, fact: OpFact, key: OpKey) -> None:
-        line = fact.site.whole_line
-        for position, operand in enumerate(fact.inputs):
+    def note_reads(self, site: Site, operands: tuple[Operand, ...]) -> None:
+        """An op's operands that a cast has rounded, or that are stored in FP16."""
+        key = OpKey(site, tuple(operand.shape for operand in operands))
+        for position, operand in enumerate(operands):
             if operand.source is not None and operand.source in self._narrowed_by:
                 self.roundings[self._narrowed_by[operand.source]].add(RoundedTensor(key, position))
             elif operand.is_half and operand.source is None:
-                self.roundings[line].add(RoundedTensor(key, position))
+                self.roundings[site.whole_line].add(RoundedTensor(key, position))
+
+    def _note_op(self, fact: OpFact, key: OpKey) -> None:
+        line = fact.site.whole_line
+        self.note_reads(fact.site, fact.inputs)
         if fact.is_half:
             self.roundings[line].add(RoundedTensor(key, OUTPUT))
+        if fact.rounding is not None and fact.rounding.sum_error > thresholds.RERUN_TOLERANCE:
+            self.roundings[line].add(RoundedTensor(key, TOTALS))
+            self._stalled_sums[line] = fact.site
 
     def _note_hazards(self, fact: OpFact) -> None:
         for hazard in self.causes.hazards_of(fact.output):

@@ -109,6 +109,8 @@ class NonFiniteCauses:
         # Narrowing a softmax's result saturates it just as computing it in FP16 would.
         narrows_squash = fact.op in CASTS and inputs and inputs[-1].op in SQUASHES
         hazard = find_hazard(fact.site._replace(op=inputs[-1].op) if narrows_squash else fact.site, fact.rounding)
+        if hazard is not None and fact.is_users_cast:
+            hazard.values["own_cast"] = True
         return [hazard] if hazard else []
 
     def _note_for_backward(self, fact: OpFact, hazards: list[Hazard], origin: Signal | None) -> None:
@@ -128,6 +130,8 @@ class NonFiniteCauses:
         if (source := self.sizes.before_dropout(fact)) is not None:
             values |= {"activations": source.activations_read, "dropout": True}
             return self._emit(Signal("overflow", source.site, values, fact.phase))
+        if fact.is_users_cast:
+            values["own_cast"] = True
         values["activations"] = self.sizes.activations_read(fact)
         return self._emit(Signal("overflow", fact.site, values, fact.phase))
 

@@ -57,8 +57,21 @@ CAUSE_REACH = 8
 REPRODUCED_SHARE = 0.4
 # From here, rounding the queries and keys moves a logit by 1/4, and its attention weight by 28%.
 HUGE_ATTENTION_LOGIT = 512.0
+# With steps this many radians wide, a sine is off by a percent or more.
+COARSE_ANGLE = 2.0**-5
+# A difference this many times smaller than its terms has lost three of FP16's eleven bits.
+CANCELLED_FACTOR = 8.0
 # A later line whose values are this many times larger has squared them, and is where the digits are lost.
 MAGNIFIED_PEAK = 16.0
+
+# --- Discrete choices: matches, top-k, comparisons and samples.
+
+# If scores are this close to FP32's, a choice between them can only flip to one that is about as good.
+SCORE_TOLERANCE = 0.02
+# Healthy rounding flips about one routing choice in a hundred.
+MANY_CHANGED_SHARE = 0.1
+# An equally good match leaves the loss within this of where it was.
+SAME_LOSS = 0.05
 
 # --- Underflow.
 

@@ -1,10 +1,16 @@
 """Gradients that flush to zero on their way back, and the modules that are left without any."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping
 
 from fp16doctor.analysis.errors_from_fp32 import Deviation, worst_by_module
-from fp16doctor.analysis.thresholds import FRAIL_PEAK, NOTABLE_GRADIENT_LOSS, STARVED_PEAK
+from fp16doctor.analysis.thresholds import (
+    FRAIL_PEAK,
+    NOTABLE_GRADIENT_LOSS,
+    STARVED_PEAK,
+    TOLERANCE,
+)
 from fp16doctor.formats import FP16
 from fp16doctor.records.facts import GradientEdge, OpFact, is_output
 from fp16doctor.records.op_kinds import CASTS
@@ -66,3 +72,14 @@ def lost_on_the_way_back(
         values = worst.values() | {"scale": scale, "origin": origin}
         signals.append(Signal("underflow", site._replace(module=module), values, "backward", related=(site,)))
     return signals
+
+
+def beside_flips(signal: Signal, flip_error: float) -> Signal:
+    """Marks an underflow as no fault if flipped choices alone move the whole gradient by `flip_error`, and that is much.
+
+    Such a model has not yet learnt to tell its candidates apart. Its loss is large and its inner gradients tiny, and
+    both change within the first steps.
+    """
+    if signal.kind != "underflow" or flip_error <= TOLERANCE:
+        return signal
+    return dataclasses.replace(signal, values=signal.values | {"origin": "choices"})

@@ -8,7 +8,7 @@ _REASONS = {
     "overflow": _OVERFLOW,
     "hidden-overflow": _OVERFLOW,
     "mask-overflow": "a mask overflowed to -inf",
-    "lost-constant": "the constant {constant:g} is zero in FP16",
+    "lost-constant": "the constant {constant:g} is lost in FP16",
     "absorbed-constant": "adding {constant:g} changes nothing in FP16",
     "rounded-bound": "the bound {constant:.10g} is rounded away in FP16",
     "saturated": "a {producer} before it rounded to 0 or 1",

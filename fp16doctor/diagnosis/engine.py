@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Iterable
 from pathlib import Path
 
+from fp16doctor.diagnosis.advice import fix_for
 from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
@@ -65,7 +66,7 @@ def finding(rule: Rule, signal: Signal) -> Finding:
         line=site.line,
         source=source or None,
         message=fill(rule.message, signal),
-        fix=fill(rule.fix, signal),
+        fix=fill(fix_for(rule, signal), signal),
         step=signal.step,
         values=signal.values,
     )

@@ -25,7 +25,7 @@ def worded_values(signal: Signal) -> dict[str, Any]:
 
 
 def _effect(signal: Signal) -> str:
-    if "reader" in signal.values:
+    if "reader" in signal.values and signal.kind != "rounding":
         reader = str(signal.values["reader"]).strip("_")
         if signal.phase == "backward":
             return f"the gradient of the {reader} after it is infinite"

@@ -11,6 +11,7 @@ from fp16doctor.records.resolution import matches
 
 # Not str.format, which would let a rule reach into attributes.
 PLACEHOLDER = re.compile(r"\{(\w+)(?::(percent|scale))?\}")
+_OP_WORDS = {None: "op", "_to_copy": "cast"}
 SITE_VALUES = ("op", "module", "step")
 FORMAT_VALUES = {"largest": FP16.largest, "smallest": float(f"{FP16.smallest_subnormal:.0e}")}
 
@@ -80,7 +81,11 @@ Match = tuple[Rule, Signal]
 
 
 def fill(template: str, signal: Signal) -> str:
-    place = {"op": signal.site.op or "op", "module": signal.site.module or "", "step": signal.step}
+    place = {
+        "op": _OP_WORDS.get(signal.site.op, signal.site.op),
+        "module": signal.site.module or "",
+        "step": signal.step,
+    }
     values = FORMAT_VALUES | signal.values | place
 
     def show(found: re.Match[str]) -> str:

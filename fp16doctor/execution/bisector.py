@@ -3,6 +3,7 @@
 import math
 
 from fp16doctor.analysis import underflow
+from fp16doctor.analysis.choices import is_mostly_ties
 from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.lost_precision import RoundingSurvey
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
@@ -37,12 +38,14 @@ class RoundingBisector:
         """Without a scale, only the forward pass is looked at."""
         survey = self._survey
         mode = ShadowFp32Mode(self._runner.tracker, survey, attention_logits=True)
+        mode.on_discrete = survey.note_reads
         tracing.trace(self._runner, self._snapshot, precision_map, scale, survey.causes, mode)
         lines, found = survey.lines(), list[Signal]()
         while lines and len(found) < _MOST_PLACES and self._error_with(lines) >= self._needed:
             if (culprit := self._culprit(lines)) is None:
                 break
-            found.append(survey.describe(self._line_to_name(culprit, lines), self._deviations[0]))
+            ties = next((choice.site for choice in self._snapshot.harmful_choices if is_mostly_ties(choice)), None)
+            found.append(survey.describe(self._line_to_name(culprit, lines), self._deviations[0], ties))
             # Curing it would leave elementwise ops downstream in FP32 too; only autocast's own casts remain.
             others = (line for line in lines if line.module != culprit.module)
             lines = [line for line in others if survey.main_op(line) in PRODUCTS | CASTS]

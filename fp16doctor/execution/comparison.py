@@ -78,7 +78,7 @@ class PrecisionComparison:
                 window = find_window(self.reference, self.half_runner, snapshot, typical.run, ceiling, self.start)
                 signals += self._too_low_a_start(snapshot, window, deviations)
             signals.append(loss_scale.window_signal(window, self.start))
-        return Conclusion(signals + self.history.peaks() + self.history.growth(), window)
+        return Conclusion(signals + self.tally.flips + self.history.peaks() + self.history.growth(), window)
 
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
         run = self.half_runner.backing_off(snapshot, self._first_scale())
@@ -134,6 +134,7 @@ class PrecisionComparison:
             if scale < 1 and all(signal.kind == "underflow" for signal in signals):
                 steep = tracing.fp16_causes(self._runner, snapshot, self.map, _MODEST_SCALE).steep_op()
                 signals = [steep] if steep else signals
+        signals = [underflow.beside_flips(signal, self.tally.flip_error) for signal in signals]
         return [dataclasses.replace(signal, step=snapshot.step) for signal in signals]
 
     def _too_low_a_start(self, snapshot: StepSnapshot, window: ScaleWindow, incurable: list[Deviation]) -> list[Signal]:

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 from fp16doctor.analysis.errors_from_fp32 import Deviation, GradientErrors, PerBatchErrors
 from fp16doctor.analysis.thresholds import MOST_NOISE_FLOOR_RUNS, RUINOUS_ERROR, SENSITIVE_NOISE_FLOOR
+from fp16doctor.execution.equal_choices import with_fp32_choices
 from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.noise_floor import noise_floors
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step import StepSnapshot
+from fp16doctor.records.profile import Signal
 
 
 class FiniteRun(NamedTuple):
@@ -28,6 +30,10 @@ class ErrorTally:
         self.errors = self._at_best.pooled
         # The batch to look into, if any deviated.
         self.worst: FiniteRun | None = None
+        # Says that FP32's choices were replayed, if that changed the result.
+        self.flips: list[Signal] = []
+        # The most that flipped choices have added to a batch's error.
+        self.flip_error = 0.0
         self._reference, self._half_runner, self._start = reference, half_runner, start
         self._worst_badness = (0.0, 0)
         self._ruined: list[Deviation] = []
@@ -37,9 +43,8 @@ class ErrorTally:
         return (self._ruined or self._at_best.deviations()) if self._reference.is_reproducible else []
 
     def add(self, snapshot: StepSnapshot, run: HalfRun, errors: GradientErrors) -> FiniteRun:
-        first = best = FiniteRun(snapshot, run, errors, [])
-        if errors.suspects(self.noise_floors):
-            self._reference.rerun(snapshot)
+        first = best = self._without_flips(FiniteRun(snapshot, run, errors, []))
+        snapshot, run, errors, _ = first
         if errors.suspects(self.noise_floors) and self._reference.is_reproducible:
             floors = self._measure_noise_floors(snapshot, errors)
             self.noise_floors.add(floors)
@@ -54,6 +59,22 @@ class ErrorTally:
         reached = first if best.run.scale > self._start else best
         self.at_start.add(reached.errors, reached.deviations)
         return best
+
+    def _without_flips(self, plain: FiniteRun) -> FiniteRun:
+        suspects = plain.errors.suspects(self.noise_floors)
+        choices = self._reference.rerun(plain.snapshot) if suspects else {}
+        # After an overflow, another choice is a symptom.
+        if not choices or not plain.run.sizes.all_finite or not self._reference.is_reproducible:
+            return plain
+        found = with_fp32_choices(self._half_runner, plain.snapshot, choices, plain.run.scale)
+        if found is None or (errors := found[1].errors) is None:
+            return plain
+        snapshot, run = found
+        if run.changed_choices and len(errors.suspects(self.noise_floors)) < len(suspects):
+            site = run.changed_choices[0].site
+            self.flips = self.flips or [Signal("flipped-choice", site, step=snapshot.step)]
+        self.flip_error = max(self.flip_error, (plain.errors.whole_error() or 0.0) - (errors.whole_error() or 0.0))
+        return FiniteRun(snapshot, run, errors, [])
 
     def _measure_noise_floors(self, snapshot: StepSnapshot, errors: GradientErrors) -> GradientErrors:
         for runs in range(1, MOST_NOISE_FLOOR_RUNS + 1):

@@ -16,6 +16,7 @@ from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.peaks import PeakRecorder
+from fp16doctor.records.facts import ChangedChoice
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal
 from fp16doctor.torch_support.trees import tensors_in
@@ -40,6 +41,7 @@ class HalfRun:
     errors: GradientErrors | None = None
     exception: Exception | None = None
     poisoned: list[Signal] = field(default_factory=list)
+    changed_choices: list[ChangedChoice] = field(default_factory=list)
     # The lowest scale seen to overflow on this batch.
     overflowed_at: float = 2 * HIGHEST_SCALE
 
@@ -76,7 +78,7 @@ class HalfRunner:
                 run.exception = error
             if run.loss_finite and run.exception is None:
                 run.errors = runner.errors_from(snapshot, scale)
-        readings = recorder.read()
+        readings, run.changed_choices = recorder.read(), step.changed_choices
         run.sizes, run.gradient_peak = PeakTracker(readings.forward), readings.gradient_peak
         self.saw_fp16 |= bool(readings.forward)
         # A model's own check for NaN may depend on random draws that only the recorder repeats.

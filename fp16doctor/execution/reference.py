@@ -17,6 +17,7 @@ from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import Fp32Method, StepRunner
 from fp16doctor.recording import sketch
 from fp16doctor.recording.buffers import non_finite_buffers
+from fp16doctor.recording.choices import ChoiceRecorder, Choices
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.records.profile import Signal, Site
 
@@ -31,7 +32,7 @@ class Reference:
         # Whether the workload's batches came to an end.
         self.ran_out = False
         self._irreproducible: Signal | None = None
-        self._rerun_steps: set[int] = set()
+        self._choices: dict[int, Choices] = {}
         self._optimizer = runner.optimizer()
         # The step whose weights the model holds now, and those of earlier steps that were asked for, on disk.
         self._current_step: int | None = None
@@ -86,13 +87,17 @@ class Reference:
         with swapped(list(self.runner.weights.values()), torch.load(file, weights_only=True)):
             yield
 
-    def rerun(self, snapshot: StepSnapshot) -> None:
-        """Check that the step gives the same again. If not, a difference in FP16 need not be FP16's doing."""
-        if snapshot.step in self._rerun_steps or not snapshot.finite:
-            return
-        self._rerun_steps.add(snapshot.step)
-        with self.runner.step(snapshot) as step, user_code("loss()"):
-            step.run()
+    def rerun(self, snapshot: StepSnapshot) -> Choices:
+        """Check that the step gives the same again, and give the discrete choices that it makes."""
+        if snapshot.step not in self._choices and snapshot.finite:
+            recorder = ChoiceRecorder(self.runner.tracker)
+            with self.runner.step(snapshot, recorder=recorder) as step, user_code("loss()"):
+                step.run()
+            self._choices[snapshot.step] = recorder.choices
+            self._check_repeat(snapshot)
+        return self._choices.get(snapshot.step, {})
+
+    def _check_repeat(self, snapshot: StepSnapshot) -> None:
         errors = self.runner.errors_from(snapshot)
         error = max(errors.whole_error() or 0.0, errors.worst_output_error()) if errors else math.inf
         if error > RERUN_TOLERANCE and self._irreproducible is None:

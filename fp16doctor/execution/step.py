@@ -8,12 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
+from fp16doctor.recording.choices import ChoiceReplayer, ChoiceScript
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.outputs import OutputSamples
 from fp16doctor.recording.sketch import Sketches
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
-from fp16doctor.records.facts import BufferName, SquaredNorms
+from fp16doctor.records.facts import BufferName, ChangedChoice, SquaredNorms
+from fp16doctor.records.profile import Site
 
 # Opens the precision that the loss code runs in.
 Region = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -34,6 +36,11 @@ class StepSnapshot:
     non_finite_buffers: list[BufferName] = field(default_factory=list)
     # One for each FP32 run that has been made with nudged weights.
     noise_floors: list[dict[str, SquaredNorms]] = field(default_factory=list)
+    # If set, every run of the step repeats FP32's discrete choices, apart from those that FP16 makes worse.
+    script: ChoiceScript | None = None
+    harmful_choices: list[ChangedChoice] = field(default_factory=list)
+    # The `noise_floors` of this step under each script, by the sites that it leaves free.
+    scripted_noise_floors: dict[frozenset[Site], list[dict[str, SquaredNorms]]] = field(default_factory=dict)
 
 
 class Step:
@@ -49,6 +56,12 @@ class Step:
     ) -> None:
         self._loss, self._region = loss, region
         self._tracker, self._recorders, self._listeners = tracker, recorders, listeners
+
+    @property
+    def changed_choices(self) -> list[ChangedChoice]:
+        """Where the run would have chosen otherwise than its snapshot's script."""
+        replayers = (recorder for recorder in self._recorders if isinstance(recorder, ChoiceReplayer))
+        return [choice for replayer in replayers for choice in replayer.changed]
 
     def forward(self) -> Tensor:
         with self._region(), self._watched():

@@ -20,6 +20,7 @@ from fp16doctor.execution.step import Region, Step, StepSnapshot
 from fp16doctor.formats import FP16
 from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.recording import outputs, sketch
+from fp16doctor.recording.choices import ChoiceReplayer
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.outputs import OutputSampler, OutputSamples
@@ -145,6 +146,8 @@ class StepRunner:
     ) -> Iterator[Step]:
         """The snapshot's step, ready to run under the map, or in FP32 if there is none."""
         loss, recorders = self._rewind(snapshot), [] if recorder is None else [recorder]
+        if snapshot.script is not None:
+            recorders.append(ChoiceReplayer(self.tracker, snapshot.script))
         self._outputs = OutputSampler(self.tracker)
         listeners = [*listeners, self._outputs.on_output]
         if precision_map is None:

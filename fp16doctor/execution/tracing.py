@@ -25,13 +25,14 @@ def trace(
     mode = mode or ShadowFp32Mode(runner.tracker, causes)
     try:
         with runner.step(snapshot, precision_map, mode) as step:
-            loss = step.forward()
+            with mode.calls:
+                loss = step.forward()
             if scale is not None:
                 step.backward(loss, scale)
             return mode.provenance.id_of(loss)
     except Exception as error:
         reraise_unless_the_steps(error)
-        causes.signals.append(raised(runner.tracker.site_of(error, mode.running_op), error, mode.phase))
+        causes.signals.append(raised(runner.tracker.site_of(error, mode.raising_op), error, mode.phase))
         return None
 
 

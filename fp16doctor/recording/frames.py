@@ -20,9 +20,13 @@ Line = tuple[str, int] | tuple[None, None]
 @functools.cache
 def _role(filename: str) -> str:
     path = Path(filename)
-    if any(path.is_relative_to(each) for each in _SEEN_THROUGH) or filename.startswith("<frozen"):
+    if any(path.is_relative_to(folder) for folder in _SEEN_THROUGH) or filename.startswith("<frozen"):
         return "through"
     return "ours" if path.is_relative_to(_OURS) else "user"
+
+
+def is_users(frame: FrameType) -> bool:
+    return _role(frame.f_code.co_filename) == "user"
 
 
 def calling_line() -> Line:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp16doctor.formats import FP16
 from fp16doctor.records.facts import Extremes, GradientRounding, NonFiniteInput, NonFiniteResult, Rounding
-from fp16doctor.records.op_kinds import CLAMPS, SHIFTS, is_fused_attention
+from fp16doctor.records.op_kinds import CLAMPS, SCATTERED_SUMS, SHIFTS, is_fused_attention
 from fp16doctor.torch_support.tensors import has_values, min_and_max
 from fp16doctor.torch_support.trees import tensors_in
 
@@ -27,6 +27,8 @@ def measure_rounding(op: str, args: Any, result: Tensor, fp32: Tensor, extremes:
     if op in CLAMPS:
         reached = tuple(bound for bound in constants if (result == FP16.rounded(bound)).any())
         return Rounding(share, peak, became_one, constants, reached)
+    if op in SCATTERED_SUMS:
+        return Rounding(share, peak, became_one, sum_error=float((result - fp32).norm() / fp32.norm()))
     if constants:
         return Rounding(share, peak, became_one, constants, (), not result.all(), bool((result == args[0]).any()))
     return Rounding(share, peak, became_one)

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output, float_inputs
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.records.facts import OUTPUT, OpKey, RoundedTensor
+from fp16doctor.records.facts import OUTPUT, TOTALS, OpKey, RoundedTensor
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import has_values
+from fp16doctor.torch_support.tensors import has_values, narrow
 from fp16doctor.torch_support.trees import map_tensors
 
 
@@ -28,6 +28,9 @@ class RoundingInjector(OpRecorder):
             return op(*args, **kwargs)
         inputs = float_inputs(args, kwargs)
         positions = self._positions.get(OpKey(self.site(info), tuple(tensor.shape for tensor in inputs)), set())
+        if TOTALS in positions:
+            totals = op(*map_tensors(narrow, args), **kwargs)
+            return args[0].copy_(totals) if info.mutates else totals.to(args[0].dtype)
         # An in-place op must still write to the caller's tensor.
         chosen = {id(inputs[at]) for at in positions if at != OUTPUT and not (info.mutates and at == 0)}
         args, kwargs = map_tensors(lambda tensor: _rounded(tensor) if id(tensor) in chosen else tensor, (args, kwargs))

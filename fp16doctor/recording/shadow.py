@@ -1,5 +1,6 @@
 """The thorough recorder: runs each FP16 op a second time in FP32, and reports how the two differ."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,10 +8,11 @@ from torch import Tensor
 
 from fp16doctor.formats import FP16
 from fp16doctor.recording import op_measurements as measure
+from fp16doctor.recording.calls import CallTracker
 from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output, float_inputs
 from fp16doctor.recording.provenance import TensorProvenance
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.records.facts import OpFact, OpObserver, Repair
+from fp16doctor.records.facts import Operand, OpFact, OpObserver, Repair
 from fp16doctor.records.op_kinds import PRODUCTS, SINGULAR
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
@@ -35,8 +37,17 @@ class ShadowFp32Mode(OpRecorder):
         self.node_sites: dict[int, Site] = {}
         # Left set when an op raises, since the exception does not name it.
         self.running_op: str | None = None
+        # Enter this too, to have the user's own casts told from autocast's.
+        self.calls = CallTracker()
+        # If set, it hears of the ops that give no floating-point result, such as `.long()`, and of what they read.
+        self.on_discrete: Callable[[Site, tuple[Operand, ...]], None] | None = None
         self._observer, self._attention_logits = observer, attention_logits
         self._has_widened = False
+
+    @property
+    def raising_op(self) -> str | None:
+        """After an exception. A number becomes a tensor inside the function that is given it, such as `where`."""
+        return self.calls.function if self.running_op == "scalar_tensor" else self.running_op
 
     def site(self, info: OpInfo) -> Site:
         node = private.running_node() if self.phase == "backward" and not self.recomputing else None
@@ -57,6 +68,8 @@ class ShadowFp32Mode(OpRecorder):
         result = self.run(op, info, args, kwargs)
         self.running_op = None
         output = first_output(result)
+        if self.on_discrete is not None and self.phase == "forward" and not has_values(output):
+            self.on_discrete(site, self.provenance.operands(inputs))
         if self.recomputing or not has_values(output) or "out" in kwargs:
             return result
         with private.without_modes():
@@ -81,6 +94,7 @@ class ShadowFp32Mode(OpRecorder):
             extremes=extremes,
             op=info.name,
             node=private.latest_node_number(),
+            is_users_cast=self.calls.is_users_cast,
             reads_zero=info.name in SINGULAR and any(not tensor.all() for tensor in inputs[-1:]),
             attention_logit=measure.measure_attention_logit(info.name, inputs) if self._attention_logits else None,
         )

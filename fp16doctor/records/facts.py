@@ -70,6 +70,8 @@ class Rounding(NamedTuple):
     # For a shift: whether the result holds a zero, and whether any value came out as it went in.
     has_zero: bool = False
     has_unchanged: bool = False
+    # For a scattered sum: the relative error of the totals.
+    sum_error: float = 0.0
 
 
 class GradientRounding(NamedTuple):
@@ -95,6 +97,8 @@ class OpFact(NamedTuple):
     non_finite: NonFiniteResult | None = None
     rounding: Rounding | None = None
     gradient_rounding: GradientRounding | None = None
+    # It comes from the user's own `.half()` or `.to()`, and not from autocast.
+    is_users_cast: bool = False
     # For an op whose slope is infinite at zero: whether it was given one.
     reads_zero: bool = False
     # For attention, when asked for: the largest logit that any row's softmax turns on.
@@ -122,10 +126,12 @@ class OpKey(NamedTuple):
 
 
 OUTPUT = -1
+# Stands for the running totals inside a scattered sum, which are rounded after every term.
+TOTALS = -2
 
 
 class RoundedTensor(NamedTuple):
-    """A tensor that the FP16 run holds in FP16: the op's input at `position`, or its OUTPUT."""
+    """A tensor that the FP16 run holds in FP16: the op's input at `position`, its OUTPUT or its TOTALS."""
 
     op: OpKey
     position: int
@@ -182,3 +188,19 @@ def output_name(module: str, index: int) -> str:
 
 def is_output(name: str) -> bool:
     return name.rpartition(".")[2].startswith("(output ")
+
+
+class ChangedChoice(NamedTuple):
+    """How one discrete op, such as a top-k or a comparison, chose otherwise than in FP32."""
+
+    site: Site
+    # How many choices it made, how many of them changed, and of those how many between scores that are now equal.
+    total: int
+    changed: int
+    tied: int = 0
+    # For a selection: how many rows each chose among how many candidates, and the relative error of the chosen scores.
+    rows: int = 0
+    candidates: int = 0
+    score_error: float = 0.0
+    # It drew at random, or chose inside code that we cannot see into.
+    is_opaque: bool = False

@@ -1,0 +1,27 @@
+"""Names the torch function that the user's code called, which the ops that it turns into do not say."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from fp16doctor.recording import frames
+
+_CASTING_METHODS = frozenset({"half", "to", "type", "type_as"})
+
+
+class CallTracker(TorchFunctionMode):
+    """`function` is the outermost torch function that is running. It stays set if that raises."""
+
+    def __init__(self) -> None:
+        self.function: str | None = None
+        # Autocast's casts happen inside other functions, and a precision map's are not made from the user's file.
+        self.is_users_cast = False
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.function = getattr(func, "__name__", None)
+        self.is_users_cast = self.function in _CASTING_METHODS and frames.is_users(sys._getframe(1))
+        result = func(*args, **(kwargs or {}))
+        self.function, self.is_users_cast = None, False
+        return result
