@@ -65,7 +65,22 @@ def scan(
     device: str | None = None,
     build_optimizer: BuildOptimizer = None,
 ) -> ScanResult:
-    """Run `loss(model, batch)` in FP32 and FP16 and name what FP16 breaks. The model is left as it was."""
+    """Run a training step in FP32 and in FP16, and name what FP16 breaks. The model is left as it was.
+
+    Args:
+        model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+        batches: Any iterable of batches, or a function that returns one.
+        loss: `loss(model, batch)` runs the forward pass and returns a scalar.
+        steps: How many batches to run.
+        seed: For dropout and every other random draw.
+        precision_map: A map, its file, or a result of `tune`. The verdict is then about training under it.
+        mode: "autocast", "master" or "memory-efficient". The default is the map's, or else "autocast".
+        device: "cuda", "cuda:N", or "cpu", where CUDA's numerics are emulated. The default is a GPU if there is one.
+        build_optimizer: `build_optimizer(model)` returns an optimizer, so that the weights move between batches.
+
+    Returns:
+        A report with a `verdict` and `findings`, which prints as the command does.
+    """
     given = None if precision_map is None else as_map(precision_map)
     workload = _workload(model, batches, loss, build_optimizer)
     measured = profile(workload, Settings(steps, seed, device), given, mode_for(given, mode))
@@ -88,7 +103,26 @@ def tune(
     trials: int = 100,
     verify: int = 0,
 ) -> TuneResult:
-    """Find the fewest modules to keep in FP32, and the scaler's settings. The model is left as it was."""
+    """Find the fewest modules to keep in FP32, and the scaler's settings. The model is left as it was.
+
+    Args:
+        model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+        batches: Any iterable of batches, or a function that returns one. The proof needs `steps` further ones.
+        loss: `loss(model, batch)` runs the forward pass and returns a scalar.
+        steps: How many batches each trial runs.
+        seed: For dropout and every other random draw, and for the search.
+        mode: "autocast", or "master" or "memory-efficient", in which the weights are stored in FP16.
+        device: "cuda", "cuda:N", or "cpu", where CUDA's numerics are emulated. The default is a GPU if there is one.
+        build_optimizer: `build_optimizer(model)` returns an optimizer, so that the weights move between batches.
+        headroom: Every FP16 value must stay this many times below FP16's largest.
+        keep_fp32: Names or patterns of modules that must be in FP32.
+        keep_fp16: Names or patterns of modules that must not be.
+        trials: The most sets of modules to try.
+        verify: Then train for this many steps in FP32, in plain FP16 and under the map, and compare the losses.
+
+    Returns:
+        A result to `save`, or to pass to `apply`.
+    """
     from fp16doctor.tuning import tuner
 
     pins = [(names,) if isinstance(names, str) else tuple(names) for names in (keep_fp32, keep_fp16)]

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fp16doctor.analysis.peaks import Peak
-from fp16doctor.analysis.thresholds import GROWTH_FEWEST_STEPS, GROWTH_LEAST_FIT
+from fp16doctor.analysis.thresholds import GROWTH_FEWEST_STEPS, GROWTH_LEAST_FIT, GROWTH_LEAST_RISE
 from fp16doctor.formats import FP16
 from fp16doctor.records.profile import Signal, Site
 
@@ -35,8 +35,7 @@ class _Series:
     def steady_slope(self) -> float | None:
         spread_x, spread_y = self.xx - self.x**2 / self.count, self.yy - self.y**2 / self.count
         together = self.xy - self.x * self.y / self.count
-        # The sums of a constant peak leave a slope of rounding error, which would fit perfectly.
-        rises = together > 1e-6
+        rises = together > GROWTH_LEAST_RISE
         if self.count < GROWTH_FEWEST_STEPS or not rises or together**2 < GROWTH_LEAST_FIT * spread_x * spread_y:
             return None
         return together / spread_x

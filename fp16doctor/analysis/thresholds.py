@@ -45,6 +45,8 @@ MASK_ASYMMETRY = 16.0
 # With fewer steps, or a looser fit (R squared), batch-to-batch noise in a peak passes for growth.
 GROWTH_FEWEST_STEPS = 6
 GROWTH_LEAST_FIT = 0.85
+# The sums of a constant peak leave a slope of rounding error below this, which would fit perfectly.
+GROWTH_LEAST_RISE = 1e-6
 # Growth matters once a value's square would overflow, and the limit is within a short run.
 GROWTH_LEAST_PEAK = 256.0
 GROWTH_MOST_STEPS_LEFT = 500
@@ -96,9 +98,20 @@ TENSOR_TOLERANCE = TOLERANCE / 8
 HOPELESS_SKIPS = 17
 # With fewer steps than this after the scaler has settled, skipping some is an accident and not a habit.
 FEWEST_SETTLED_STEPS = 8
+# A settled scaler skips one step in 2,000. At this share, much of the data is never trained on.
+HABITUAL_SKIP_SHARE = 0.25
+# A healthy run backs off from 2^16 to 1 at worst. One that skips this often and ends this low has found no scale.
+COLLAPSED_SKIPS = 8
+COLLAPSED_SCALE = 0.01
+# Any real gradient overflows long before this scale, so a scaler that gets here is seeing zeros.
+RUNAWAY_SCALE = 1e12
 
 # --- Weights and optimizer state stored in FP16.
 
 # An average that moves by less than this share a step is slow enough for FP16 to lose its updates.
 SLOW_AVERAGE_RATE = 0.01
+# Some values always stand still or flush. With these shares of them doing so, the tensor as a whole does.
+STALLED_AVERAGE_SHARE = 0.9
+STALLED_WEIGHT_SHARE = 0.75
+FLUSHED_MOMENT_SHARE = 0.5
 FLUSHING_EPS = FP16.flushes_to_zero

@@ -75,7 +75,7 @@ def lost_on_the_way_back(
 
 
 def beside_flips(signal: Signal, flip_error: float) -> Signal:
-    """Marks an underflow as no fault if flipped choices alone move the whole gradient by `flip_error`, and that is much.
+    """Marks an underflow as no fault if `flip_error`, what flipped choices alone do to the whole gradient, is large.
 
     Such a model has not yet learnt to tell its candidates apart. Its loss is large and its inner gradients tiny, and
     both change within the first steps.

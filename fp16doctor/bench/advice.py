@@ -72,7 +72,7 @@ def _winners(rows: list[Timing], fp32: dict[int, Timing]) -> list[Timing]:
         row
         for row in rows
         if compare(row, fp32[row.batch_size]) == "faster"
-        and not any(each.mode == row.mode and each.batch_size > row.batch_size for each in behind)
+        and not any(slower.mode == row.mode and slower.batch_size > row.batch_size for slower in behind)
     ]
     largest = max((row.batch_size for row in faster), default=None)
     return [row for row in faster if row.batch_size == largest]
@@ -102,7 +102,9 @@ def _without_winner(
 
 
 def _reasons(results: Sequence[Timing], facts: Facts, fp32: dict[int, Timing], pays: bool) -> tuple[str, ...]:
-    reasons = [f"FP16 is not safe on this device: {each}." for each in facts.wrong_answers] + list(facts.build_problems)
+    reasons = [f"FP16 is not safe on this device: {answer}." for answer in facts.wrong_answers] + list(
+        facts.build_problems
+    )
     slow_units = facts.matmul_ratio > _FAST_MATMUL if facts.matmul_ratio else bool(facts.no_fast_fp16)
     if slow_units and not pays:
         measured = (
@@ -112,8 +114,8 @@ def _reasons(results: Sequence[Timing], facts: Facts, fp32: dict[int, Timing], p
     if not slow_units:
         reasons += _small_batch_reasons(results, fp32, pays)
         reasons += [
-            f"{each.module}: {each.dimension} is {each.size}, no multiple of 8. Pad it to {each.pad_to}."
-            for each in facts.misaligned
+            f"{layer.module}: {layer.dimension} is {layer.size}, no multiple of 8. Pad it to {layer.pad_to}."
+            for layer in facts.misaligned
         ]
     if (facts.loading_share or 0.0) > _LOADING_BOUND:
         reasons.append(f"Making a batch takes {facts.loading_share:.0%} of a step, and no precision speeds that up.")

@@ -22,7 +22,7 @@ def takes_size(runner: StepRunner) -> bool:
 
 def size_of(batch: Any) -> int:
     """The commonest first dimension."""
-    sizes = Counter(len(each) for each in tensors_in(batch) if each.dim())
+    sizes = Counter(len(tensor) for tensor in tensors_in(batch) if tensor.dim())
     if not sizes:
         raise InputError("The batch has no tensor to resize. Give batches() a batch_size argument.")
     return sizes.most_common(1)[0][0]

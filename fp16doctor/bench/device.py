@@ -60,9 +60,9 @@ def wrong_answers(device: torch.device) -> tuple[str, ...]:
 
 def build_problems(capability: tuple[int, int], architectures: list[str], cudnn: int | None) -> tuple[str, ...]:
     problems = []
-    built = [int(digits) for each in architectures if each.startswith("sm_") and (digits := each[3:].rstrip("af"))]
+    built = [int(digits) for name in architectures if name.startswith("sm_") and (digits := name[3:].rstrip("af"))]
     # A binary runs on later minor versions of its own generation only.
-    if built and not any(each // 10 == capability[0] and each % 10 <= capability[1] for each in built):
+    if built and not any(kernel // 10 == capability[0] and kernel % 10 <= capability[1] for kernel in built):
         card = f"sm_{capability[0]}{capability[1]}"
         problems.append(f"This torch build has no kernels for the card ({card}). Install one for a CUDA that has.")
     if cudnn is None:
@@ -79,7 +79,7 @@ def misaligned(model: nn.Module) -> tuple[Misalignment, ...]:
             # Sizes under 8, such as an image's channels, are padded by the kernel at no great cost.
             if isinstance(size, int) and isinstance(weight, Tensor) and size > _ALIGNMENT and size % _ALIGNMENT:
                 found.append((weight.numel(), Misalignment(name, dimension, size, size + -size % _ALIGNMENT)))
-    return tuple(each for _, each in sorted(found, key=lambda pair: -pair[0])[:_MOST_LISTED])
+    return tuple(misaligned for _, misaligned in sorted(found, key=lambda pair: -pair[0])[:_MOST_LISTED])
 
 
 def _cuda_build_problems(device: torch.device) -> tuple[str, ...]:

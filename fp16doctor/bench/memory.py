@@ -12,6 +12,8 @@ from fp16doctor.torch_support.trees import tensors_in
 
 
 class MemoryMeter(private.TorchDispatchMode):
+    """Follows the bytes of all live tensors op by op, since a CPU has no allocator statistics."""
+
     def __init__(self, existing: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.peak = self._live = 0
@@ -24,7 +26,7 @@ class MemoryMeter(private.TorchDispatchMode):
         return result
 
     def _count(self, tensors: Iterable[Tensor]) -> None:
-        for storage in (each.untyped_storage() for each in tensors if each.layout == torch.strided):
+        for storage in (tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided):
             if storage not in self._known:
                 self._known.add(storage)
                 self._live += storage.nbytes()

@@ -31,6 +31,8 @@ _FEWEST_STEPS = 3
 
 @dataclass
 class _Cell:
+    """The measurements so far of one mode at one batch size."""
+
     mode: str
     size: int
     times: list[float] = field(default_factory=list)
@@ -83,6 +85,8 @@ def _default_sizes(runner: StepRunner) -> list[int]:
 
 
 class _Sweep:
+    """Times every mode at every batch size, in turns, within the time budget."""
+
     def __init__(self, runner: StepRunner, given: PrecisionMap | None, facts: Facts, deadline: float) -> None:
         self.cells: list[_Cell] = []
         self.facts = facts
@@ -123,7 +127,7 @@ class _Sweep:
         if cell.times:
             return 2 * expected <= turn
         # The baseline, and the first FP16 timing, may take time from later sizes.
-        essential = cell.mode == "fp32" or not any(each.times for each in self.cells if each.mode in FP16_MODES)
+        essential = cell.mode == "fp32" or not any(other.times for other in self.cells if other.mode in FP16_MODES)
         return _FEWEST_STEPS * expected <= (self._seconds_left() if essential else share)
 
     def _turn(self, cell: _Cell, batch: Any, seconds: float) -> None:
@@ -147,14 +151,14 @@ class _Sweep:
         cell.detail = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         torch.cuda.empty_cache()
         # BatchNorm refuses a batch of one; only a model that runs at no size is bad input.
-        never_ran = cell.mode == "fp32" and not any(each.times for each in self.cells)
+        never_ran = cell.mode == "fp32" and not any(other.times for other in self.cells)
         if isinstance(error, InputError) or (never_ran and cell.status == "failed" and cell.size > 1):
             with user_code(f"loss(), on a batch of {cell.size} (batches() may take a batch_size argument),"):
                 raise error
 
     def _expected_seconds(self, cell: _Cell) -> float:
         """From this mode at the last size, or else from FP32 and the speed of a bare product."""
-        timed = {(each.mode, each.size): min(each.times) / 1000 for each in self.cells if each.times}
+        timed = {(other.mode, other.size): min(other.times) / 1000 for other in self.cells if other.times}
         if known := [(size, seconds) for (mode, size), seconds in timed.items() if mode == cell.mode]:
             size, seconds = known[-1]
             return seconds * cell.size / size

@@ -25,6 +25,8 @@ _LEARNING_RATE = 1e-5
 
 
 class TimedStep:
+    """A whole training step in one mode, optimizer and scaler included."""
+
     def __init__(self, runner: StepRunner, region: Any, optimizer: torch.optim.Optimizer, scaler: Scaler) -> None:
         self.finite = True
         self._runner, self._region, self._optimizer, self._scaler = runner, region, optimizer, scaler
@@ -65,7 +67,7 @@ class ModeSwitcher:
     def __init__(self, runner: StepRunner, given: PrecisionMap | None) -> None:
         self._runner, self._given = runner, given
         self._state = ModelState(runner.model)
-        self._weights = [(each, each.detach().to("cpu", copy=True)) for each in runner.weights.values()]
+        self._weights = [(weight, weight.detach().to("cpu", copy=True)) for weight in runner.weights.values()]
 
     @contextlib.contextmanager
     def turn(self, mode: str) -> Iterator[TimedStep]:

@@ -8,11 +8,15 @@ from typer import Option
 
 
 class Format(enum.StrEnum):
+    """How findings are written to stdout."""
+
     TEXT = "text"
     GITHUB = "github"
 
 
 class FailOn(enum.StrEnum):
+    """The mildest severity that makes the exit status 1."""
+
     ERROR = "error"
     WARNING = "warning"
 

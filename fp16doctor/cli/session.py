@@ -41,7 +41,7 @@ def show_users_frames(error: BaseException) -> None:
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
-    taken = [Path(each).resolve() for each in inputs if each is not None]
+    taken = [Path(given).resolve() for given in inputs if given is not None]
     for path in filter(None, outputs):
         check_writable(path)
         if path.resolve() in taken or path.suffix == ".py":

@@ -41,7 +41,7 @@ def markdown(rules: list[Rule]) -> str:
 
 def _section(rule: Rule) -> str:
     prose = [f"`{rule.name}` ({rule.severity}): {rule.title}.", flowed(rule.explanation), f"**Fix:** {advice(rule)}"]
-    lines = [f"## {rule.code}", *(textwrap.fill(each, 120, break_on_hyphens=False) for each in prose)]
+    lines = [f"## {rule.code}", *(textwrap.fill(paragraph, 120, break_on_hyphens=False) for paragraph in prose)]
     if rule.example:
         failing, corrected = rule.example.failing.strip(), rule.example.corrected.strip()
         lines.append(f"```python\n# Found by {rule.example.command}:\n{failing}\n\n# Use instead:\n{corrected}\n```")

@@ -35,7 +35,7 @@ def built_in_rules() -> tuple[Rule, ...]:
 
 def load_rules(folders: Iterable[StrPath] = ()) -> list[Rule]:
     rules = {rule.code: rule for rule in built_in_rules()}
-    for folder in dict.fromkeys(Path(each).resolve() for each in folders):
+    for folder in dict.fromkeys(Path(given).resolve() for given in folders):
         paths = [path for path in sorted(folder.glob("*.[tT][oO][mM][lL]")) if not path.name.startswith(".")]
         if not paths:
             raise InputError(f"{folder} is not a folder with .toml rules in it.")

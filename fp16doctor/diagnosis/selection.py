@@ -18,12 +18,14 @@ _COMMENT = re.compile(r"#\s*fp16doctor\s*:\s*ignore\s*\[([^\]]*)\]", re.IGNORECA
 
 @dataclass(frozen=True)
 class Selection:
+    """Every loaded rule, and the codes whose findings are shown. Hidden ones still count for the verdict."""
+
     rules: list[Rule]
     shown: frozenset[str]
 
     def shows(self, rule: Rule, source_line: str) -> bool:
         silenced = _split(_COMMENT.findall(source_line))
-        return rule.code in self.shown and not any(_names(each, rule) for each in silenced)
+        return rule.code in self.shown and not any(_names(label, rule) for label in silenced)
 
 
 def choose(folders: Sequence[StrPath] = (), select: Sequence[str] = (), ignore: Sequence[str] = ()) -> Selection:
@@ -38,8 +40,8 @@ def choose(folders: Sequence[StrPath] = (), select: Sequence[str] = (), ignore: 
 def codes(rules: list[Rule], wanted: Iterable[str]) -> set[str]:
     """Each may be a code, the start of one, a rule's name, or ALL."""
     found: set[str] = set()
-    for each in _split(wanted):
-        named = {rule.code for rule in rules if _names(each, rule)}
+    for asked in _split(wanted):
+        named = {rule.code for rule in rules if _names(asked, rule)}
         if not named:
             known = [label for rule in rules for label in (rule.code, rule.name)]
             raise InputError(f"There is no rule {each!r}.{suggestion(each, known)} `fp16doctor rules` lists them.")
@@ -60,5 +62,5 @@ def _project_defaults(start: Path) -> dict[str, Any]:
         if (path := folder / "pyproject.toml").is_file():
             table = read_toml(path, _MOST_PYPROJECT_BYTES).get("tool", {}).get("fp16doctor", {})
             check_table(table, _KEYS, (), f"[tool.fp16doctor] of {path}")
-            return dict(table) | {"rules": [folder / each for each in table.get("rules", ())]}
+            return dict(table) | {"rules": [folder / given for given in table.get("rules", ())]}
     return {}

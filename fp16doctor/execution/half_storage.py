@@ -73,7 +73,9 @@ def watching_step(optimizer: torch.optim.Optimizer, weights: list[Tensor], templ
 
 
 def _sampled(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([each.detach().reshape(-1)[:: each.numel() // _SAMPLE + 1].float().cpu() for each in tensors])
+    return torch.cat(
+        [tensor.detach().reshape(-1)[:: tensor.numel() // _SAMPLE + 1].float().cpu() for tensor in tensors]
+    )
 
 
 class HalfModeWatch:
@@ -85,7 +87,7 @@ class HalfModeWatch:
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 
     def before_forward(self) -> None:
-        buffers = ((module, *each) for module in self._modules for each in module.named_buffers(recurse=False))
+        buffers = ((module, *pair) for module in self._modules for pair in module.named_buffers(recurse=False))
         self._buffers = [(module, key, _sampled([buffer])) for module, key, buffer in buffers if has_values(buffer)]
 
     def after_forward(self, step: int) -> None:
@@ -118,5 +120,5 @@ def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[n
 
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
     """An infinite weight is the cause of whatever is non-finite after it."""
-    infinite = any(each.values["peak"] > FP16.largest for each in casts)
-    return casts + [each for each in signals if not (infinite and each.kind in ("non-finite", "rounding"))]
+    infinite = any(signal.values["peak"] > FP16.largest for signal in casts)
+    return casts + [signal for signal in signals if not (infinite and signal.kind in ("non-finite", "rounding"))]

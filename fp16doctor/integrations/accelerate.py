@@ -14,7 +14,14 @@ _OWN_SCALING = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 
 def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, **options: Any) -> Precision:
-    """Train `model` in FP16 under the map. `options` are those of `fp16doctor.apply`."""
+    """Train `model` in FP16 under the map.
+
+    Args:
+        accelerator: An Accelerator that has prepared nothing yet.
+        model: The model, before `accelerator.prepare`.
+        precision_map: A map, its file, or a result of `tune`.
+        options: Those of `fp16doctor.apply`, such as `catch`.
+    """
     from accelerate.optimizer import AcceleratedOptimizer
 
     _check(accelerator)
@@ -28,10 +35,10 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
 
     def unscale_gradients(optimizer: Any = None) -> None:
         chosen = accelerator._optimizers if optimizer is None else optimizer
-        for each in chosen if isinstance(chosen, (list, tuple)) else [chosen]:
-            while isinstance(each, AcceleratedOptimizer):
-                each = each.optimizer
-            precision.scaler.unscale_(each)
+        for wrapped in chosen if isinstance(chosen, (list, tuple)) else [chosen]:
+            while isinstance(wrapped, AcceleratedOptimizer):
+                wrapped = wrapped.optimizer
+            precision.scaler.unscale_(wrapped)
 
     # Accelerate's own autocast would start inside the model's forward, and only on a GPU. Without it Accelerate
     # no longer unscales before clipping, so that is ours too.

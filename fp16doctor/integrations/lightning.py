@@ -13,7 +13,13 @@ __all__ = ["PrecisionPlugin"]
 
 
 class PrecisionPlugin(MixedPrecision):
-    """`root` names the submodule that the map was made for. `options` are those of `fp16doctor.apply`."""
+    """Takes the place of `precision="16-mixed"`.
+
+    Args:
+        precision_map: A map, its file, or a result of `tune`.
+        root: The name of the submodule that the map was made for. The default is the LightningModule itself.
+        options: Those of `fp16doctor.apply`, such as `catch`.
+    """
 
     def __init__(self, precision_map: MapSource = None, *, root: str = "", **options: Any) -> None:
         super().__init__("16-mixed", "cpu")
@@ -36,7 +42,11 @@ class PrecisionPlugin(MixedPrecision):
     def connect(
         self, model: nn.Module, optimizers: list[Optimizer], lr_schedulers: list[Any]
     ) -> tuple[nn.Module, list[Optimizer], list[Any]]:
-        return model, [self.runtime.prepare(each) if self.runtime else each for each in optimizers], lr_schedulers
+        return (
+            model,
+            [self.runtime.prepare(optimizer) if self.runtime else optimizer for optimizer in optimizers],
+            lr_schedulers,
+        )
 
     def autocast_context_manager(self) -> Any:
         return self.runtime.autocast() if self.runtime else super().autocast_context_manager()

@@ -12,6 +12,8 @@ from fp16doctor.torch_support.private import Op
 
 
 class FlopRecorder(OpRecorder):
+    """Adds up `flops` by the innermost module that was running."""
+
     def __init__(self, tracker: ModuleTracker) -> None:
         super().__init__(tracker)
         # The loss code is None.

@@ -28,9 +28,9 @@ def read_text(path: StrPath, most_bytes: int) -> str:
 
 def nesting(value: Any) -> int:
     depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, (dict, list))]:
+    while level := [node for node in level if isinstance(node, (dict, list))]:
         depth += 1
-        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+        level = [item for node in level for item in (node.values() if isinstance(node, dict) else node)]
     return depth
 
 

@@ -19,6 +19,17 @@ def default_loss(mode: str) -> str:
 
 @dataclass(frozen=True)
 class PrecisionMap:
+    """Which modules run in FP32, and how the loss is scaled. docs/map.md has the file format.
+
+    Attributes:
+        mode: "autocast", or "master" or "memory-efficient", in which the weights are stored in FP16.
+        loss: "fp16" or "fp32", for the code outside any module. The default depends on the mode.
+        modules: "fp16" or "fp32" by module name or pattern. A module that is not listed follows its parent.
+        scaler: Where the loss scale starts, and how it moves.
+        reasons: For each entry, why it is there. They have no effect.
+        measured: What `tune` measured under this map. It has no effect.
+    """
+
     mode: str = "autocast"
     loss: str = ""
     modules: dict[str, str] = field(default_factory=dict)

@@ -16,6 +16,8 @@ ROOM_TO_OVERFLOW = 4
 
 
 class ScaleState(NamedTuple):
+    """The loss scale, with the counts of good steps and of overflows in a row that move it."""
+
     scale: float
     good_steps: int = 0
     overflows: int = 0
@@ -23,6 +25,8 @@ class ScaleState(NamedTuple):
 
 @dataclass(frozen=True)
 class ScalerSettings:
+    """A GradScaler's four settings, with bounds for the scale and how many overflows it takes to back off."""
+
     init_scale: float = DEFAULT_SCALE
     growth_factor: float = 2.0
     backoff_factor: float = 0.5

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Kind(NamedTuple):
+    """What a signal means, and the values that a rule may test or print."""
+
     meaning: str
     values: tuple[str, ...]
 

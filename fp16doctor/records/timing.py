@@ -14,6 +14,8 @@ FP16_MODES = BENCH_MODES[3:]
 
 @dataclass(frozen=True)
 class Timing:
+    """One mode's step time and memory at one batch size."""
+
     mode: str
     batch_size: int
     # The median, and the distance between the quartiles. None unless "ok", and the spread also for one timing.
@@ -34,6 +36,8 @@ class Timing:
 
 @dataclass(frozen=True)
 class Misalignment:
+    """A layer whose size keeps it off the tensor cores, and the size that would not."""
+
     module: str
     dimension: str
     size: int
@@ -58,6 +62,8 @@ class Facts:
 
 @dataclass(frozen=True)
 class Recommendation:
+    """The mode to train in, and why."""
+
     mode: str
     summary: str
     from_batch_size: int | None = None
@@ -67,6 +73,8 @@ class Recommendation:
 
 @dataclass(frozen=True)
 class Bench:
+    """The result of `bench`."""
+
     recommendation: Recommendation
     results: tuple[Timing, ...]
     facts: Facts

@@ -14,6 +14,8 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class TrialRow:
+    """One set of FP32 modules that was tried, and how it did."""
+
     number: int
     # "search", or "proof" on batches that the search has not seen.
     stage: str
@@ -41,6 +43,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Tuning:
+    """The map, the trials that led to it, and what `--verify` measured."""
+
     # None if nothing passed; `failure` then says why.
     map: PrecisionMap | None
     failure: str | None

@@ -36,7 +36,7 @@ def circumstances(run: Run) -> str:
 
 
 def tally(report: Report) -> str:
-    counts = {severity: sum(each.severity == severity for each in report.findings) for severity in SEVERITIES}
+    counts = {severity: sum(finding.severity == severity for finding in report.findings) for severity in SEVERITIES}
     parts = [counted(count, severity) for severity, count in counts.items() if count] or ["no findings"]
     return ", ".join(parts + ([f"{report.ignored} ignored"] if report.ignored else []))
 

@@ -102,7 +102,7 @@ class HalfOptimizer(Optimizer):
         saved = state_dict.get(_KEY, {"steps": 0, "masters": []})
         weights = self._weights()
         halves = [weight for weight in weights if weight.dtype == torch.float16]
-        if saved["masters"] and [each.shape for each in saved["masters"]] != [each.shape for each in halves]:
+        if saved["masters"] and [master.shape for master in saved["masters"]] != [weight.shape for weight in halves]:
             raise InputError("This optimizer state was saved under another precision map, or for another model.")
         # Torch casts loaded state to each parameter's dtype, which would round it to FP16.
         with self._standing_in({weight: weight.new_empty(0, dtype=torch.float32) for weight in weights}, []):

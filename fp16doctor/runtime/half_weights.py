@@ -28,6 +28,8 @@ def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Modu
 
 
 class HalfWeights:
+    """Stores the given modules' weights and buffers in FP16, until `restore()`."""
+
     def __init__(self, modules: list[nn.Module]) -> None:
         # The FP32 values as they were, until an optimizer takes or drops them.
         self.originals: dict[Tensor, Tensor] = {}

@@ -11,6 +11,6 @@ def slow_fp16_reason(device: torch.device) -> str | None:
             return f"The {name} has no tensor cores"
     if device.type == "cpu":
         features = torch.cpu.get_capabilities()
-        if not any(features.get(each) for each in ("avx512_fp16", "amx_fp16", "fp16_arith")):
+        if not any(features.get(feature) for feature in ("avx512_fp16", "amx_fp16", "fp16_arith")):
             return "This CPU has no FP16 arithmetic"
     return None

@@ -49,9 +49,16 @@ def apply(
 ) -> "Precision":
     """Enforce a precision map on `model`, in place of any applied before.
 
-    With `catch=True`, a part that fails in FP16 moves to FP32 and `on_promote` is told; "warn" only logs, and
-    "raise" stops at the first fault. After `patience` bad steps in a row that nothing cures, TrainingFault is raised.
-    `emulate_cuda` gives this process's CPU the FP16 numerics of CUDA, until `remove()`.
+    Args:
+        model: The model to train.
+        precision_map: A map, its file, or a result of `tune`. With none, everything runs under plain autocast.
+        catch: True moves a part that fails in FP16 to FP32, "warn" only logs it, and "raise" stops at the first.
+        on_promote: Called with each Promotion that catch makes.
+        patience: After this many bad steps in a row that nothing cures, catch raises TrainingFault.
+        emulate_cuda: Give this process's CPU the FP16 numerics of CUDA, until `remove()`.
+
+    Returns:
+        The `autocast()` and `scaler` for the training loop.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"apply() takes a torch.nn.Module, not {type(model).__name__}.")

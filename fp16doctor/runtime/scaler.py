@@ -15,6 +15,8 @@ _KEY = "fp16doctor"
 
 
 class Watcher(Protocol):
+    """Hears of each loss and of the end of each step."""
+
     def saw_loss(self, loss: Tensor) -> None: ...
 
     def finish_step(self, skipped: bool) -> bool:
@@ -23,6 +25,8 @@ class Watcher(Protocol):
 
 
 class Stateful(Protocol):
+    """State that is saved and loaded with the scaler's."""
+
     def progress(self) -> dict[str, Any]: ...
 
     def resume(self, progress: dict[str, Any]) -> None: ...

@@ -65,12 +65,12 @@ class TrialEvaluator:
         if (candidate.stage == "check" or not self.gives_suggestions) and (
             failure := _plain_failure(comparison, limit)
         ):
-            return Outcome(failure, hopeless=not all(each.finite for each in snapshots))
+            return Outcome(failure, hopeless=not all(snapshot.finite for snapshot in snapshots))
         conclusion = comparison.conclude()
         signals = with_casts_first(casts, conclusion.signals)
         matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
         faults = [signal for _, signal in objections(matches)]
-        faults += [each for each in signals if each.kind == "peak" and each.values["peak"] > limit]
+        faults += [signal for signal in signals if signal.kind == "peak" and signal.values["peak"] > limit]
         return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
@@ -79,7 +79,7 @@ class TrialEvaluator:
         guesses: list[Suggestion] = []
         for signal in faults:
             passed_on = signal.kind == "poisoned" or (signal.kind == "peak" and signal.values["input_peak"] > limit)
-            if self.gives_suggestions and not passed_on and any(each is not None for each in signal.site):
+            if self.gives_suggestions and not passed_on and any(part is not None for part in signal.site):
                 likely, wider = suggestions_for(self.space, signal, self.reason(signal))
                 suggestions, guesses = suggestions + likely, guesses or wider
         first = (hopeless or faults)[0]
@@ -88,8 +88,8 @@ class TrialEvaluator:
     def reason(self, signal: Signal) -> str:
         if signal.kind == "peak":
             return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below FP16's limit."
-        findings = (engine.finding(*each) for each in engine.match([signal], self._rules))
-        return next((f"{each.code} {each.title}. {each.message}" for each in findings), signal.kind)
+        findings = (engine.finding(*match) for match in engine.match([signal], self._rules))
+        return next((f"{finding.code} {finding.title}. {finding.message}" for finding in findings), signal.kind)
 
     def _measure_space(self, mode: str) -> SearchSpace:
         runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
@@ -98,14 +98,16 @@ class TrialEvaluator:
             with self.reference.at(snapshot), runner.step(snapshot, recorder=recorder) as step:
                 step.forward()
         outputs = {name: kinds.get("activation") for name, kinds in self.reference.ranges.ranges().items()}
-        traffic = Counter[str | None]({name: each.count for name, each in outputs.items() if each})
+        traffic = Counter[str | None]({name: measured.count for name, measured in outputs.items() if measured})
         traffic[None] = traffic[""]
         return SearchSpace(runner.model, mode, runner.tracker.called, recorder.flops, traffic)
 
 
 def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
     # A milder deviation may still average out over the other batches.
-    gross = any(each.error > DECISIVE_ERROR and not each.is_sensitive for each in comparison.tally.deviations())
+    gross = any(
+        deviation.error > DECISIVE_ERROR and not deviation.is_sensitive for deviation in comparison.tally.deviations()
+    )
     return bool(comparison.faults) or gross or comparison.history.largest() > limit
 
 

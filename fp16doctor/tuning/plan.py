@@ -18,6 +18,8 @@ _MOST_PRUNINGS = 6
 
 
 class Candidate(NamedTuple):
+    """A set of switches to run in FP32, and the batches to try it on: each round adds some."""
+
     switches: Switches
     round: int
     # "survey" runs every batch and "follow" stops at the first that fails; both give evidence.
@@ -30,6 +32,8 @@ class Candidate(NamedTuple):
 
 
 class Suggestion(NamedTuple):
+    """Switches that the evidence points to, and why."""
+
     switches: Switches
     reason: str
     # No other switch could cure it, so it is not worth a trial without.
@@ -40,6 +44,8 @@ class Suggestion(NamedTuple):
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a candidate did. `failure` is None if it passed."""
+
     failure: str | None
     # FP32 fails too.
     hopeless: bool = False
@@ -54,6 +60,8 @@ class Outcome:
 
 
 class Result(NamedTuple):
+    """The end of the search, with the reason for each switch."""
+
     # None if nothing passes.
     winner: Candidate | None
     failure: str | None
@@ -61,6 +69,8 @@ class Result(NamedTuple):
 
 
 class Plan:
+    """The search itself: `run` yields candidates, is sent their outcomes, and returns the result."""
+
     def __init__(self, space: SearchSpace) -> None:
         self._space = space
         self._reasons: dict[str, str] = {}

@@ -15,6 +15,8 @@ _STAGES = ("survey", "follow", "check", "proof")
 
 
 class PlanSampler(optuna.samplers.BaseSampler):
+    """An Optuna sampler that asks the Plan for the next candidate."""
+
     def __init__(self, space: SearchSpace) -> None:
         self._space = space
         self._next: dict[str, Any] = {}

@@ -44,7 +44,7 @@ def waste(settings: ScalerSettings, replay: Replay) -> float:
 
 def _suggest(trial: optuna.Trial | optuna.trial.FixedTrial, window: ScaleWindow) -> ScalerSettings:
     """Only powers of two, which scale exactly, and only within bounds that are safe for any run."""
-    lowest, start, highest = (int(math.log2(each)) for each in (window.min, window.suggested, window.max))
+    lowest, start, highest = (int(math.log2(scale)) for scale in (window.min, window.suggested, window.max))
     top_floor = min(start - 4, highest - 8)
     return ScalerSettings(
         init_scale=2.0 ** trial.suggest_int("init_scale", min(start, max(start - 1, lowest + 2)), start),

@@ -21,7 +21,7 @@ _LEAST_WAIT_SECONDS = 120.0
 
 
 class _OutOfTime(Exception):
-    pass
+    """Ends a trial from inside, once the time limit has passed."""
 
 
 def search(

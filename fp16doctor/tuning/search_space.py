@@ -70,7 +70,9 @@ class SearchSpace:
         )
 
     def with_weights(self, module: str) -> Switches:
-        owners = (name for name, each in self.modules.items() if next(each.parameters(recurse=False), None) is not None)
+        owners = (
+            name for name, module in self.modules.items() if next(module.parameters(recurse=False), None) is not None
+        )
         return frozenset(self.own(name) for name in owners if is_within(name, module))
 
     def same_class(self, switch: str) -> Switches:
@@ -83,7 +85,7 @@ class SearchSpace:
         needs_fp16 = self._worth_fp16(chosen)
         entries: dict[str, str] = {}
         for name in (name for name in self.modules if name in self._flops):
-            inherited = next((entries[each] for each in lineage(name) if each in entries), "fp16")
+            inherited = next((entries[owner] for owner in lineage(name) if owner in entries), "fp16")
             wanted = "fp32" if name in chosen else "fp16" if name in needs_fp16 else inherited
             if wanted != inherited:
                 entries[name] = wanted

@@ -41,6 +41,8 @@ _VERIFY_TOLERANCE = 0.05
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `tune` that concern the search."""
+
     mode: str = "autocast"
     headroom: float = DEFAULT_HEADROOM
     keep_fp32: tuple[str, ...] = ()

@@ -29,6 +29,8 @@ NOT_CHECKED = (
 
 
 class Watched(NamedTuple):
+    """The result of watching a script."""
+
     profile: Profile
     # The script's own exception.
     crash: BaseException | None
@@ -52,7 +54,7 @@ def watch(script: Path, arguments: list[str], steps: int) -> Watched:
         loop.finish()
     loop.seen.asked_for_fp16 |= _trainer_asked_for_fp16()
     signals = loop.seen.signals(loop.tracer.saw_fp16)
-    if crash is not None and not any(each.kind == "half-parameters" for each in signals):
+    if crash is not None and not any(signal.kind == "half-parameters" for signal in signals):
         signals.append(_crash_signal(loop, crash))
     run = _describe(script, loop, steps, started)
     return Watched(Profile(run, tuple(signals), _modules(loop, signals), loop.seen.window()), crash)

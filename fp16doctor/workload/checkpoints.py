@@ -45,7 +45,7 @@ def _read(path: Path) -> dict[str, Any]:
 def _load_into(model: nn.Module, weights: dict[str, Any], path: Path) -> None:
     wanted = model.state_dict(keep_vars=True)
     while weights and not wanted.keys() & weights.keys():
-        prefix = next((each for each in _PREFIXES if all(str(key).startswith(each) for key in weights)), None)
+        prefix = next((start for start in _PREFIXES if all(str(key).startswith(start) for key in weights)), None)
         if prefix is None:
             break
         weights = {key.removeprefix(prefix): value for key, value in weights.items()}

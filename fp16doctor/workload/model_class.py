@@ -38,7 +38,7 @@ def load(module: ModuleType, source: str, class_name: str, shape_text: str | Non
 
     def build_model() -> nn.Module:
         model: nn.Module = build()
-        sizes = [each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)]
+        sizes = [module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)]
         vocabulary[:] = sizes or vocabulary
         return model
 
@@ -86,5 +86,5 @@ def _loss(model: nn.Module, batch: Tensor) -> Tensor:
     outputs = [output for output in tensors_in(model(batch)) if output.requires_grad]
     if not outputs:
         raise InputError("The model returned no tensor with a gradient.")
-    errors = [(each.float() - torch.randn(each.shape, device=each.device)).square().mean() for each in outputs]
+    errors = [(tensor.float() - torch.randn(tensor.shape, device=tensor.device)).square().mean() for tensor in outputs]
     return torch.stack(errors).sum()

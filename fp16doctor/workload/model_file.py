@@ -15,7 +15,7 @@ _SIGNATURES = {"build_model": (), "batches": (), "loss": ("model", "batch"), "bu
 
 def read_code(path: Path) -> bytes:
     if not path.is_file():
-        neighbours = (each.name for each in path.parent.glob("*.py"))
+        neighbours = (neighbour.name for neighbour in path.parent.glob("*.py"))
         hub = " A hub model is written hf:NAME." if not path.suffix else ""
         raise InputError(f"There is no file {path}.{suggestion(path.name, neighbours)}{hub}")
     if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ipynb"):
@@ -53,7 +53,7 @@ def describe(module: ModuleType, source: str) -> Workload:
         if function is None and name == "build_optimizer":
             continue
         if not callable(function):
-            others = (each for each, value in vars(module).items() if inspect.isfunction(value))
+            others = (other for other, value in vars(module).items() if inspect.isfunction(value))
             hint = suggestion(name, set(others) - set(_SIGNATURES)) or " `fp16doctor init` writes a starter file."
             raise InputError(f"{source} has no function {wanted}.{hint}")
         try:
@@ -68,6 +68,6 @@ def local_files(module: ModuleType) -> tuple[Path, ...]:
     """The file, and the neighbours that it imported."""
     folder = Path(str(module.__file__)).parent
     # Through `vars`, since a lazy module imports whatever it is asked for.
-    names = (getattr(each, "__dict__", {}).get("__file__") for each in list(sys.modules.values()))
+    names = (getattr(imported, "__dict__", {}).get("__file__") for imported in list(sys.modules.values()))
     paths = {Path(name) for name in names if isinstance(name, str) and name.startswith(str(folder))}
     return tuple(sorted(path for path in paths if "site-packages" not in path.relative_to(folder.parent).parts))

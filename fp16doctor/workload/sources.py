@@ -11,6 +11,8 @@ from fp16doctor.workload.workload import Workload
 
 @dataclass(frozen=True)
 class Source:
+    """What the user named on the command line: a file, a class, a folder or a hub model, and its options."""
+
     target: str
     data: str | None = None
     input_shape: str | None = None
@@ -29,7 +31,7 @@ def load(source: Source) -> Workload:
         workload = _from_python(source)
     if source.checkpoint is None:
         return workload
-    caveats = tuple(each for each in workload.caveats if each != model_class.UNTRAINED)
+    caveats = tuple(caveat for caveat in workload.caveats if caveat != model_class.UNTRAINED)
     build_model = checkpoints.with_weights(workload.build_model, Path(source.checkpoint))
     return dataclasses.replace(workload, build_model=build_model, caveats=caveats)
 

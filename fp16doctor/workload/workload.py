@@ -11,6 +11,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Workload:
+    """How to build the model, draw batches and compute the loss. `source` names it in reports."""
+
     source: str
     build_model: Callable[[], nn.Module]
     batches: Callable[..., Iterable[Any]]

@@ -17,12 +17,16 @@ _MOST_TICKS = 8
 
 
 class Point(NamedTuple):
+    """A point, with the text that shows when it is pointed at."""
+
     x: float
     y: float
     label: str
 
 
 class Series(NamedTuple):
+    """Points that share a colour and a name in the legend."""
+
     name: str
     points: list[Point]
     joined: bool = True
@@ -30,6 +34,8 @@ class Series(NamedTuple):
 
 
 class Axis(NamedTuple):
+    """How values are placed along one side of a chart, and how its ticks are written."""
+
     title: str
     show: Callable[[float], str] = number
     logarithmic: bool = False
@@ -38,6 +44,8 @@ class Axis(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart in the page's own coordinates, ready for the template."""
+
     x_title: str
     y_title: str
     x_ticks: list[tuple[float, str]]
@@ -106,15 +114,15 @@ def speed(results: Sequence[Timing]) -> Chart | None:
 
 
 def _chart(series: list[Series], x: Axis, y: Axis, keep_empty: bool = False) -> Chart | None:
-    points = [point for each in series for point in each.points]
+    points = [point for line in series for point in line.points]
     if not points:
         return None
     place_x, x_ticks = _scale(x, [point.x for point in points], _LEFT + 12, WIDTH - _RIGHT - 12)
     place_y, y_ticks = _scale(y, [point.y for point in points], HEIGHT - _BOTTOM - 6, _TOP + 6)
     placed = [
-        each._replace(points=[Point(place_x(point.x), place_y(point.y), point.label) for point in each.points])
-        for each in series
-        if each.points or keep_empty
+        line._replace(points=[Point(place_x(point.x), place_y(point.y), point.label) for point in line.points])
+        for line in series
+        if line.points or keep_empty
     ]
     return Chart(x.title, y.title, x_ticks, y_ticks, placed)
 
@@ -142,8 +150,8 @@ def _ticks(axis: Axis, values: list[float]) -> list[float]:
         return [low]
     rough = max((high - low) / _MOST_TICKS, 1.0 if axis.whole else 0.0)
     step = next(
-        each * 10.0 ** math.floor(math.log10(rough))
-        for each in (1, 2, 5, 10)
-        if each * 10.0 ** math.floor(math.log10(rough)) >= rough
+        factor * 10.0 ** math.floor(math.log10(rough))
+        for factor in (1, 2, 5, 10)
+        if factor * 10.0 ** math.floor(math.log10(rough)) >= rough
     )
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

@@ -24,7 +24,7 @@ def render(bench: Bench) -> RenderableType:
     notes = [*bench.run.caveats, *([f"This device has no {' or '.join(missing)}."] if missing else [])]
     return Group(
         text(circumstances(bench.run), "dim"),
-        *(labelled(text("!", "yellow"), text(each)) for each in notes),
+        *(labelled(text("!", "yellow"), text(note)) for note in notes),
         BLANK,
         table,
         BLANK,

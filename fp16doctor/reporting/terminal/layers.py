@@ -23,16 +23,14 @@ _FIXED_WIDTH = 46
 
 def table(report: Report, width: int) -> RenderableType | None:
     named = {finding.module for finding in report.findings}
-    layers = [each for each in layers_to_show(report.modules, named) if each.activation.max]
+    layers = [row for row in layers_to_show(report.modules, named) if row.activation.max]
     if not layers:
         return None
-    ranked = sorted(
-        layers, key=lambda each: (each.name not in named, not each.returns_fp16, -(each.activation.max or 0))
-    )
+    ranked = sorted(layers, key=lambda row: (row.name not in named, not row.returns_fp16, -(row.activation.max or 0)))
     shown = {each.name for each in ranked[:_MOST_ROWS]}
-    compared = ["error"] if any(each.error is not None for each in layers) else []
+    compared = ["error"] if any(row.error is not None for row in layers) else []
     rows = plain_table("layer", "peak", "  │FP16 range│", "gradient", *compared, right=("peak", "gradient", "error"))
-    for layer in (each for each in layers if each.name in shown):
+    for layer in (row for row in layers if row.name in shown):
         gradient = number(layer.gradient.max) if layer.gradient.max is not None else ""
         error = [percent(layer.error)] if layer.error is not None else []
         name = _shortened(module_label(layer.name), max(width - _FIXED_WIDTH, 16))

@@ -33,7 +33,7 @@ def indented(body: RenderableType, indent: int = 2) -> RenderableType:
 
 def heading(word: str, colour: str, summary: str, run: Run) -> RenderableType:
     lines = [labelled(text(word, f"bold {colour}") + Text(" "), text(summary, "bold")), text(circumstances(run), "dim")]
-    return Group(*lines, *(labelled(text("!", "yellow"), text(each)) for each in run.caveats))
+    return Group(*lines, *(labelled(text("!", "yellow"), text(caveat)) for caveat in run.caveats))
 
 
 def plain_table(*columns: str, right: tuple[str, ...] = ()) -> Table:

@@ -40,6 +40,8 @@ _LARGEST_RAISE = 2.0**12
 
 @dataclass
 class Progress:
+    """What catch remembers from step to step, and saves with the scaler."""
+
     promotions: list[Promotion] = field(default_factory=list)
     record_until: int = 0
     bad_in_a_row: int = 0
@@ -73,12 +75,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Policy:
+    """What `apply` was asked to do about a fault."""
+
     action: str
     patience: int
     on_promote: Callable[[Promotion], None] | None
 
 
 class Catcher:
+    """The scaler's watcher."""
+
     def __init__(self, model: nn.Module, enforcement: Enforcement, scaler: Scaler, policy: Policy) -> None:
         self.progress = Progress()
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy

@@ -45,8 +45,8 @@ def from_all_ranks(local: Evidence) -> Evidence:
     gathered = [local] * dist.get_world_size()
     dist.all_gather_object(gathered, local)
     return Evidence(
-        faults=[fault for each in gathered for fault in each.faults],
-        loss_finite=all(each.loss_finite for each in gathered),
-        starved=tuple(dict.fromkeys(name for each in gathered for name in each.starved)),
-        room=min(each.room for each in gathered),
+        faults=[fault for rank in gathered for fault in rank.faults],
+        loss_finite=all(rank.loss_finite for rank in gathered),
+        starved=tuple(dict.fromkeys(name for rank in gathered for name in rank.starved)),
+        room=min(rank.room for rank in gathered),
     )

@@ -18,6 +18,8 @@ _MOST_PROMOTED = 0.5
 
 @dataclass(frozen=True)
 class Promotion:
+    """A module, or the loss code, that catch has moved to FP32."""
+
     step: int
     # None for the loss code.
     module: str | None
@@ -33,7 +35,7 @@ def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
 
 
 def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
-    promoted = {name, *(each.module for each in earlier)}
+    promoted = {name, *(promotion.module for promotion in earlier)}
     sizes = {
         module_name: sum(weight.numel() for weight in module.parameters(recurse=False))
         for module, module_name in enforcement.names.items()
@@ -52,7 +54,7 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
         children = [child for module in owners for child in _weighted_children(module) if child in enforcement.names]
         pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.fp32_modules}
         # A shared module may be listed under another of its names.
-        aliases = {each: "fp32" for each, module in enforcement.named if module in owners and each in old.modules}
+        aliases = {alias: "fp32" for alias, module in enforcement.named if module in owners and alias in old.modules}
         modules = old.modules | pins | aliases | {name: "fp32"}
         enforcement.change(dataclasses.replace(old, modules=modules, reasons=reasons))
     private.allow_one_more_recompile()

@@ -20,6 +20,8 @@ _MOST_CALLS = 256
 
 
 class Call(NamedTuple):
+    """One call into the model, with what it takes to make it again."""
+
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -58,6 +60,8 @@ class Retainer:
 
 
 class Replayer:
+    """Runs the retained calls again."""
+
     def __init__(self, model: nn.Module, on_call: Callable[[], None]) -> None:
         self.retainer = Retainer(on_call)
         self._model = model
@@ -86,7 +90,7 @@ class Replayer:
                 for call in self.retainer.calls:
                     if call.draws is not None:
                         self.retainer.generator.set_state(call.draws)
-                    args, kwargs = map_tensors(lambda each: each.detach().clone(), (call.args, call.kwargs))
+                    args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (call.args, call.kwargs))
                     with region(), mode:
                         result = without_wrappers(call.module)(*args, **kwargs)
                     outputs += [output for output in map(mode.provenance.id_of, tensors_in(result)) if output]
@@ -106,8 +110,8 @@ class Replayer:
         self.retainer.calls.clear()
 
     def _hook_level(self) -> None:
-        self._level = [each for module in self._level for each in _callables(module)]
-        self._handles += [each.register_forward_pre_hook(self.retainer, with_kwargs=True) for each in self._level]
+        self._level = [called for module in self._level for called in _callables(module)]
+        self._handles += [called.register_forward_pre_hook(self.retainer, with_kwargs=True) for called in self._level]
 
 
 def _callables(module: nn.Module) -> Iterator[nn.Module]:

@@ -79,12 +79,12 @@ class Loop:
             with self._as_scaler():
                 self.seen.after_backward(self.tracer, [edge for probe in probes for edge in probe.edges], scaled)
             if scaled and self.seen.ranges.scale != 1:
-                weights = (each for root in self.tracker.roots for each in root.parameters())
+                weights = (weight for root in self.tracker.roots for weight in root.parameters())
                 self.tracer.scaled_gradients = _gradient_storages(weights)
 
     def around_unscale(self, original: Original, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
         weights = _weights(optimizer)
-        halves = [each for each in weights if each.grad is not None and each.grad.dtype == torch.float16]
+        halves = [weight for weight in weights if weight.grad is not None and weight.grad.dtype == torch.float16]
         if halves and scaler.is_enabled() and not isinstance(optimizer, HalfOptimizer):
             self.seen.add(Signal("half-parameters", self.tracker.site(None), {"count": len(halves)}, "optimizer"))
         self.tracer.scaled_gradients -= _gradient_storages(weights)
@@ -116,7 +116,7 @@ class Loop:
                 Signal("past-scaler", self.tracker.site(None), {"scale": self.seen.ranges.scale}, "optimizer")
             )
         self._stepping.enter_context(self._paused())
-        halves = [each for each in weights if each.dtype == torch.float16]
+        halves = [weight for weight in weights if weight.dtype == torch.float16]
         template = Signal("", self.tracker.site(None), {"optimizer": "plain"})
         self._step_signals = self._stepping.enter_context(watching_step(optimizer, halves, template))
 
@@ -146,7 +146,7 @@ class Loop:
 
     def _note_losses(self, losses: Any) -> None:
         with self._paused():
-            self.seen.after_forward(self.tracer, [each.detach() for each in tensors_in(losses)])
+            self.seen.after_forward(self.tracer, [tensor.detach() for tensor in tensors_in(losses)])
 
     def _note_uses(self) -> None:
         for site, action in self.tracer.uses.items():
@@ -179,4 +179,4 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
 
 def _gradient_storages(weights: Iterable[Tensor]) -> set[torch.UntypedStorage]:
     gradients = (weight.grad for weight in weights)
-    return {storage_key(each) for each in gradients if each is not None and has_values(each)}
+    return {storage_key(gradient) for gradient in gradients if gradient is not None and has_values(gradient)}

@@ -11,6 +11,8 @@ from fp16doctor.runtime.names import first_names, names_for, without_wrappers
 
 
 class DiscoveringTracker(ModuleTracker):
+    """A ModuleTracker that starts with no names, and adopts each model that the script calls."""
+
     def __init__(self) -> None:
         super().__init__(IdentityDict())
         self.roots: list[nn.Module] = []

@@ -41,11 +41,11 @@ class ScriptTracer(ShadowFp32Mode):
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         if self.paused:
             return op(*args, **kwargs)
-        inputs = [each for each in tensors_in(args) if has_values(each)]
-        if self.phase == "forward" and any(storage_key(each) in self.scaled_gradients for each in inputs):
+        inputs = [tensor for tensor in tensors_in(args) if has_values(tensor)]
+        if self.phase == "forward" and any(storage_key(tensor) in self.scaled_gradients for tensor in inputs):
             self._note_use(info)
             return op(*args, **kwargs)
-        has_fp16 = kwargs.get("dtype") == torch.float16 or any(each.dtype == torch.float16 for each in inputs)
+        has_fp16 = kwargs.get("dtype") == torch.float16 or any(tensor.dtype == torch.float16 for tensor in inputs)
         self.saw_fp16 = self.saw_fp16 or has_fp16
         if (
             has_fp16
@@ -74,7 +74,7 @@ class ScriptTracer(ShadowFp32Mode):
     def _run_average(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], average: Tensor) -> Any:
         before = average.clone()
         result = op(*args, **kwargs)
-        factors = [each for each in args if isinstance(each, float)]
+        factors = [argument for argument in args if isinstance(argument, float)]
         # A decay just under 1, or a step just above 0.
         if factors and 0 < min(factors[0], 1 - factors[0]) < SLOW_AVERAGE_RATE and before.any():
             share = float((average == before)[before != 0].float().mean())
