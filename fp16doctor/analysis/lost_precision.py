@@ -10,7 +10,7 @@ from fp16doctor.analysis.non_finite import NonFiniteCauses, hidden_overflows
 from fp16doctor.analysis.rounding_uses import RoundingUses
 from fp16doctor.formats import FP16
 from fp16doctor.records.facts import OUTPUT, TOTALS, Operand, OpFact, OpKey, RoundedTensor, TensorId
-from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, is_fused_attention, reads_masks
+from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, SCATTERED_SUMS, is_fused_attention, reads_masks
 from fp16doctor.records.profile import Signal, Site
 
 
@@ -28,6 +28,7 @@ class RoundingSurvey:
         self._mask_lines: set[Site] = set()
         self._uses = RoundingUses()
         self._stalled_sums: dict[Site, Site] = {}
+        self._backward_sums: list[OpFact] = []
         self._users_casts: dict[Site, Site] = {}
         self._narrowed_by: WeakKeyDictionary[TensorId, Site] = WeakKeyDictionary()
         self._widening_lines: set[Site] = set()
@@ -36,6 +37,8 @@ class RoundingSurvey:
     def observe(self, fact: OpFact) -> None:
         self.causes.observe(fact)
         if fact.phase != "forward":
+            if fact.op in SCATTERED_SUMS and fact.gradient_rounding is not None:
+                self._backward_sums.append(fact)
             return
         key = OpKey(fact.site, tuple(operand.shape for operand in fact.inputs))
         if fact.op in CASTS and fact.inputs:
@@ -87,6 +90,15 @@ class RoundingSurvey:
             values, site = values | {"own_cast": True}, site if cause == "stalled-sum" else self._users_casts[line]
         values |= {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause}
         return Signal("rounding", site, values, related=() if ties is None else (ties,))
+
+    def stalled_in_backward(self, worst: Deviation, least_error: float) -> Signal | None:
+        """The gradient of `gather` or `index_select` is a scattered sum, and stalls if many rows come from one."""
+        for fact in self._backward_sums:
+            peak, rounding = fact.extremes.magnitude, fact.gradient_rounding
+            if rounding is not None and rounding.error >= least_error and peak >= FP16.smallest_normal:
+                values = {"peak": peak, "spacing": FP16.gap_at(peak), "cause": "stalled-sum"}
+                return Signal("rounding", fact.site, worst.values() | values, "backward")
+        return None
 
     def _range_fault(self, line: Site, worst: Deviation) -> Signal | None:
         """Whether the line leaves FP16's range or loses a guard, which says more than that it rounds."""

@@ -109,9 +109,7 @@ class NonFiniteCauses:
         # Narrowing a softmax's result saturates it just as computing it in FP16 would.
         narrows_squash = fact.op in CASTS and inputs and inputs[-1].op in SQUASHES
         hazard = find_hazard(fact.site._replace(op=inputs[-1].op) if narrows_squash else fact.site, fact.rounding)
-        if hazard is not None and fact.is_users_cast:
-            hazard.values["own_cast"] = True
-        return [hazard] if hazard else []
+        return [hazard._replace(values=hazard.values | _cast_origin(fact))] if hazard else []
 
     def _note_for_backward(self, fact: OpFact, hazards: list[Hazard], origin: Signal | None) -> None:
         if fact.phase == "forward":
@@ -130,9 +128,7 @@ class NonFiniteCauses:
         if (source := self.sizes.before_dropout(fact)) is not None:
             values |= {"activations": source.activations_read, "dropout": True}
             return self._emit(Signal("overflow", source.site, values, fact.phase))
-        if fact.is_users_cast:
-            values["own_cast"] = True
-        values["activations"] = self.sizes.activations_read(fact)
+        values |= _cast_origin(fact) | {"activations": self.sizes.activations_read(fact)}
         return self._emit(Signal("overflow", fact.site, values, fact.phase))
 
     def _cause(
@@ -190,6 +186,11 @@ def poisoned_buffer(non_finite: list[BufferName], regardless: Collection[BufferN
         for buffer in non_finite
         if buffer not in regardless
     ][:1]
+
+
+def _cast_origin(fact: OpFact) -> dict[str, bool]:
+    """For the advice, if the op is a cast that autocast did not make."""
+    return {"own_cast": True} if fact.is_users_cast else {"zero_dim": True} if fact.is_zero_dim_cast else {}
 
 
 def _without_counts(values: dict[str, Any]) -> dict[str, Any]:

@@ -114,4 +114,7 @@ SLOW_AVERAGE_RATE = 0.01
 STALLED_AVERAGE_SHARE = 0.9
 STALLED_WEIGHT_SHARE = 0.75
 FLUSHED_MOMENT_SHARE = 0.5
+# When the cure is one call to `prepare`, it is worth a note from this share on.
+NEEDS_PREPARE_SHARE = 0.5
+# An eps below this is zero in FP16.
 FLUSHING_EPS = FP16.flushes_to_zero

@@ -8,6 +8,10 @@ _OWN_CAST = (
     "Remove the cast to FP16 on this line, or move it after the ops that need the range or the digits. "
     "Autocast narrows what it can by itself."
 )
+_ZERO_DIM = (
+    "On a GPU, a 0-dim tensor is cast to the dtype of the tensor that it multiplies or divides. Call .float() on that "
+    "other tensor. A Python number, or a 0-dim tensor that stays on the CPU, is not cast."
+)
 _OWN_DTYPE = "Make this tensor in FP32: its dtype argument is a cast to FP16."
 _EXPONENTIAL = (
     "Subtract the maximum before the {op}, as in (x - x.max()).exp(), or work in logs with logsumexp or softmax."
@@ -29,6 +33,8 @@ def fix_for(rule: Rule, signal: Signal) -> str:
         return rule.fix
     if signal.values.get("own_cast"):
         return _OWN_CAST
+    if signal.values.get("zero_dim"):
+        return _ZERO_DIM
     if op in _FACTORIES:
         return _OWN_DTYPE
     if op in EXPONENTIALS and signal.kind in _TOO_LARGE:

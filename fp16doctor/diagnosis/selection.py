@@ -44,7 +44,7 @@ def codes(rules: list[Rule], wanted: Iterable[str]) -> set[str]:
         named = {rule.code for rule in rules if _names(asked, rule)}
         if not named:
             known = [label for rule in rules for label in (rule.code, rule.name)]
-            raise InputError(f"There is no rule {each!r}.{suggestion(each, known)} `fp16doctor rules` lists them.")
+            raise InputError(f"There is no rule {asked!r}.{suggestion(asked, known)} `fp16doctor rules` lists them.")
         found |= named
     return found
 

@@ -69,7 +69,9 @@ FP32_INSIDE = _names("""
 FP32_BOUNDS = _names("clamp clamp_ clamp_min clamp_min_ clamp_max clamp_max_ hardtanh hardtanh_")
 
 # They add with FP16 atomics, which round after every term. The CPU's keep an FP32 total.
-ATOMIC_SUMS = _names("scatter_add scatter_add_ index_add index_add_ scatter_reduce.two scatter_reduce_.two")
+ATOMIC_SUMS = _names("""
+    scatter_add scatter_add_ index_add index_add_ scatter_reduce.two scatter_reduce_.two scatter.reduce scatter_.reduce
+""")
 
 # A 0-dim tensor on the device is cast to the other operand's dtype. The CPU's kernels use its FP32 value.
 CASTS_ZERO_DIM = _names("mul.Tensor mul_.Tensor div.Tensor div_.Tensor div.Tensor_mode div_.Tensor_mode")

@@ -118,7 +118,7 @@ def _atomic_sum(op: Op, stock: Any) -> Kernel:
         start = base.clone() if base.dtype == torch.float16 and private.mutates(op) else base
         # The stock kernel checks the arguments, and its result stands if no total has several terms.
         result = stock.call_boxed(keys, base, dim, index, terms, *rest, **kwargs)
-        is_sum = rest in ((), ("sum",)) and kwargs.get("include_self", True)
+        is_sum = rest in ((), ("sum",)) and kwargs.get("include_self", True) and kwargs.get("reduce") != "multiply"
         if base.dtype != torch.float16 or not is_sum or not base.dim() or not index.numel():
             return result
         if by_rows:

@@ -51,6 +51,8 @@ class RoundingBisector:
             lines = [line for line in others if survey.main_op(line) in PRODUCTS | CASTS]
         if found or scale is None:
             return found
+        if (stalled := survey.stalled_in_backward(self._deviations[0], self._needed)) is not None:
+            return [stalled]
         flushes = underflow.flushes_among(survey.causes.signals)
         return underflow.lost_on_the_way_back(self._deviations, list(self._snapshot.gradients), flushes, scale)
 

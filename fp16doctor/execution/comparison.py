@@ -17,6 +17,7 @@ from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.scale_check import ignored_scale
 from fp16doctor.execution.scale_window import find_window
+from fp16doctor.execution.stale_casts import stale_cast
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.formats import FP16, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
@@ -127,9 +128,10 @@ class PrecisionComparison:
         snapshot, scale = worst.snapshot, worst.run.scale
         observed = worst.errors.typical_error([deviation.parameter for deviation in deviations])
         with self.reference.at(snapshot):
-            ignored = ignored_scale(self._runner, snapshot, min(scale, self.start), deviations[0])
+            named = ignored_scale(self._runner, snapshot, min(scale, self.start), deviations[0])
+            named = named or stale_cast(self.half_runner, snapshot, scale, deviations[0])
             bisector = RoundingBisector(self._runner, snapshot, deviations, observed)
-            signals = [ignored] if ignored else bisector.explain(self.map, scale)
+            signals = [named] if named else bisector.explain(self.map, scale)
             # If one op's gradient has forced the scale this low, the flushing elsewhere is only its symptom.
             if scale < 1 and all(signal.kind == "underflow" for signal in signals):
                 steep = tracing.fp16_causes(self._runner, snapshot, self.map, _MODEST_SCALE).steep_op()

@@ -14,7 +14,6 @@ from fp16doctor.errors import InternalError, reraise_unless_the_steps
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, power_of_two_below
-from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.facts import ChangedChoice
 from fp16doctor.records.precision_map import PrecisionMap
@@ -65,10 +64,10 @@ class HalfRunner:
         runner, recorder, run = self.runner, PeakRecorder(self.runner.tracker), HalfRun(scale)
         with runner.step(snapshot, self.map, recorder, [self._note_dtype]) as step:
             # Storing a buffer in FP16 may have overflowed it, which is reported as that.
-            regardless = non_finite_buffers(runner.tracker.names) if self.map.half_weights else []
+            regardless = runner.non_finite_buffers() if self.map.half_weights else []
             try:
                 loss = step.forward()
-                non_finite = non_finite_buffers(runner.tracker.names)
+                non_finite = runner.non_finite_buffers()
                 run.poisoned = poisoned_buffer(non_finite, regardless + snapshot.non_finite_buffers)
                 run.loss_finite = bool(loss.isfinite())
                 if run.loss_finite:

@@ -16,7 +16,6 @@ from fp16doctor.execution.noise_floor import swapped
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import Fp32Method, StepRunner
 from fp16doctor.recording import sketch
-from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.choices import ChoiceRecorder, Choices
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.records.profile import Signal, Site
@@ -121,7 +120,7 @@ class Reference:
         if snapshot.finite and gradients:
             gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
         snapshot.gradients, snapshot.outputs = gradients, runner.outputs()
-        snapshot.non_finite_buffers = non_finite_buffers(runner.tracker.names)
+        snapshot.non_finite_buffers = runner.non_finite_buffers()
         return snapshot
 
     def _run(self, snapshot: StepSnapshot) -> Tensor:

@@ -20,12 +20,14 @@ from fp16doctor.execution.step import Region, Step, StepSnapshot
 from fp16doctor.formats import FP16
 from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.recording import outputs, sketch
+from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.choices import ChoiceReplayer
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpRecorder, eager
 from fp16doctor.recording.outputs import OutputSampler, OutputSamples
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
+from fp16doctor.records.facts import BufferName
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Site
 from fp16doctor.records.resolution import modules_in_fp32
@@ -86,14 +88,18 @@ class StepRunner:
         self.fp32_method = Fp32Method.ENFORCED
         # The first op that gave half precision in a run that was meant to be FP32.
         self.half_op_in_fp32: Site | None = None
+        self.has_products = False
         # Ops that give an infinity on purpose, as T5's log of a distance of zero does.
         self.non_finite_in_fp32: set[Site] = set()
-        # Parameters that the step itself writes to, such as a codebook, or an embedding with `max_norm`.
-        self._self_updating: set[Tensor] = set()
+        # Parameters that the step itself writes to, such as a codebook, and where it does.
+        self.self_updating: dict[Tensor, Site] = {}
         self._outputs = OutputSampler(self.tracker)
 
     def save_state(self) -> ModelState:
-        return ModelState(self.model, self._self_updating)
+        return ModelState(self.model, self.self_updating)
+
+    def non_finite_buffers(self) -> list[BufferName]:
+        return non_finite_buffers(self.tracker.names, self.self_updating)
 
     def batches(self, **options: int) -> Iterator[Any]:
         with user_code("batches()"):
@@ -186,9 +192,9 @@ class StepRunner:
     def in_fp32(self, state: ModelState | None = None) -> Iterator[tuple[Region, Fp32Guard]]:
         """The region and the guard for an FP32 run. `state` is given the old values of any weight that it changes."""
 
-        def remember(weight: Tensor, values: Tensor | None = None) -> None:
+        def remember(weight: Tensor, site: Site, values: Tensor | None = None) -> None:
             if state is not None:
-                self._self_updating.add(weight)
+                self.self_updating.setdefault(weight, site)
                 state.keep(weight, weight if values is None else values)
 
         enforced = self.fp32_method is Fp32Method.ENFORCED
@@ -202,7 +208,8 @@ class StepRunner:
         # An assignment to `.data` is no op, so the guard cannot see it.
         for weight, values in before:
             if weight.data_ptr() != values.data_ptr():
-                remember(weight, values)
+                remember(weight, Site(module=""), values)
+        self.has_products |= guard.saw_product
         self.half_op_in_fp32 = self.half_op_in_fp32 or next(iter(guard.half_sites), None)
 
     @contextlib.contextmanager

@@ -39,7 +39,8 @@ class BackwardLog(OpRecorder):
         if self.phase == "forward":
             self._modules.setdefault(private.latest_node_number(), self.tracker.current)
         site = self.site(info)
-        if self.phase == "forward" or self.recomputing or site.file is None:
+        reads_only_a_shape = info.name.endswith("_like") or info.name.startswith("new_")
+        if self.phase == "forward" or self.recomputing or site.file is None or reads_only_a_shape:
             return op(*args, **kwargs)
         with private.without_modes():
             given = tuple(map(peak_of, float_inputs(args, kwargs)))

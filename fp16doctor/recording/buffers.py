@@ -1,23 +1,24 @@
 """Which of a model's buffers hold NaN or infinity."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fp16doctor.records.facts import BufferName
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values
 
 
-def non_finite_buffers(names: Mapping[nn.Module, str]) -> list[BufferName]:
-    """In the model's order. Beside other values -inf is a mask, and does not count."""
+def non_finite_buffers(names: Mapping[nn.Module, str], weights: Container[Tensor] = frozenset()) -> list[BufferName]:
+    """In the model's order, with `weights` counted as buffers. Beside other values -inf is a mask, and no fault."""
     buffers = [
         (BufferName(name, key, bool(getattr(module, "track_running_stats", False))), buffer)
         for module, name in names.items()
-        for key, buffer in private.own_buffers(module).items()
-        if has_values(buffer)
+        for table in (private.own_buffers(module), private.own_parameters(module))
+        for key, buffer in table.items()
+        if has_values(buffer) and (not isinstance(buffer, nn.Parameter) or buffer in weights)
     ]
     if not buffers:
         return []

@@ -19,6 +19,11 @@ class CallTracker(TorchFunctionMode):
         # Autocast's casts happen inside other functions, and a precision map's are not made from the user's file.
         self.is_users_cast = False
 
+    @property
+    def is_scaling(self) -> bool:
+        """Whether it multiplies or divides."""
+        return "mul" in str(self.function).replace("matmul", "") or "div" in str(self.function)
+
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.function = getattr(func, "__name__", None)
         self.is_users_cast = self.function in _CASTING_METHODS and frames.is_users(sys._getframe(1))

@@ -25,6 +25,8 @@ from fp16doctor.torch_support.tensors import has_values
 # They give indices into their input, along `dim`.
 _SELECTIONS = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "kthvalue", "median"})
 _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "searchsorted"})
+# How `amax` finds its maxima again, and on which side of its kink `abs` was. A clamp's masks are no choices.
+_IN_BACKWARD = ("eq", "sgn")
 _DRAWS = (torch.ops.aten.multinomial.default, torch.ops.aten.bernoulli.default)
 # How scores leave torch for a solver, such as SciPy's Hungarian matching. `np.asarray` calls `numpy`.
 _EXITS = ("numpy", "tolist")
@@ -69,8 +71,7 @@ class _ChoiceMode(OpRecorder):
 
     def wants(self, op: Op, info: OpInfo) -> bool:
         if self.phase == "backward" and not self.recomputing:
-            # This is how `amax` finds its maxima again. The other masks of a backward pass are no choices.
-            return info.name == "eq" and not info.mutates
+            return info.name in _IN_BACKWARD and not info.mutates
         is_custom = op.namespace != "aten"
         return not info.mutates and (info.name in _SELECTIONS | _COMPARISONS or op in _DRAWS or is_custom)
 
@@ -78,14 +79,17 @@ class _ChoiceMode(OpRecorder):
         result = op(*args, **kwargs)
         chosen = result[-1] if isinstance(result, tuple) and info.name in _SELECTIONS else result
         inputs = float_inputs(args, kwargs)
-        if not inputs or not isinstance(chosen, Tensor) or (chosen.is_floating_point() and op not in _DRAWS):
+        is_discrete = isinstance(chosen, Tensor) and (
+            not chosen.is_floating_point() or op in _DRAWS or info.name == "sgn"
+        )
+        if not inputs or not is_discrete:
             return result
         with private.without_modes():
             if op.namespace != "aten":
                 # A library's own autocast kernel may call it from another line than the FP32 run does.
                 return self.decided(self._key(info.name, by_line=False), inputs[0], result, False)
             if info.name not in _SELECTIONS:
-                return self.decided(self._key(info.name), inputs[0], result, info.name in _COMPARISONS)
+                return self.decided(self._key(info.name), inputs[0], result, op not in _DRAWS)
             if inputs[0].numel() > 1:
                 given = dict(zip(private.argument_names(op), args, strict=False)) | kwargs
                 dim = given.get("dim", None if info.name.startswith("arg") else -1)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp16doctor.recording.ops import OpInfo, OpRecorder
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
@@ -25,11 +26,16 @@ class Fp32Guard(OpRecorder):
     """
 
     def __init__(
-        self, tracker: ModuleTracker, widens: bool, weights: Iterable[Tensor], before_write: Callable[[Tensor], None]
+        self,
+        tracker: ModuleTracker,
+        widens: bool,
+        weights: Iterable[Tensor],
+        before_write: Callable[[Tensor, Site], None],
     ) -> None:
         super().__init__(tracker)
         # The ops that gave a half-precision result all the same.
         self.half_sites: list[Site] = []
+        self.saw_product = False
         self._widens, self._before_write = widens, before_write
         self._weights = {storage_key(weight): weight for weight in weights if is_plain(weight)}
 
@@ -37,8 +43,9 @@ class Fp32Guard(OpRecorder):
         return not info.is_view
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.saw_product = self.saw_product or info.name in PRODUCTS
         if info.mutates:
-            self._warn_of_write(kwargs.get("out", args[0] if args else None))
+            self._warn_of_write(kwargs.get("out", args[0] if args else None), info)
         elif self._widens:
             if kwargs.get("dtype") in _HALF_DTYPES:
                 kwargs = kwargs | {"dtype": torch.float32}
@@ -50,11 +57,11 @@ class Fp32Guard(OpRecorder):
             self.half_sites.append(self.site(info))
         return result
 
-    def _warn_of_write(self, target: Any) -> None:
+    def _warn_of_write(self, target: Any, info: OpInfo) -> None:
         for tensor in filter(is_plain, tensors_in(target)):
             if (weight := self._weights.get(storage_key(tensor))) is not None:
                 with private.without_modes():
-                    self._before_write(weight)
+                    self._before_write(weight, self.site(info))
 
 
 def _has_half(values: Iterable[Any]) -> bool:

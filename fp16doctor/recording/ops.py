@@ -11,6 +11,7 @@ from torch import Tensor
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private, random_draws
+from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import tensors_in
@@ -54,7 +55,12 @@ def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
     """Compiled and fused code hides its ops from a recorder."""
-    with torch.compiler.set_stance("force_eager"), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
+    with (
+        torch.compiler.set_stance("force_eager"),
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        # `torch.cond` has no gradient unless it is compiled.
+        wrapped(*private.cond_op(), lambda _, test, then, otherwise, inputs: (then if test else otherwise)(*inputs)),
+    ):
         yield
 
 

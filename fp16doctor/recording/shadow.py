@@ -13,7 +13,7 @@ from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output, float_inp
 from fp16doctor.recording.provenance import TensorProvenance
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import Operand, OpFact, OpObserver, Repair
-from fp16doctor.records.op_kinds import PRODUCTS, SINGULAR
+from fp16doctor.records.op_kinds import CASTS, PRODUCTS, SINGULAR
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
@@ -95,6 +95,7 @@ class ShadowFp32Mode(OpRecorder):
             op=info.name,
             node=private.latest_node_number(),
             is_users_cast=self.calls.is_users_cast,
+            is_zero_dim_cast=info.name in CASTS and not output.dim() and self.calls.is_scaling,
             reads_zero=info.name in SINGULAR and any(not tensor.all() for tensor in inputs[-1:]),
             attention_logit=measure.measure_attention_logit(info.name, inputs) if self._attention_logits else None,
         )

@@ -3,6 +3,7 @@
 import operator
 from collections import deque
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class ModelState:
                 self.keep(weight, weight)
             for _, attributes, buffers in self._modules:
                 for value in (*attributes.values(), *buffers.values()):
-                    self._look_into(value)
+                    self._look_into(vars(value) if _is_helper(value) else value)
         self._random = RandomState(self._generators)
 
     def keep(self, tensor: Tensor, values: Tensor) -> None:
@@ -82,6 +83,12 @@ class ModelState:
 
 def _attributes(module: nn.Module) -> dict[str, object]:
     return {key: value for key, value in vars(module).items() if key not in _TORCH_KEYS}
+
+
+def _is_helper(value: Any) -> bool:
+    """Whether this is an ordinary object with attributes of its own, such as a schedule or a running mean."""
+    is_known = isinstance(value, (Tensor, nn.Module, type, ModuleType, list, dict, *GENERATORS))
+    return not is_known and isinstance(getattr(value, "__dict__", None), dict)
 
 
 def _items(container: _Container) -> list[Any]:

@@ -99,6 +99,8 @@ class OpFact(NamedTuple):
     gradient_rounding: GradientRounding | None = None
     # It comes from the user's own `.half()` or `.to()`, and not from autocast.
     is_users_cast: bool = False
+    # It narrows a 0-dim tensor to the dtype of what that multiplies or divides.
+    is_zero_dim_cast: bool = False
     # For an op whose slope is infinite at zero: whether it was given one.
     reads_zero: bool = False
     # For attention, when asked for: the largest logit that any row's softmax turns on.

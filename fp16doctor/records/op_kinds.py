@@ -8,7 +8,7 @@ CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "m
 SHIFTS = frozenset({"add", "sub", "rsub"})
 # Their slope is infinite at zero.
 SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
-SCATTERED_SUMS = frozenset({"scatter_add", "index_add", "scatter_reduce"})
+SCATTERED_SUMS = frozenset({"scatter_add", "index_add", "scatter_reduce", "scatter"})
 EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
 

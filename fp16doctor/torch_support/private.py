@@ -4,6 +4,7 @@ tests/torch_support/test_private.py exercises each, so a torch release that move
 """
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,6 +42,11 @@ def is_transformed(tensor: torch.Tensor) -> bool:
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
 
 
+def is_lazy_zero(tensor: torch.Tensor) -> bool:
+    """Forward-mode AD stands in for a zero tangent with a tensor that has no memory."""
+    return tensor._is_zerotensor()
+
+
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:
     while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
@@ -51,6 +57,11 @@ def custom_backward(node: Any) -> Callable[..., Any] | None:
     """The `backward` of the `autograd.Function` that made this node, if one did."""
     function = getattr(node, "_forward_cls", None)
     return None if function is None else function.backward
+
+
+def cond_op() -> tuple[Any, str]:
+    """The module and the name of the op that `torch.cond` compiles a call to."""
+    return importlib.import_module("torch._higher_order_ops.cond"), "cond_op"
 
 
 def set_enabled(autocast: torch.autocast, enabled: bool) -> None:

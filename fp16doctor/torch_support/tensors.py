@@ -15,7 +15,7 @@ def is_plain(value: Any) -> bool:
         and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
         and value.layout == torch.strided
         and not (value.is_nested or value.is_meta or torch.nn.parameter.is_lazy(value))
-        and not private.is_transformed(value)
+        and not (private.is_transformed(value) or private.is_lazy_zero(value))
     )
 
 
