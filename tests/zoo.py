@@ -30,7 +30,8 @@ def workload(name):
     return sources.load(sources.Source(str(CASES / f"{name}.py")))
 
 
-def scan_case(name, precision_map=None, mode="autocast", device="cpu"):
+def scan_case(name, precision_map=None, mode=None, device="cpu"):
+    mode = mode or EXPECTED[name].get("mode", "autocast")
     settings = Settings(EXPECTED[name].get("steps", 8), device=device)
     return diagnose(profile(workload(name), settings, precision_map, mode), choose())
 

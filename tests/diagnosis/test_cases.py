@@ -1,24 +1,38 @@
+import functools
+import re
+
 import pytest
 
 from fp16doctor.records.map_file import parse
 from tests.zoo import CASES, EXPECTED, scan_case
 
+report_on = functools.cache(scan_case)
+
+
+def marked_lines(name):
+    lines = (CASES / f"{name}.py").read_text().splitlines()
+    return [number for number, line in enumerate(lines, start=1) if "# <- fault" in line]
+
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_verdict_is_right_and_the_first_error_names_the_fault(name):
-    expected, report = EXPECTED[name], scan_case(name)
+    expected, report = EXPECTED[name], report_on(name)
     assert report.verdict == expected["verdict"], report.findings
     if expected["verdict"] == "safe":
         assert {finding.severity for finding in report.findings} <= {"note"}
         assert report.loss_scale.min < report.loss_scale.suggested < report.loss_scale.max
         return
     first = report.findings[0]
-    assert first.severity == "error"
-    assert first.module == expected.get("module", first.module)
-    lines = (CASES / f"{name}.py").read_text().splitlines()
-    marked = [number for number, line in enumerate(lines, start=1) if "# <- fault" in line]
+    assert (first.severity, first.code, first.module) == ("error", expected["code"], expected["module"])
+    if "advice" in expected:
+        assert re.search(expected["advice"], first.fix)
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if marked_lines(name)])
+def test_the_first_error_is_on_the_marked_line(name):
+    first = report_on(name).findings[0]
     assert first.file.endswith(f"{name}.py")
-    assert first.line in (marked or [first.line])
+    assert first.line in marked_lines(name)
 
 
 @pytest.mark.parametrize("name", [name for name, expected in EXPECTED.items() if "cure" in expected])

@@ -85,3 +85,24 @@ def test_gradscaler_still_has_the_methods_that_our_scaler_overrides():
         "allow_fp16",
     ]
     assert list(inspect.signature(stock._maybe_opt_step).parameters)[1:3] == ["optimizer", "optimizer_state"]
+
+
+def test_transforms_and_higher_order_ops_are_recognised():
+    x, seen = torch.ones(3, 2), []
+
+    def look(row):
+        seen.extend([private.is_transformed(row), private.untransformed(row).shape])
+        return row
+
+    torch.func.vmap(look)(x)
+    assert (seen, private.is_transformed(x)) == ([True, (3, 2)], False)
+    assert (private.is_operator(aten.mm.default), private.is_operator(torch.ops.higher_order.cond)) == (True, False)
+
+
+def test_a_node_knows_its_custom_backward():
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, x: 2 * x)
+
+    x = torch.ones(1, requires_grad=True)
+    assert private.custom_backward(Twice.apply(x).grad_fn) is Twice.backward
+    assert private.custom_backward(x.sin().grad_fn) is None

@@ -7,7 +7,8 @@ from torch import nn
 import fp16doctor
 from fp16doctor.execution.step_runner import Settings
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
-from fp16doctor.tuning.scaler_search import tune_scaler, waste
+from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.tuning.scaler_search import tune_scaler
 from fp16doctor.tuning.tuner import Options, tune
 from tests import zoo
 from tests.tuning.measures import flop_share, worst_gradient_error
@@ -102,10 +103,34 @@ def test_verify_trains_three_ways_from_one_seed():
     assert (plain.skipped_steps, mapped.skipped_steps) == (12, 0)
 
 
+def steps_inside(window, settings):
+    """Of 1,000 steps of a real scaler, with a gradient that overflows FP16 above the window."""
+    scaler, weight, inside = Scaler(settings, "cpu"), nn.Parameter(torch.zeros(())), 0
+    optimizer = torch.optim.SGD([weight], 0.0)
+    for _ in range(1000):
+        inside += window.min <= scaler.get_scale() <= window.max
+        optimizer.zero_grad()
+        scaler.scale(weight.half().float() * (60_000 / window.max)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return inside
+
+
 @pytest.mark.parametrize("window", [ScaleWindow(2.0**-6, 2.0**8), ScaleWindow(2.0**26, 2.0**50), ScaleWindow(4, 64)])
 def test_the_tuned_scaler_beats_the_default_and_is_not_reckless(window):
-    settings, calm = tune_scaler(window, [window.max], seed=0), [(window.max, window.min)] * 2000
-    assert waste(settings, calm) < waste(ScalerSettings(), calm)
+    settings = tune_scaler(window, [window.max], seed=0)
+    assert steps_inside(window, settings) > max(steps_inside(window, ScalerSettings()), 0.97 * 1000)
     assert window.min < settings.init_scale < window.max
     assert settings.min_scale * 16 <= settings.init_scale * 2 <= settings.max_scale / 8
     assert 200 <= settings.growth_interval <= 2000
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_choices_that_flip_between_equals_are_not_chased(seed):
+    result = tune(zoo.workload("tied_matching"), Settings(seed=seed, device="cpu"), Options())
+    assert (result.trials, result.map.modules, result.map.loss) == (1, {}, "fp16")
+
+
+def test_a_proof_that_had_to_reuse_batches_does_not_call_them_unseen():
+    results = [fp16doctor.tune(zoo.mlp(), list(zoo.data(count)), zoo.classify, steps=2) for count in (5, 2)]
+    assert ["unseen" in str(result) for result in results] == [True, False]
