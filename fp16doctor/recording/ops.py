@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -56,11 +57,14 @@ def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 def eager() -> Iterator[None]:
     """Compiled and fused code hides its ops from a recorder."""
     with (
+        warnings.catch_warnings(),
         torch.compiler.set_stance("force_eager"),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         # `torch.cond` has no gradient unless it is compiled.
         wrapped(*private.cond_op(), lambda _, test, then, otherwise, inputs: (then if test else otherwise)(*inputs)),
     ):
+        # The extra hook call that it warns of is for a wrapper that no tracker knows.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
         yield
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,9 +13,6 @@ from fp16doctor.recording import frames
 from fp16doctor.records.profile import Site
 
 Listener = Callable[[str, nn.Module, Any], None]
-
-# The extra call that it warns of is for a wrapper that has no name here.
-warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
 
 
 class ModuleTracker:

@@ -19,6 +19,7 @@ class Enforcement:
     """Gives each module of a model the role that a map asks for, until `remove()`."""
 
     def __init__(self, model: nn.Module, precision_map: PrecisionMap) -> None:
+        regions.prepare_for_compiling()
         self.named = names_for(model, precision_map.modules)
         self.names = first_names([(name, module) for name, module in self.named if not is_wrapper(module)])
         self.map = precision_map

@@ -5,6 +5,7 @@ restores that state, and `torch.compile` follows it, so no state of our own is n
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -18,8 +19,9 @@ from fp16doctor.torch_support.trees import map_tensors
 Call = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-_ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
-_DEVICES = ("cpu",) if _ACCELERATOR is None else (_ACCELERATOR.type, "cpu")
+# The one that torch was built for. Asking whether it is present would start its driver, and break a later fork.
+_ACCELERATOR = torch.accelerator.current_accelerator()
+_DEVICES = ("cpu",) if _ACCELERATOR is None else ("cpu", _ACCELERATOR.type)
 
 
 def fp32_region(device: str) -> torch.autocast:
@@ -107,7 +109,12 @@ def _call_converted(call: Call, module: nn.Module, arguments: Arguments, convert
     return result
 
 
-@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+@functools.cache
+def prepare_for_compiling() -> None:
+    """Not on import, since this loads Dynamo."""
+    torch.compiler.allow_in_graph(_copy_back_if_changed)
+
+
 def _copy_back_if_changed(original: Tensor, copy: Tensor) -> None:
     """Dynamo cannot branch on a tensor's version, so it passes this call on whole to a stage that can."""
     if private.version(copy):

@@ -83,4 +83,5 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
 
 def rebuild(base: Any) -> nn.Module:
     """Pickled models name this function, so it cannot move."""
+    regions.prepare_for_compiling()
     return object.__new__(_with_roles(base))
