@@ -42,7 +42,7 @@ def module_being_entered() -> object:
     """The module whose arguments a map is converting, which happens before any hook hears of the call."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_name != "_call_impl" and _role(frame.f_code.co_filename) == "through":
-        if frame.f_code.co_name == "_call_converted":
+        if frame.f_code.co_name == "call_converted":
             return frame.f_locals["module"]
         frame = frame.f_back
     return None

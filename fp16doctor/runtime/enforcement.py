@@ -11,6 +11,7 @@ from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import regions, roles
+from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
 from fp16doctor.runtime.names import first_names, is_wrapper, names_for
 
@@ -19,7 +20,7 @@ class Enforcement:
     """Gives each module of a model the role that a map asks for, until `remove()`."""
 
     def __init__(self, model: nn.Module, precision_map: PrecisionMap) -> None:
-        regions.prepare_for_compiling()
+        prepare_for_compiling()
         self.named = names_for(model, precision_map.modules)
         self.names = first_names([(name, module) for name, module in self.named if not is_wrapper(module)])
         self.map = precision_map
@@ -52,7 +53,7 @@ class Enforcement:
         if self.map.half_weights:
             return regions.half_region() if self.map.loss == "fp16" else regions.fp32_region("cpu")
         if self.map.loss == "fp32":
-            return regions.fp32_region(self.device)
+            return (regions.fp32_region if torch.compiler.is_compiling() else regions.fp32_loss_region)(self.device)
         return torch.autocast(self.device, dtype=torch.float16)
 
     @contextlib.contextmanager
@@ -62,7 +63,7 @@ class Enforcement:
         try:
             # Roles too, for a model whose forward opens an autocast of its own.
             for module in self.names:
-                roles.assign(module, "fp32" if self.weights is None else "widened-weights")
+                roles.assign(module, "fp32" if self.weights is None else "fp32-weights")
             with torch.autocast(self.device, enabled=False, dtype=torch.bfloat16):
                 yield
         finally:
@@ -83,7 +84,7 @@ class Enforcement:
         if self.weights is not None:
             owner = module in self.weights.owners
             if module in self.fp32_modules:
-                return "widened-weights" if owner else "fp32-weights"
+                return "fp32-weights"
             return "half-weights" if owner else "half"
         if module in self.fp32_modules:
             return "fp32"

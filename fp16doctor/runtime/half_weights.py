@@ -6,14 +6,17 @@ from torch import Tensor, nn
 from fp16doctor.errors import InputError
 from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.runtime.names import is_wrapper
+from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
 
 
 def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
-    for module in model.modules():
-        sharded = any(cls.__name__ in ("FSDPModule", "FullyShardedDataParallel") for cls in type(module).__mro__)
-        if sharded or is_wrapper(module) or private.is_compiled_in_place(module):
-            raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
+    if is_sharded(model) or any(is_wrapper(part) or private.is_compiled_in_place(part) for part in model.modules()):
+        raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError(
+            f"Mode {mode!r} converts the weights, and a lazy layer has none yet. Call the model once first."
+        )
 
 
 def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Module]) -> IdentitySet[nn.Module]:

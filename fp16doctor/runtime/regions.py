@@ -5,23 +5,26 @@ restores that state, and `torch.compile` follows it, so no state of our own is n
 """
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, MutableMapping
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.runtime.arguments import Arguments, Call, call_converted
+from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors
 
-Call = Callable[..., Any]
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
-
 # The one that torch was built for. Asking whether it is present would start its driver, and break a later fork.
 _ACCELERATOR = torch.accelerator.current_accelerator()
 _DEVICES = ("cpu",) if _ACCELERATOR is None else ("cpu", _ACCELERATOR.type)
+
+# The devices of the `fp32_loss_region`s that are open, on any thread.
+_open_loss_regions: list[str] = []
+_this_thread = threading.local()
 
 
 def fp32_region(device: str) -> torch.autocast:
@@ -42,7 +45,7 @@ def run_fp32(call: Call, module: nn.Module, arguments: Arguments) -> Any:
         enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         if dtype == (torch.float16 if enabled else torch.float32):
             with fp32_region(device):
-                return _call_converted(call, module, arguments, widen)
+                return _call_widened(call, module, arguments)
     return call(module, *arguments[0], **arguments[1])
 
 
@@ -56,14 +59,9 @@ def run_fp16(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 
 
 def run_fp32_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """A module that was promoted mid-run keeps its FP16 storage, as DDP and the optimizer know it."""
     with fp32_region("cpu"):
-        return _call_converted(call, module, arguments, widen)
-
-
-def run_widened_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    """For a module promoted mid-run. Its stored weights stay FP16, as DDP and the optimizer know them."""
-    with _weights_widened(module):
-        return run_fp32_weights(call, module, arguments)
+        return _call_widened(call, module, arguments)
 
 
 def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
@@ -75,91 +73,80 @@ def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 
 
 def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    return run_half(lambda *_: _call_converted(call, module, arguments, narrow), module, ((), {}))
+    # A norm's statistics stay in FP32, and its kernel then wants FP32 weights beside its FP16 input.
+    has_fp32_statistics = getattr(getattr(module, "running_mean", None), "dtype", None) == torch.float32
+    with _weights_widened(module) if has_fp32_statistics else contextlib.nullcontext():
+        return run_half(lambda *_: call_converted(call, module, arguments, narrow), module, ((), {}))
+
+
+@contextlib.contextmanager
+def fp32_loss_region(device: str) -> Iterator[None]:
+    """`fp32_region` around a whole step, noted for the threads that DataParallel starts inside it."""
+    _open_loss_regions.append(device)
+    try:
+        with fp32_region(device):
+            yield
+    finally:
+        _open_loss_regions.remove(device)
+
+
+@contextlib.contextmanager
+def on_replica_thread() -> Iterator[None]:
+    """DataParallel's threads inherit whether autocast is on, and not the dtype that marks a region."""
+    if getattr(_this_thread, "is_in_replica", False):
+        yield
+        return
+    _this_thread.is_in_replica = True
+    try:
+        with contextlib.ExitStack() as undo:
+            if not torch.is_autocast_enabled("cpu"):
+                # The CPU's dtype says whether FP16 weights are running, and on this thread none are yet.
+                undo.enter_context(torch.autocast("cpu", torch.bfloat16, enabled=False))
+            for device in _open_loss_regions[-1:]:
+                if not torch.is_autocast_enabled(device):
+                    undo.enter_context(fp32_region(device))
+            yield
+    finally:
+        _this_thread.is_in_replica = False
+
+
+def _call_widened(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    if not is_fsdp2_unit(module):
+        with _weights_widened(module):
+            return call_converted(call, module, arguments, widen)
+    # FSDP's own hooks gather the weights in FP16 and narrow the arguments, so ours must come inside them.
+    forward, replaced = module.forward, vars(module).get("forward")
+
+    def widened_forward(*args: Any, **kwargs: Any) -> Any:
+        with _weights_widened(module):
+            return call_converted(lambda _, *given, **named: forward(*given, **named), module, (args, kwargs), widen)
+
+    vars(module)["forward"] = widened_forward
+    try:
+        return call(module, *arguments[0], **arguments[1])
+    finally:
+        del vars(module)["forward"]
+        if replaced is not None:
+            vars(module)["forward"] = replaced
 
 
 @contextlib.contextmanager
 def _weights_widened(module: nn.Module) -> Iterator[None]:
+    """Put FP32 copies in place of the module's own FP16 weights, for one call."""
     # These children's weights are used without a call to the child.
     uncalled = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
     owners = [module, *(child for child in module.children() if isinstance(child, uncalled))]
-    stored = [(table, dict(table)) for table in map(private.own_parameters, owners)]
+    tables = [table for owner in owners for table in private.weight_tables(owner)]
+    halves = [
+        (table, name, weight)
+        for table in tables
+        for name, weight in table.items()
+        if isinstance(weight, Tensor) and weight.dtype == torch.float16
+    ]
     try:
-        for table, weights in stored:
-            table.update(map_tensors(widen, weights))
+        for table, name, weight in halves:
+            table[name] = weight.float()
         yield
     finally:
-        for table, weights in stored:
-            table.update(weights)
-
-
-def _call_converted(call: Call, module: nn.Module, arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Any:
-    copies: list[tuple[Any, Any]] = []
-    compiling = torch.compiler.is_compiling()
-    args, kwargs = map_tensors(convert if compiling else _once_each(convert), arguments, copies)
-    containers = [(old, new, _contents(new)) for old, new in copies if not isinstance(new, (Tensor, tuple))]
-    result = call(module, *args, **kwargs)
-    # An in-place change to a converted argument must reach the caller.
-    for old, new in copies:
-        if isinstance(new, Tensor):
-            _copy_back_if_changed(old, new)
-    for old, new, before in containers:
-        if _has_changed(before, _contents(new)):
-            _write_back(old, new, copies)
-    return result
-
-
-@functools.cache
-def prepare_for_compiling() -> None:
-    """Not on import, since this loads Dynamo."""
-    torch.compiler.allow_in_graph(_copy_back_if_changed)
-
-
-def _copy_back_if_changed(original: Tensor, copy: Tensor) -> None:
-    """Dynamo cannot branch on a tensor's version, so it passes this call on whole to a stage that can."""
-    if private.version(copy):
-        original.copy_(copy)
-
-
-def _once_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`attention(x, x, x)` must still see one tensor three times."""
-    done: dict[int, Tensor] = {}
-
-    def once(tensor: Tensor) -> Tensor:
-        if id(tensor) not in done:
-            if torch.is_inference_mode_enabled():
-                # Tensors made in inference mode keep no count of their changes.
-                with torch.inference_mode(False), torch.no_grad():
-                    done[id(tensor)] = convert(tensor)
-            else:
-                done[id(tensor)] = convert(tensor)
-        return done[id(tensor)]
-
-    return once
-
-
-def _contents(container: Any) -> list[tuple[Any, Any]]:
-    if isinstance(container, list):
-        return list(enumerate(container))
-    return list((container if isinstance(container, MutableMapping) else vars(container)).items())
-
-
-def _has_changed(before: list[tuple[Any, Any]], after: list[tuple[Any, Any]]) -> bool:
-    if [key for key, _ in before] != [key for key, _ in after]:
-        return True
-    # Dynamo can tell only tensors apart by identity.
-    compiling = torch.compiler.is_compiling()
-    pairs = [(old, new) for (_, old), (_, new) in zip(before, after, strict=True)]
-    return any(old is not new for old, new in pairs if not compiling or isinstance(old, Tensor))
-
-
-def _write_back(original: Any, copy: Any, copies: list[tuple[Any, Any]]) -> None:
-    source = {id(new): old for old, new in copies}
-    if isinstance(original, list):
-        original[:] = [source.get(id(item), item) for item in copy]
-    else:
-        old, new = (original, copy) if isinstance(original, MutableMapping) else (vars(original), vars(copy))
-        for key in old.keys() - new.keys():
-            del old[key]
-        for key, item in new.items():
-            old[key] = source.get(id(item), item)
+        for table, name, weight in halves:
+            table[name] = weight

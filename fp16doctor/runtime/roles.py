@@ -1,12 +1,16 @@
 """Gives a module a role, through a subclass that looks and pickles like its own class."""
 
+import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from fp16doctor.runtime import regions
+from fp16doctor.runtime.arguments import prepare_for_compiling
+from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors
 
@@ -17,7 +21,8 @@ _RUNNERS = {
     "fp32": regions.run_fp32,
     "fp16": regions.run_fp16,
     "fp32-weights": regions.run_fp32_weights,
-    "widened-weights": regions.run_widened_weights,
+    # Only models that were pickled in format 1 have this one.
+    "widened-weights": regions.run_fp32_weights,
     "half": regions.run_half,
     "half-weights": regions.run_half_weights,
 }
@@ -63,25 +68,49 @@ def _set(module: nn.Module, key: str, value: object) -> None:
 def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     # `__call__`, not `forward`: trainers read forward's signature, and Accelerate replaces it on the instance.
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        role, entry = getattr(self, _KEY), getattr(self, _ENTRY)
-        if entry is None or entry.context is None:
+        role, context = getattr(self, _KEY), _entry_context(self)
+        if context is None and not private.is_replica(self):
             return _RUNNERS[role](base.__call__, self, (args, kwargs))
-        with entry.context():
+        with (
+            regions.on_replica_thread() if private.is_replica(self) else contextlib.nullcontext(),
+            context() if context else contextlib.nullcontext(),
+        ):
             result = _RUNNERS[role](base.__call__, self, (args, kwargs))
-        return map_tensors(widen, result)
+        return map_tensors(widen, result) if context else result
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         return rebuild, (base,), self.__getstate__()
 
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, _KEY: None, _ENTRY: None}
+    members: dict[str, Any] = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, _KEY: None, _ENTRY: None}
+    if inspect.isfunction(generate := getattr(base, "generate", None)):
+        members["generate"] = _under_entry(generate)
+    # A lazy layer changes its own class after its first call.
+    if (initialised := getattr(base, "cls_to_become", None)) is not None:
+        members["cls_to_become"] = _with_roles(initialised)
     metaclass: Any = type(base)
     subclass: type[nn.Module] = metaclass(base.__name__, (base,), looks | members)
     return subclass
 
 
+def _entry_context(module: nn.Module) -> Callable[[], Any] | None:
+    entry: Entry | None = getattr(module, _ENTRY)
+    return None if entry is None else entry.context
+
+
+def _under_entry(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`generate` calls parts of a model, such as its encoder, without a call to the model itself."""
+
+    @functools.wraps(method)
+    def entered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with (_entry_context(self) or contextlib.nullcontext)():
+            return method(self, *args, **kwargs)
+
+    return entered
+
+
 def rebuild(base: Any) -> nn.Module:
     """Pickled models name this function, so it cannot move."""
-    regions.prepare_for_compiling()
+    prepare_for_compiling()
     return object.__new__(_with_roles(base))

@@ -10,8 +10,14 @@ from torch.optim import Optimizer
 
 from fp16doctor.records.scaling import ScalerSettings, ScaleState
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
+from fp16doctor.runtime.parallel import is_distributed, on_any_rank
+from fp16doctor.torch_support import private
 
 _KEY = "fp16doctor"
+_FP16_WEIGHTS_HINT = (
+    'Load the trainable weights in FP32. To keep them in FP16, use a map with "mode": "master"; in a loop of your own, '
+    "also step the optimizer that precision.prepare(optimizer) returns."
+)
 
 
 class Watcher(Protocol):
@@ -149,25 +155,30 @@ class Scaler(torch.amp.GradScaler):
         return None if self._skipped(id(optimizer), optimizer_state) else optimizer.step(*args, **kwargs)
 
     def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
-        if not isinstance(optimizer, HalfOptimizer):
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        if isinstance(optimizer, HalfOptimizer):
+            found = super()._unscale_grads_(_as_real(optimizer, weights), torch.ones_like(inv_scale), found_inf, True)
+            # Inside step() nobody else reads the gradients, so they are unscaled a piece at a time.
+            optimizer.inverse_scale = inv_scale if self._stepping else None
+            if not self._stepping:
+                optimizer.unscale_gradients(inv_scale)
+        else:
             try:
-                return super()._unscale_grads_(_as_real(optimizer), inv_scale, found_inf, allow_fp16)
+                found = super()._unscale_grads_(_as_real(optimizer, weights), inv_scale, found_inf, allow_fp16)
             except ValueError as error:
-                error.add_note("With FP16 weights, step the optimizer that precision.prepare(optimizer) returns.")
+                error.add_note(_FP16_WEIGHTS_HINT)
                 raise
-        found = super()._unscale_grads_(_as_real(optimizer), torch.ones_like(inv_scale), found_inf, True)
-        # Inside step() nobody else reads the gradients, so they are unscaled a piece at a time.
-        optimizer.inverse_scale = inv_scale if self._stepping else None
-        if not self._stepping:
-            optimizer.unscale_gradients(inv_scale)
+        if is_distributed() and any(map(private.is_fsdp1_shard, weights)):
+            # Each rank has checked only its own shard. FSDP2's gradients do this exchange themselves.
+            return {found_inf.device: on_any_rank(list(found.values()), found_inf.device)}
         return found
 
 
-def _as_real(optimizer: Optimizer) -> Any:
+def _as_real(optimizer: Optimizer, weights: list[Tensor]) -> Any:
     """A stand-in in which complex gradients are viewed as real pairs, as the kernel that unscales takes no others."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     if not any(weight.is_complex() for weight in weights):
         return optimizer
+    weights = list(weights)
     for index, weight in enumerate(weights):
         if weight.is_complex() and weight.grad is not None:
             weight.grad = weight.grad.resolve_conj()

@@ -126,6 +126,38 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether DataParallel made this copy for one forward pass."""
+    return bool(getattr(module, "_is_replica", False))
+
+
+def weight_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """Where the module's own weights are now. DataParallel and FSDP1 make plain attributes of them."""
+    is_plain = is_replica(module) or getattr(module, "_is_fsdp_managed_module", False)
+    return [module._parameters, vars(module)] if is_plain else [module._parameters]
+
+
+def is_fsdp1_shard(weight: torch.Tensor) -> bool:
+    return bool(getattr(weight, "_fsdp_flattened", False) or getattr(weight, "_is_flat_param", False))
+
+
+def running_ddp() -> Any:
+    """The DistributedDataParallel whose forward pass is running, or None."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def is_whole_backward() -> bool:
+    """Inside a backward pass: whether it is `.backward()`, and not `autograd.grad` for chosen inputs."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def hook_tables(model: nn.Module) -> list[dict[int, Any]]:
+    """The forward and backward hooks of each module, and those of all modules."""
+    kinds = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    own = [getattr(module, f"_{kind}") for module in model.modules() for kind in kinds]
+    return own + [getattr(nn.modules.module, f"_global_{kind}") for kind in kinds]
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -145,9 +177,9 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return children(module).get("_orig_mod")
 
 
-def allow_one_more_recompile() -> None:
-    torch._dynamo.config.recompile_limit += 1
-    torch._dynamo.config.accumulated_recompile_limit += 1
+def allow_recompiles(more: int) -> None:
+    torch._dynamo.config.recompile_limit += more
+    torch._dynamo.config.accumulated_recompile_limit += more
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

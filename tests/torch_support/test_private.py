@@ -72,8 +72,9 @@ def test_compiled_modules_are_recognised_and_the_recompile_limit_moves():
     layer.compile()
     assert private.is_compiled_in_place(layer)
     before = torch._dynamo.config.recompile_limit
-    private.allow_one_more_recompile()
+    private.allow_recompiles(1)
     assert torch._dynamo.config.recompile_limit == before + 1
+    private.allow_recompiles(-1)
 
 
 def test_gradscaler_still_has_the_methods_that_our_scaler_overrides():

@@ -10,7 +10,6 @@ from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.runtime.catch.faults import Fault
 from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.torch_support import private
 
 # With more of the weights than this in FP32, the run is diverging or FP16 is the wrong choice.
 _MOST_PROMOTED = 0.5
@@ -57,7 +56,6 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
         aliases = {alias: "fp32" for alias, module in enforcement.named if module in owners and alias in old.modules}
         modules = old.modules | pins | aliases | {name: "fp32"}
         enforcement.change(dataclasses.replace(old, modules=modules, reasons=reasons))
-    private.allow_one_more_recompile()
 
 
 def _weighted_children(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,0 +1,61 @@
+"""How a model is spread over processes."""
+
+import contextlib
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fp16doctor.torch_support import private
+
+Message = TypeVar("Message")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def is_fsdp2_unit(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on it. By name, since importing FSDP takes seconds."""
+    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(
+        is_fsdp2_unit(module) or getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()
+    ) or any(map(private.is_fsdp1_shard, model.parameters()))
+
+
+def ranks_sharing(model: nn.Module, seen_inside: DistributedDataParallel | None) -> Any:
+    """The process group whose ranks are known to take and skip this model's steps together, or None.
+
+    With any other group, a message of ours could wait for ever on a rank that is doing something else.
+    """
+    if not is_distributed():
+        return None
+    wrappers = (module for module in (*model.modules(), seen_inside) if isinstance(module, DistributedDataParallel))
+    if (ddp := next(wrappers, None)) is not None:
+        return ddp.process_group
+    meshes = (weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh"))
+    mesh = next(meshes, None)
+    if mesh is not None and mesh.size() < dist.get_world_size():
+        return mesh.get_group() if mesh.ndim == 1 else None
+    return dist.group.WORLD if is_sharded(model) else None
+
+
+def gather(message: Message, group: Any, device: torch.device) -> list[Message]:
+    """Every rank's message, in rank order."""
+    messages = [message] * dist.get_world_size(group)
+    # NCCL sends objects through the current device, which a script need not have set.
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        dist.all_gather_object(messages, message, group)
+    return messages
+
+
+def on_any_rank(flags: list[Tensor], device: torch.device) -> Tensor:
+    """1 if any of these flags is set on any rank, and else 0."""
+    found = sum((flag.to(device) for flag in flags), torch.zeros((), device=device))
+    dist.all_reduce(found)
+    return found.clamp(max=1)
