@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -41,6 +41,17 @@ def user_code(what: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise UserCodeError(f"{what} raised {type(error).__name__}: {error}") from error
+
+
+@contextlib.contextmanager
+def errors_to(handler: Callable[[Exception], None] | None) -> Iterator[None]:
+    """For our measuring inside a user's run, which an error of ours must not end. With no handler it is raised."""
+    try:
+        yield
+    except Exception as error:
+        if handler is None:
+            raise
+        handler(error)
 
 
 def reraise_unless_the_steps(error: Exception) -> None:

@@ -31,21 +31,38 @@ def flushes_among(signals: Iterable[Signal]) -> list[Signal]:
     return [signal for signal in signals if signal.kind == "flushed" and signal.phase == "backward"]
 
 
-def starved_modules(edges: Iterable[GradientEdge], parameters: Mapping[str, Iterable[int]]) -> list[str]:
+def starved_modules(
+    edges: Iterable[GradientEdge], parameters: Mapping[str, Iterable[int]], at_the_loss: bool = False
+) -> list[str]:
     """The modules whose parameters got only gradients that had flushed. This needs no FP32 run.
 
-    `edges` are in the order of the backward pass, and `parameters` has the `id` of each module's own.
+    `edges` are in the order of the backward pass, and `parameters` has the `id` of each module's own. With
+    `at_the_loss`, a flush counts only if the gradient had not yet been whole in FP16 on its way there.
     """
     fed: set[int] = set()
     starved: set[int] = set()
+    fed_in_fp16: set[int] = set()
     for edge in (edge for edge in edges if math.isfinite(edge.peak)):
         flushes = edge.is_half and edge.peak < STARVED_PEAK and (edge.peak > 0 or 0 < edge.incoming_peak < FRAIL_PEAK)
-        if flushes or (edge.node in starved and edge.node not in fed):
+        is_cut_off = edge.node in starved and edge.node not in fed
+        if (flushes and not (at_the_loss and edge.node in fed_in_fp16)) or is_cut_off:
             starved.add(edge.target)
         elif edge.peak > 0:
             fed.add(edge.target)
+            if edge.node in fed_in_fp16 or (edge.is_half and edge.peak >= FRAIL_PEAK):
+                fed_in_fp16.add(edge.target)
     owned = {name: set(ids) for name, ids in parameters.items()}
     return [name for name, ids in owned.items() if ids & starved and not ids & fed]
+
+
+def cut_off_modules(edges: list[GradientEdge], parameters: Mapping[str, Iterable[int]]) -> list[str]:
+    """The starved modules that call for a cure: those behind a loss term that is too small, or most of the model.
+
+    Deep inside a healthy model, a few layers can start out with next to no gradient, and grow out of it.
+    """
+    starved, reached = starved_modules(edges, parameters), {edge.target for edge in edges}
+    trained = sum(not reached.isdisjoint(ids) for ids in parameters.values())
+    return starved if 2 * len(starved) > trained else starved_modules(edges, parameters, at_the_loss=True)
 
 
 def room_to_scale_up(edges: Iterable[GradientEdge]) -> float:

@@ -19,6 +19,8 @@ _REASONS = {
 _NOT_FP16 = ", and FP16 is not the cause"
 
 MIXED_DTYPES = "met FP32 and FP16 tensors"
+OWN_ERROR = "catch could not look into a step, and leaves it to the scaler. This is a bug of ours: %s"
+DROPPED = "the model returned NaN or infinity, and the loop dropped that step"
 STARVED = "its gradients flush to zero"
 UNPLACED_BACKWARD = "gradients are non-finite at every scale; run the forward under precision.autocast() to see where"
 

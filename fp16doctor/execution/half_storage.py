@@ -15,6 +15,7 @@ from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.op_measurements import extremes_of
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.runtime.half_buffers import stays_fp32
 from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.torch_support.tensors import has_values
 
@@ -24,7 +25,10 @@ _SAMPLE = 4096
 def bad_casts(modules: Mapping[nn.Module, str]) -> list[Signal]:
     signals = []
     for module, name in modules.items():
-        for key, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+        buffers = [
+            (key, buffer) for key, buffer in module.named_buffers(recurse=False) if not stays_fp32(module, buffer)
+        ]
+        for key, tensor in (*module.named_parameters(recurse=False), *buffers):
             if not has_values(tensor) or tensor.dtype != torch.float32:
                 continue
             values = tensor.detach()
@@ -84,20 +88,6 @@ class HalfModeWatch:
     def __init__(self, modules: Mapping[nn.Module, str]) -> None:
         self.signals: list[Signal] = []
         self._modules = modules
-        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
-
-    def before_forward(self) -> None:
-        buffers = ((module, *pair) for module in self._modules for pair in module.named_buffers(recurse=False))
-        self._buffers = [(module, key, _sampled([buffer])) for module, key, buffer in buffers if has_values(buffer)]
-
-    def after_forward(self, step: int) -> None:
-        for module, key, before in self._buffers:
-            now = getattr(module, key, None)
-            after = _sampled([now]) if now is not None and has_values(now) else before
-            share = lost_share(before, after - before, after != before) if after.shape == before.shape else None
-            if share is not None:
-                site = Site(module=self._modules[module])
-                self.signals.append(Signal("small-average", site, {"share": share, "tensor": key}, step=step))
 
     @contextlib.contextmanager
     def stepping(self, optimizer: torch.optim.Optimizer, step: int) -> Iterator[None]:

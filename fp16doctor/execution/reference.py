@@ -114,8 +114,6 @@ class Reference:
             raise InputError("loss() gives no gradient to any parameter of the model.")
         self.ranges.add_weight_gradients(runner.tracker.names)
         self.ranges.flush()
-        if self.half_modes is not None:
-            self.half_modes.after_forward(number)
         snapshot.loss, snapshot.finite = float(loss), bool(loss.isfinite()) and sketch.are_finite(gradients)
         if snapshot.finite and gradients:
             gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
@@ -125,11 +123,8 @@ class Reference:
 
     def _run(self, snapshot: StepSnapshot) -> Tensor:
         self.ranges.discard_step()
-        with self.runner.step(snapshot, listeners=[self.ranges.on_output]) as step:
-            if self.half_modes is not None:
-                self.half_modes.before_forward()
-            with user_code("loss()"):
-                return step.run()
+        with self.runner.step(snapshot, listeners=[self.ranges.on_output]) as step, user_code("loss()"):
+            return step.run()
 
     def _run_another_way(self, snapshot: StepSnapshot, failure: UserCodeError) -> Tensor:
         """The step raised. Find a way in which it runs, or else whose fault that is."""

@@ -1,11 +1,23 @@
 """`precision = attach(accelerator, model, "precision_map.json")`, before `accelerator.prepare`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp16doctor.errors import InputError
-from fp16doctor.runtime.precision import MapSource, Precision, apply, autocast_every_call
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.scaling import ScalerSettings
+from fp16doctor.runtime.precision import (
+    MapSource,
+    Precision,
+    apply,
+    autocast_every_call,
+    on_remove,
+    without_weight_cache,
+)
 
 __all__ = ["attach"]
 
@@ -25,8 +37,20 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
     from accelerate.optimizer import AcceleratedOptimizer
 
     _check(accelerator)
-    precision = apply(model, precision_map, **options)
-    autocast_every_call(precision, model)
+    precision = apply(model, _with_scaler_kwargs(accelerator) if precision_map is None else precision_map, **options)
+
+    @contextlib.contextmanager
+    def autocast(autocast_handler: Any = None) -> Iterator[None]:
+        handler = autocast_handler or accelerator.autocast_handler
+        if handler is not None and not handler.enabled:
+            with torch.autocast(accelerator.device.type, enabled=False):
+                yield
+        else:
+            keeps_cache = handler is None or handler.cache_enabled is not False
+            with contextlib.nullcontext() if keeps_cache else without_weight_cache(), precision.autocast():
+                yield
+
+    autocast_every_call(precision, model, autocast if accelerator.autocast_handler else None)
     prepare_optimizer = accelerator.prepare_optimizer
 
     def prepare(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,12 +66,32 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
 
     # Accelerate's own autocast would start inside the model's forward, and only on a GPU. Without it Accelerate
     # no longer unscales before clipping, so that is ours too.
-    accelerator.native_amp = False
-    accelerator.scaler = precision.scaler
-    accelerator.autocast = lambda autocast_handler=None: precision.autocast()
-    accelerator.unscale_gradients = unscale_gradients
-    accelerator.prepare_optimizer = prepare
+    replacements = {
+        "native_amp": False,
+        "scaler": precision.scaler,
+        "autocast": autocast,
+        "unscale_gradients": unscale_gradients,
+        "prepare_optimizer": prepare,
+    }
+    attributes = vars(accelerator)
+    replaced = {name: attributes[name] for name in replacements if name in attributes}
+
+    def detach() -> None:
+        for name in replacements:
+            del attributes[name]
+        attributes.update(replaced)
+
+    attributes.update(replacements)
+    on_remove(precision, detach)
     return precision
+
+
+def _with_scaler_kwargs(accelerator: Any) -> PrecisionMap:
+    """With no map to say otherwise, the scaler takes the settings of the user's GradScalerKwargs."""
+    given = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
+    if not given.pop("enabled", True):
+        raise InputError("GradScalerKwargs switches the scaler off, and FP16 needs one.")
+    return PrecisionMap(scaler=ScalerSettings(**given))
 
 
 def _check(accelerator: Any) -> None:

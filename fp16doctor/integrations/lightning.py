@@ -1,5 +1,7 @@
 """`Trainer(plugins=[PrecisionPlugin("precision_map.json")])`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch.plugins import MixedPrecision
@@ -7,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fp16doctor.errors import InputError, suggestion
-from fp16doctor.runtime.precision import MapSource, Precision, apply
+from fp16doctor.runtime.precision import MapSource, Precision, apply, without_weight_cache
 
 __all__ = ["PrecisionPlugin"]
 
@@ -48,8 +50,11 @@ class PrecisionPlugin(MixedPrecision):
             lr_schedulers,
         )
 
-    def autocast_context_manager(self) -> Any:
-        return self.runtime.autocast() if self.runtime else super().autocast_context_manager()
+    @contextlib.contextmanager
+    def autocast_context_manager(self) -> Iterator[None]:  # type: ignore[override]
+        # The block spans a whole `training_step`, in which manual optimization changes the weights.
+        with without_weight_cache(), self.runtime.autocast() if self.runtime else super().autocast_context_manager():
+            yield
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # A run that was switched off saved nothing.

@@ -1,12 +1,13 @@
 """Follows one backward pass through hooks on its graph, which die with the graph."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp16doctor.errors import errors_to
 from fp16doctor.records.facts import FirstNonFinite, GradientEdge
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values
@@ -29,17 +30,27 @@ class GradientFlowProbe:
     """Records the size of each gradient on its way from `loss` to the parameters. Make it before `backward`.
 
     With `min_scale_ratio`, the scaler's lowest scale over its present one, the first node to give a non-finite
-    gradient is run again at that scale, to see whether backing off can help.
+    gradient is run again at that scale, to see whether backing off can help. With `on_error`, an error in
+    measuring goes there, and the backward pass goes on.
     """
 
-    def __init__(self, loss: Tensor, min_scale_ratio: float | None = None) -> None:
+    def __init__(
+        self, loss: Tensor, min_scale_ratio: float | None = None, on_error: Callable[[Exception], None] | None = None
+    ) -> None:
         self.edges: list[GradientEdge] = []
         self.first_non_finite: FirstNonFinite | None = None
-        self._min_scale_ratio = min_scale_ratio
-        for node in graph_nodes(loss):
-            node.register_hook(self._after_node)
+        self._min_scale_ratio, self._on_error = min_scale_ratio, on_error
+        self._handles = [node.register_hook(self._after_node) for node in graph_nodes(loss)]
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
 
     def _after_node(self, made: Gradients, given: Gradients) -> None:
+        with errors_to(self._on_error):
+            self._measure(made, given)
+
+    def _measure(self, made: Gradients, given: Gradients) -> None:
         node = private.running_node()
         number = private.node_number(node)
         with private.without_modes():
@@ -56,11 +67,11 @@ class GradientFlowProbe:
         ratio = self._min_scale_ratio
         if ratio is None or ratio >= 1:
             return ratio is not None
-        try:
-            again = node(*(None if gradient is None else gradient * ratio for gradient in given))
-        except (RuntimeError, TypeError):
-            # Custom and checkpointed nodes cannot run twice; the scaler will find out by backing off.
+        if private.runs_users_code(node):
+            # The scaler will find out by backing off.
             return False
+        with torch.no_grad():
+            again = node(*(None if gradient is None else gradient * ratio for gradient in given))
         return any(math.isinf(peak_of(gradient)) for gradient in (again if isinstance(again, tuple) else (again,)))
 
 

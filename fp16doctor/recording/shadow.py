@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp16doctor.errors import errors_to
 from fp16doctor.formats import FP16
 from fp16doctor.recording import op_measurements as measure
 from fp16doctor.recording.calls import CallTracker
-from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output, float_inputs
+from fp16doctor.recording.ops import OpInfo, OpRecorder, describe, first_output, float_inputs
 from fp16doctor.recording.provenance import TensorProvenance
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import Operand, OpFact, OpObserver, Repair
@@ -39,6 +40,8 @@ class ShadowFp32Mode(OpRecorder):
         self.running_op: str | None = None
         # Enter this too, to have the user's own casts told from autocast's.
         self.calls = CallTracker()
+        # If set, an error in measuring goes there, and the op's own result stands.
+        self.on_error: Callable[[Exception], None] | None = None
         # If set, it hears of the ops that give no floating-point result, such as `.long()`, and of what they read.
         self.on_discrete: Callable[[Site, tuple[Operand, ...]], None] | None = None
         self._observer, self._attention_logits = observer, attention_logits
@@ -55,30 +58,39 @@ class ShadowFp32Mode(OpRecorder):
         return known or super().site(info)
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        site, self.running_op = self.site(info), info.name
-        if self.phase == "forward" or self.recomputing:
-            self.node_sites.setdefault(private.latest_node_number(), site)
-        inputs = float_inputs(args, kwargs)
+        before = None
         # Our own ops are no part of the step, so any other recorder that is active must not see them.
-        with private.without_modes():
+        with errors_to(self.on_error), private.without_modes():
+            site = self.site(info)
+            if self.phase == "forward" or self.recomputing:
+                self.node_sites.setdefault(private.latest_node_number(), site)
+            inputs = float_inputs(args, kwargs)
             if self._has_widened and info.name in PRODUCTS and any(one.dtype == torch.float32 for one in inputs):
                 # Autocast asked for FP16, and a repair has since put FP32 there.
                 args = map_tensors(widen, args)
-            args_before = map_tensors(torch.clone, args) if info.mutates else args
+            before = _args_before(info, args)
+        self.running_op = info.name
         result = self.run(op, info, args, kwargs)
         self.running_op = None
-        output = first_output(result)
-        if self.on_discrete is not None and self.phase == "forward" and not has_values(output):
-            self.on_discrete(site, self.provenance.operands(inputs))
-        if self.recomputing or not has_values(output) or "out" in kwargs:
+        if before is not None and not self.recomputing and "out" not in kwargs:
+            with errors_to(self.on_error), private.without_modes():
+                result = self._observed(result, site, op, before, inputs, kwargs)
+        return result
+
+    def _observed(
+        self, result: Any, site: Site, op: Op, args: Any, inputs: list[Tensor], kwargs: dict[str, Any]
+    ) -> Any:
+        """Gives the result to go on with."""
+        output, info = first_output(result), describe(op)
+        if not has_values(output):
+            if self.on_discrete is not None and self.phase == "forward":
+                self.on_discrete(site, self.provenance.operands(inputs))
             return result
-        with private.without_modes():
-            fp32 = _in_fp32(op, info, args_before, kwargs, result)
-            fact = self._fact(site, info, args_before, inputs, output, fp32)
-            repair = self._observer.observe(fact)
-            if repair is None:
-                return result
-            repaired = self._repaired(repair, fact, info, output, fp32)
+        fp32 = _in_fp32(op, info, args, kwargs, result)
+        fact = self._fact(site, info, args, inputs, output, fp32)
+        if (repair := self._observer.observe(fact)) is None:
+            return result
+        repaired = self._repaired(repair, fact, info, output, fp32)
         return repaired if result is output else type(result)([repaired, *result[1:]])
 
     def _fact(
@@ -126,6 +138,14 @@ class ShadowFp32Mode(OpRecorder):
         return output
 
 
+def _args_before(info: OpInfo, args: Any) -> Any:
+    """The arguments as they are before an in-place op. What a fill overwrites may be uninitialised."""
+    if not info.mutates:
+        return args
+    overwrites = info.name in ("copy", "fill", "zero") or info.sampler
+    return (map_tensors(torch.zeros_like if overwrites else torch.clone, args[0]), *args[1:]) if args else args
+
+
 def _in_fp32(op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Tensor | None:
     """What an op that gave FP16 gives for the same inputs in FP32, or None if that cannot be had."""
     if first_output(result).dtype != torch.float16:
@@ -135,6 +155,9 @@ def _in_fp32(op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], result: An
         return args[0].float() * result[1] / (1 - args[1]) if info.name == "native_dropout" else None
     widened = map_tensors(lambda tensor: widen(tensor).clone() if info.mutates else widen(tensor), args)
     options = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") == torch.float16 else kwargs
+    if info.mutates and op.overloadpacket.__name__[-1] != "_":
+        # It writes to an argument other than its first.
+        return None
     try:
         fp32 = first_output(op(*widened, **map_tensors(widen, options)))
     except RuntimeError:

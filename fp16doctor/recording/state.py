@@ -14,7 +14,11 @@ from fp16doctor.torch_support.random_draws import GENERATORS, RandomState
 from fp16doctor.torch_support.tensors import is_plain
 
 # Hooks, children and the map's role are not a step's to change.
-_TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {"_fp16doctor_role", "_fp16doctor_entry"}
+_TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {
+    "_fp16doctor_role",
+    "_fp16doctor_entry",
+    "_fp16doctor_anchor",
+}
 # A longer container is a vocabulary or a dataset. It is put back, but its items are not looked into.
 _MOST_ITEMS = 1024
 

@@ -1,7 +1,7 @@
 """Puts a precision map into force on a model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from fp16doctor.runtime import regions, roles
 from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
 from fp16doctor.runtime.names import first_names, is_wrapper, names_for
+from fp16doctor.torch_support.full_precision import autocast_left_off
 
 
 class Enforcement:
@@ -26,6 +27,7 @@ class Enforcement:
         self.map = precision_map
         self.fp32_modules: IdentitySet[nn.Module] = IdentitySet()
         self.weights: HalfWeights | None = None
+        self.on_change: Callable[[], None] | None = None
         # Moving a model keeps its parameter objects, so this one always knows the device.
         self._witness = next(model.parameters(), torch.empty(0))
         if precision_map.half_weights:
@@ -46,7 +48,9 @@ class Enforcement:
         for module in self.names:
             roles.assign(module, self._role(module, module in inside_fp32))
             if self.weights is not None and module in self.fp32_modules:
-                self.weights.restore_buffers(module)
+                self.weights.buffers.restore(module)
+        if self.on_change is not None:
+            self.on_change()
 
     def context(self) -> Any:
         """The region that the loss code runs in."""
@@ -61,16 +65,16 @@ class Enforcement:
         """Run everything in FP32 for a while."""
         before = [(module, roles.role_of(module)) for module in self.names]
         try:
-            # Roles too, for a model whose forward opens an autocast of its own.
             for module in self.names:
                 roles.assign(module, "fp32" if self.weights is None else "fp32-weights")
-            with torch.autocast(self.device, enabled=False, dtype=torch.bfloat16):
+            with regions.fp32_region(self.device), autocast_left_off():
                 yield
         finally:
             for module, role in before:
                 roles.assign(module, role)
 
     def remove(self) -> None:
+        self.on_change = None
         for module in self.names:
             roles.assign(module, None)
         if self.weights is not None:

@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FP16
-from fp16doctor.runtime.half_weights import HalfWeights, widest_known
+from fp16doctor.runtime.half_weights import HalfWeights
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import widest_known
 
 # How many weights are widened at once: 16 MB of FP32, or one larger tensor.
 _PIECE = 2**22
@@ -42,7 +43,6 @@ class HalfOptimizer(Optimizer):
         # Set by the scaler while the gradients are still scaled.
         self.inverse_scale: Tensor | None = None
         self._masters = masters
-        self._versions: dict[Tensor, int] = {}
         self._steps = 0
 
     def __getattr__(self, name: str) -> Any:
@@ -70,7 +70,7 @@ class HalfOptimizer(Optimizer):
         """Unscaled, they would flush in FP16. Bfloat16 has the range at the same size; a master run can afford FP32."""
         for weight in self._weights():
             if weight.grad is not None:
-                unscaled = weight.grad.float() * inverse_scale.to(weight.device)
+                unscaled = _widened_copy(weight.grad) * inverse_scale.to(weight.device)
                 saves_memory = self._masters is None and weight.dtype == torch.float16
                 # Through `.data`, as `grad` itself takes only the weight's dtype.
                 weight.grad.data = unscaled.bfloat16() if saves_memory else unscaled
@@ -83,35 +83,36 @@ class HalfOptimizer(Optimizer):
         generators: dict[torch.device, torch.Generator] = {}
         for piece in self._pieces():
             widened = {weight: self._widened(weight) for weight in piece}
-            gradients = [weight.grad.to(torch.float32, copy=True) for weight in piece if weight.grad is not None]
+            gradients = [_widened_copy(weight.grad) for weight in piece if weight.grad is not None]
             if self.inverse_scale is not None:
                 private.multiply_all(gradients, self.inverse_scale)
             with self._standing_in(widened, gradients):
                 self.inner.step()
             halves = [weight for weight in piece if weight.dtype == torch.float16]
             private.copy_all(halves, [self._rounded(widened[weight], generators) for weight in halves])
-            self._versions |= {weight: private.version(weight) for weight in halves}
         self.inverse_scale = None
 
     def state_dict(self) -> dict[str, Any]:
-        halves = [weight for weight in self._weights() if weight.dtype == torch.float16]
-        masters = [] if self._masters is None else [self._widened(weight) for weight in halves]
-        return self.inner.state_dict() | {_KEY: {"steps": self._steps, "masters": masters}}
+        weights = [] if self._masters is None else self._weights()
+        positions = [at for at, weight in enumerate(weights) if weight.dtype == torch.float16]
+        masters = [self._widened(weights[at]) for at in positions]
+        return self.inner.state_dict() | {_KEY: {"steps": self._steps, "masters": masters, "positions": positions}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         saved = state_dict.get(_KEY, {"steps": 0, "masters": []})
         weights = self._weights()
-        halves = [weight for weight in weights if weight.dtype == torch.float16]
-        if saved["masters"] and [master.shape for master in saved["masters"]] != [weight.shape for weight in halves]:
-            raise InputError("This optimizer state was saved under another precision map, or for another model.")
+        owners = _owners_of(saved, weights) if saved["masters"] else []
         # Torch casts loaded state to each parameter's dtype, which would round it to FP16.
-        with self._standing_in({weight: weight.new_empty(0, dtype=torch.float32) for weight in weights}, []):
+        with self._standing_in({weight: _widened_copy(weight.new_empty(0)) for weight in weights}, []):
             self.inner.load_state_dict({key: value for key, value in state_dict.items() if key != _KEY})
         self._steps = saved["steps"]
-        if self._masters is not None and saved["masters"]:
-            for weight, master in zip(halves, saved["masters"], strict=True):
+        for weight, master in zip(owners, saved["masters"], strict=True):
+            if weight.dtype != torch.float16:
+                # The model's own state has only its rounding.
+                rounded = weight.detach().half()
+                weight.data.copy_(torch.where(rounded == weight, widest_known(rounded, master), weight.detach()))
+            elif self._masters is not None:
                 self._masters[weight] = master.to(weight.device, copy=True)
-            self._versions.clear()
 
     def _weights(self) -> list[Tensor]:
         return [weight for group in self.inner.param_groups for weight in group["params"]]
@@ -134,9 +135,8 @@ class HalfOptimizer(Optimizer):
             return weight.detach()
         if self._masters is None:
             return weight.detach().float()
-        # Someone else wrote to the weight, as loading a checkpoint does.
-        if self._versions.get(weight) != private.version(weight):
-            self._masters[weight] = widest_known(weight.detach(), self._masters.get(weight))
+        # Clipping, pruning or a checkpoint may have written to the weight, and through `.data` that leaves no mark.
+        self._masters[weight] = widest_known(weight.detach(), self._masters.get(weight))
         return self._masters[weight]
 
     def _rounded(self, values: Tensor, generators: dict[torch.device, torch.Generator]) -> Tensor:
@@ -174,6 +174,31 @@ def prepared(optimizer: Optimizer, weights: HalfWeights | None, mode: str) -> Op
         return HalfOptimizer(optimizer, weights.originals)
     weights.originals.clear()
     return HalfOptimizer(optimizer, None)
+
+
+def _widened_copy(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+
+
+def _owners_of(saved: dict[str, Any], weights: list[Tensor]) -> list[Tensor]:
+    """The weight that each saved master belongs to. A promotion since may have left some of them in FP32."""
+    masters, halves = saved["masters"], [weight for weight in weights if weight.dtype == torch.float16]
+    if "positions" in saved:
+        owners = [weights[at] for at in saved["positions"] if at < len(weights)]
+    elif len(masters) == len(halves):
+        owners = halves
+    else:
+        # An earlier release saved no positions. The masters are in the weights' order, and round to the same values.
+        remaining = iter(weights)
+        found = (next((weight for weight in remaining if _could_own(weight, master)), None) for master in masters)
+        owners = [weight for weight in found if weight is not None]
+    if [master.shape for master in masters] != [weight.shape for weight in owners]:
+        raise InputError("This optimizer state was saved for another model. Load the model's own state first.")
+    return owners
+
+
+def _could_own(weight: Tensor, master: Tensor) -> bool:
+    return weight.dtype == torch.float16 or torch.equal(weight.half(), master.to(weight.device, torch.float16))
 
 
 def _rekey(state: dict[Tensor, Any], new_keys: dict[Tensor, Tensor]) -> None:

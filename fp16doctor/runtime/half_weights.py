@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentitySet
+from fp16doctor.runtime.half_buffers import HalfBuffers
 from fp16doctor.runtime.names import is_wrapper
 from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import widest_known
 
 
 def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
@@ -31,47 +33,26 @@ def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Modu
 
 
 class HalfWeights:
-    """Stores the given modules' weights and buffers in FP16, until `restore()`."""
+    """Stores the given modules' weights and constant buffers in FP16, until `restore()`."""
 
     def __init__(self, modules: list[nn.Module]) -> None:
         # The FP32 values as they were, until an optimizer takes or drops them.
         self.originals: dict[Tensor, Tensor] = {}
-        self.owners: IdentitySet[nn.Module] = IdentitySet()
+        self.buffers = HalfBuffers(modules)
+        # The modules that hold something in FP16, and so need FP16 arguments.
+        self.owners: IdentitySet[nn.Module] = IdentitySet(self.buffers.owners())
         self._weights: list[Tensor] = []
-        self._buffers: IdentityDict[nn.Module, dict[str, Tensor]] = IdentityDict()
         for module in modules:
-            self._convert(module)
-
-    def _convert(self, module: nn.Module) -> None:
-        for weight in module.parameters(recurse=False):
-            if weight.dtype == torch.float32:
-                self.originals[weight] = weight.data
-                self._weights.append(weight)
-                weight.grad, weight.data = None, weight.data.half()
-            if weight.dtype == torch.float16:
-                self.owners.add(module)
-        table = private.own_buffers(module)
-        for name, buffer in table.items():
-            if buffer is not None and buffer.dtype == torch.float32:
-                self._buffers.setdefault(module, {})[name] = buffer
-                table[name] = buffer.half()
-                self.owners.add(module)
-
-    def restore_buffers(self, module: nn.Module) -> None:
-        table = private.own_buffers(module)
-        for name, original in self._buffers.pop(module, {}).items():
-            table[name] = widest_known(table[name], original)
+            for weight in module.parameters(recurse=False):
+                if weight.dtype == torch.float32:
+                    self.originals[weight] = weight.data
+                    self._weights.append(weight)
+                    weight.grad, weight.data = None, weight.data.half()
+                if weight.dtype == torch.float16:
+                    self.owners.add(module)
 
     def restore(self) -> None:
         for weight in self._weights:
             weight.grad, weight.data = None, widest_known(weight.data, self.originals.pop(weight, None))
         self._weights = []
-        for module in list(self._buffers):
-            self.restore_buffers(module)
-
-
-def widest_known(value: Tensor, original: Tensor | None) -> Tensor:
-    """The FP32 original, if `value` is still its rounding."""
-    if original is not None and torch.equal(original.to(value), value):
-        return original.to(value.device)
-    return value.float()
+        self.buffers.restore()

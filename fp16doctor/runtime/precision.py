@@ -7,12 +7,10 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
-from weakref import ref
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError
@@ -20,9 +18,13 @@ from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.tuning import Tuning
-from fp16doctor.runtime import roles
-from fp16doctor.runtime.catch.catcher import Catcher, Policy
+from fp16doctor.runtime import anchor, roles
+from fp16doctor.runtime.catch.catcher import Catcher
+from fp16doctor.runtime.catch.progress import Progress
 from fp16doctor.runtime.catch.promotion import Promotion
+from fp16doctor.runtime.catch.replay import is_replaying
+from fp16doctor.runtime.catch.responder import Policy
+from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import slow_fp16_reason
@@ -33,9 +35,6 @@ MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
 CatchOption = bool | Literal["warn", "raise"]
 
 STATE_SCHEMA = 1
-
-# From each bare model to a weak reference to its Precision.
-_in_force: Any = WeakIdKeyDictionary()
 
 
 def apply(
@@ -69,13 +68,10 @@ def apply(
     wanted = PrecisionMap() if precision_map is None else as_map(precision_map)
     # A map that does not fit must leave the earlier one in force.
     names_for(model, wanted.modules)
-    earlier = _in_force.get(without_wrappers(model), lambda: None)()
-    if earlier is not None:
-        earlier.remove()
+    if (earlier := anchor.of(without_wrappers(model))) is not None:
+        earlier.precision.remove()
     policy = Policy("promote" if catch is True else str(catch), patience, on_promote) if catch else None
-    precision = Precision(model, wanted, policy, emulate_cuda)
-    _in_force[without_wrappers(model)] = ref(precision)
-    return precision
+    return Precision(model, wanted, policy, emulate_cuda)
 
 
 def is_switched_off() -> bool:
@@ -97,6 +93,10 @@ class Precision:
             return
         self._enforcement = Enforcement(model, precision_map)
         self._undo.callback(self._enforcement.remove)
+        attributes = vars(without_wrappers(model))
+        attributes[anchor.KEY] = anchor.Anchor(self, self._enforcement)
+        self._undo.callback(attributes.pop, anchor.KEY, None)
+        self._enforcement.on_change = attributes[anchor.KEY].update_copies
         self._scaler.extra_state = _Progress(self)
         if emulate:
             _emulating.add(self)
@@ -105,8 +105,9 @@ class Precision:
         else:
             _warn_if_slow(device)
         if policy is not None:
-            self._catcher = self._scaler.watcher = Catcher(model, self._enforcement, self._scaler, policy)
+            self._catcher = Catcher(model, self._enforcement, self._scaler, policy)
             self._undo.callback(self._catcher.remove)
+        self._scaler.watcher = StepWatcher(self._scaler, self._catcher)
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
@@ -120,13 +121,19 @@ class Precision:
     @contextlib.contextmanager
     def autocast(self) -> Iterator[None]:
         """Run the forward pass and the loss inside this."""
-        if self._enforcement is None or not self._active or (self._catcher is not None and self._catcher.replaying):
+        if self._enforcement is None or not self._active:
             yield
-        elif self._catcher is None:
+        elif torch.compiler.is_compiling():
             with self._enforcement.context():
                 yield
+        elif is_replaying():
+            # The replay has chosen the precision.
+            yield
         else:
-            with self._enforcement.context(), self._catcher.watching():
+            # Catch may change the map as the block opens.
+            with self._catcher.block() if self._catcher else contextlib.nullcontext(), self._enforcement.context():
+                if self._enforcement.weights is not None:
+                    self._enforcement.weights.buffers.widen_those_that_change()
                 yield
 
     def prepare(self, optimizer: Optimizer) -> Optimizer:
@@ -165,11 +172,28 @@ class Precision:
         return f"Precision({self.map})"
 
 
-def autocast_every_call(precision: Precision, model: nn.Module) -> None:
-    """For the integrations: run `model` under `precision.autocast()`, and return FP32, as Accelerate does."""
+def autocast_every_call(precision: Precision, model: nn.Module, context: Callable[[], Any] | None = None) -> None:
+    """Run `model` under `context` or `precision.autocast()`, and return FP32, as Accelerate does."""
     if precision._active:
-        roles.set_entry(without_wrappers(model), roles.Entry(precision.autocast))
-        precision._undo.callback(roles.set_entry, without_wrappers(model), None)
+        # A PEFT model's `generate` calls the model inside it. Both go by the root's name.
+        for root in (module for name, module in names_for(model, {}) if not name):
+            roles.set_entry(root, roles.Entry(context or precision.autocast))
+            on_remove(precision, functools.partial(roles.set_entry, root, None))
+
+
+def on_remove(precision: Precision, undo: Callable[[], Any]) -> None:
+    precision._undo.callback(undo)
+
+
+@contextlib.contextmanager
+def without_weight_cache() -> Iterator[None]:
+    """Autocast blocks that are opened inside this cast each weight anew, and so see an optimizer's step."""
+    before = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 # Emulation lasts until `remove()`, also if the caller drops the object.
@@ -184,7 +208,12 @@ class _Progress:
 
     def progress(self) -> dict[str, Any]:
         catcher = self._precision._catcher
-        return {"map": self._precision.map.to_dict(), "catch": catcher.state() if catcher else None}
+        progress = {"map": self._precision.map.to_dict(), "catch": catcher.progress.to_stored() if catcher else None}
+        enforcement = self._precision._enforcement
+        buffers = (
+            enforcement.weights.buffers.to_stored(enforcement.names) if enforcement and enforcement.weights else {}
+        )
+        return progress | ({"buffers": buffers} if buffers else {})
 
     def resume(self, progress: dict[str, Any]) -> None:
         enforcement, catcher = self._precision._enforcement, self._precision._catcher
@@ -195,8 +224,10 @@ class _Progress:
         modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
         if enforcement is not None:
             enforcement.change(dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons))
+            if enforcement.weights is not None:
+                enforcement.weights.buffers.load(progress.get("buffers", {}), enforcement.names)
         if catcher is not None and progress["catch"] is not None:
-            catcher.load(progress["catch"])
+            catcher.progress = Progress.from_stored(progress["catch"])
 
 
 @functools.cache

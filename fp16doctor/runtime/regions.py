@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
+from fp16doctor.runtime.half_buffers import noting_writes
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow, widen
@@ -75,7 +76,11 @@ def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
     # A norm's statistics stay in FP32, and its kernel then wants FP32 weights beside its FP16 input.
     has_fp32_statistics = getattr(getattr(module, "running_mean", None), "dtype", None) == torch.float32
-    with _weights_widened(module) if has_fp32_statistics else contextlib.nullcontext():
+    has_buffers = not torch.compiler.is_compiling() and private.own_buffers(module)
+    with (
+        _weights_widened(module) if has_fp32_statistics else contextlib.nullcontext(),
+        noting_writes(module) if has_buffers else contextlib.nullcontext(),
+    ):
         return run_half(lambda *_: call_converted(call, module, arguments, narrow), module, ((), {}))
 
 
@@ -90,10 +95,14 @@ def fp32_loss_region(device: str) -> Iterator[None]:
         _open_loss_regions.remove(device)
 
 
+def is_on_replica_thread() -> bool:
+    return bool(getattr(_this_thread, "is_in_replica", False))
+
+
 @contextlib.contextmanager
 def on_replica_thread() -> Iterator[None]:
     """DataParallel's threads inherit whether autocast is on, and not the dtype that marks a region."""
-    if getattr(_this_thread, "is_in_replica", False):
+    if is_on_replica_thread():
         yield
         return
     _this_thread.is_in_replica = True

@@ -2,16 +2,19 @@
 
 import dataclasses
 import types
+import warnings
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fp16doctor.analysis.thresholds import HOPELESS_SKIPS
 from fp16doctor.records.scaling import ScalerSettings, ScaleState
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.runtime.parallel import is_distributed, on_any_rank
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import tensors_in
 
 _KEY = "fp16doctor"
 _FP16_WEIGHTS_HINT = (
@@ -23,10 +26,14 @@ _FP16_WEIGHTS_HINT = (
 class Watcher(Protocol):
     """Hears of each loss and of the end of each step."""
 
-    def saw_loss(self, loss: Tensor) -> None: ...
+    def saw_loss(self, loss: Tensor, scaled: Tensor) -> None: ...
 
-    def finish_step(self, skipped: bool) -> bool:
-        """Returns whether the step should count for the scale."""
+    def any_loss_failed(self) -> Tensor | None:
+        """A 0-dim flag, which the scaler reads from the device together with its own."""
+        ...
+
+    def end_step(self, skipped: bool, loss_failed: bool) -> bool:
+        """Returns whether a skipped step had a cause other than the scale, and that is now cured."""
         ...
 
 
@@ -41,9 +48,11 @@ class Stateful(Protocol):
 class Scaler(torch.amp.GradScaler):
     """The scale lives on the host and follows `ScalerSettings.advance`. It waits for the device once a step."""
 
-    # Saved inside this scaler's state, which every trainer already stores. The default is on the class, for
-    # scalers that were pickled without the attribute.
+    # Saved inside this scaler's state, which every trainer already stores. These defaults are on the class,
+    # for scalers that were pickled without them.
     extra_state: Stateful | None = None
+    _loss_failed = False
+    _skips_at_floor = 0
 
     def __init__(self, settings: ScalerSettings, device: str, enabled: bool = True) -> None:
         stock = (settings.init_scale, settings.growth_factor, settings.backoff_factor, settings.growth_interval)
@@ -56,14 +65,11 @@ class Scaler(torch.amp.GradScaler):
         self._stepping = False
 
     def scale(self, outputs: Any) -> Any:
-        if self.watcher is None or not isinstance(outputs, Tensor):
-            return super().scale(outputs)
-        if self._scale is None:
-            self._lazy_init_scale_growth_tracker(outputs.device)
-        self.watcher.saw_loss(outputs)
-        # 0 × inf is NaN: a non-finite loss spoils every gradient, so all ranks skip, with no sync or message of ours.
-        scale, _ = self._check_scale_growth_tracker("scale")
-        return outputs * torch.add(scale.to(outputs.device, non_blocking=True), outputs.detach(), alpha=0)
+        scaled = super().scale(outputs)
+        if self.watcher is not None and not torch.compiler.is_compiling():
+            for loss, scaled_loss in zip(tensors_in(outputs), tensors_in(scaled), strict=False):
+                self.watcher.saw_loss(loss, scaled_loss)
+        return scaled
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
         self._stepping = True
@@ -83,10 +89,12 @@ class Scaler(torch.amp.GradScaler):
         self._skips.clear()
         self.steps += 1
         self.skipped_steps += skipped
-        counts = self.watcher is None or self.watcher.finish_step(skipped)
+        loss_failed, self._loss_failed = self._loss_failed, False
+        is_cured = self.watcher is not None and self.watcher.end_step(skipped, loss_failed)
+        self._warn_if_stuck(skipped and not is_cured)
         if new_scale is not None:
             self._move_to(ScaleState(float(new_scale)))
-        elif counts:
+        elif not is_cured:
             self._move_to(self.settings.advance(self._state, skipped))
 
     def get_scale(self) -> float:
@@ -134,6 +142,14 @@ class Scaler(torch.amp.GradScaler):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"watcher": None, "extra_state": None}
 
+    def _warn_if_stuck(self, skipped: bool) -> None:
+        """A stock scaler would go on down, and might find a scale that works."""
+        is_at_floor = skipped and self._state.scale <= self.settings.min_scale
+        self._skips_at_floor = self._skips_at_floor + 1 if is_at_floor else 0
+        if self._skips_at_floor == HOPELESS_SKIPS:
+            message = f"{HOPELESS_SKIPS} steps in a row were skipped at the scaler's min_scale of {self._state.scale:g}"
+            warnings.warn(f"{message}. Lower it in the map, or run `fp16doctor scan`.", stacklevel=3)
+
     def _configure(self, **changes: Any) -> None:
         self.settings = settings = dataclasses.replace(self.settings, **changes)
         self._growth_factor, self._backoff_factor = settings.growth_factor, settings.backoff_factor
@@ -148,7 +164,15 @@ class Scaler(torch.amp.GradScaler):
 
     def _skipped(self, key: int, optimizer_state: dict[str, Any]) -> bool:
         if key not in self._skips:
-            self._skips[key] = any(flag.item() for flag in optimizer_state["found_inf_per_device"].values())
+            flags = list(optimizer_state["found_inf_per_device"].values())
+            loss_flag = None if self.watcher is None else self.watcher.any_loss_failed()
+            if loss_flag is None or len(flags) != 1:
+                self._skips[key] = any(flag.item() for flag in flags)
+                self._loss_failed |= loss_flag is not None and bool(loss_flag)
+            else:
+                # Two bits of one number, so that the host waits for the device only once.
+                loss_failed, skipped = divmod(int(flags[0].bool() + 2 * loss_flag.to(flags[0].device)), 2)
+                self._skips[key], self._loss_failed = bool(skipped), self._loss_failed or bool(loss_failed)
         return self._skips[key]
 
     def _maybe_opt_step(self, optimizer: Optimizer, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

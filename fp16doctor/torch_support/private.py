@@ -28,7 +28,9 @@ CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
     """For our own measurements, which no recorder, tensor subclass or `torch.func` transform may see."""
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
+    # Setting modes aside is slow, and there are usually none.
+    modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
+    with modes, torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         yield
 
 
@@ -40,6 +42,11 @@ def is_operator(op: Op) -> bool:
 def is_transformed(tensor: torch.Tensor) -> bool:
     """Whether this is the wrapper that `vmap` or `torch.func.grad` puts around a tensor."""
     return bool(torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform is running."""
+    return torch._C._functorch.peek_interpreter_stack() is not None
 
 
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
@@ -57,6 +64,13 @@ def custom_backward(node: Any) -> Callable[..., Any] | None:
     """The `backward` of the `autograd.Function` that made this node, if one did."""
     function = getattr(node, "_forward_cls", None)
     return None if function is None else function.backward
+
+
+def runs_users_code(node: Any) -> bool:
+    """Whether running the node would: it is a custom one, or hooks hold its tensors, as a checkpoint's do."""
+    saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    tensors = [tensor for item in saved for tensor in (item if isinstance(item, tuple) else (item,))]
+    return not callable(node) or any(getattr(tensor, "unpack_hook", None) is not None for tensor in tensors)
 
 
 def cond_op() -> tuple[Any, str]:

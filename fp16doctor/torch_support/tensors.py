@@ -47,3 +47,11 @@ def widen(tensor: Tensor) -> Tensor:
 
 def narrow(tensor: Tensor) -> Tensor:
     return tensor.half() if tensor.dtype == torch.float32 else tensor
+
+
+def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
+    """In FP32: each original where the value is still its rounding, and the value itself where it has been changed."""
+    if originals is None or originals.shape != values.shape or values.dtype != torch.float16:
+        return values.float()
+    originals = originals.to(values.device)
+    return torch.where(originals.half() == values, originals, values)

@@ -1,10 +1,13 @@
-"""Decides, after each step, what a fault calls for."""
+"""Decides, for one model, which steps to trace and what each step's evidence calls for.
+
+A healthy step is only read. The model is replayed only after a non-finite loss or output, and the scale is moved only
+along with a cure.
+"""
 
 import contextlib
-import logging
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,20 +18,20 @@ from fp16doctor.errors import TrainingFault
 from fp16doctor.formats import power_of_two_below
 from fp16doctor.records.profile import Site
 from fp16doctor.records.scaling import ROOM_TO_OVERFLOW
-from fp16doctor.runtime.catch.faults import Evidence, Fault, from_all_ranks
-from fp16doctor.runtime.catch.promotion import Promotion, candidates, is_affordable, promote
-from fp16doctor.runtime.catch.replay import Replayer
-from fp16doctor.runtime.catch.statistics import RunningStatistics
-from fp16doctor.runtime.catch.step_analyzer import StepAnalyzer
+from fp16doctor.runtime import parallel, regions
+from fp16doctor.runtime.catch.faults import Evidence, Fault
+from fp16doctor.runtime.catch.investigator import Investigator
+from fp16doctor.runtime.catch.progress import Progress
+from fp16doctor.runtime.catch.replay import is_replaying
+from fp16doctor.runtime.catch.responder import Policy, Responder, log
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support import private
 
-log = logging.getLogger("fp16doctor")
-
-# Underflow and hidden overflow skip no step, so some steps are recorded: early ones, then one in a thousand.
+# Underflow and hidden overflow skip no step, so some steps are traced: early ones, then one in a thousand.
 _EARLY_PROBES = (0, 32)
 _PROBE_INTERVAL = 1000
-# Recording is slow, so the wait for a rare fault to come again has an end.
+# Tracing is slow, so the wait for a rare fault to come again has an end. It halves each time that nothing is cured.
 _LONGEST_WAIT = 500
 # Healthy runs overflow too, but seldom twice within this many steps.
 _RECENT = 32
@@ -36,203 +39,241 @@ _RECENT = 32
 _MOST_ROUNDS = 64
 # When every gradient is zero, nothing tells how far the scale can rise.
 _LARGEST_RAISE = 2.0**12
+# A GAN opens up to this many blocks before it scales a loss. With more, the loop may be dropping its steps.
+_USUAL_BLOCKS = 3
+
+# A loss may come from several models, each with a Catcher of its own. Unlike a set, this keeps their order.
+catchers: WeakKeyDictionary["Catcher", None] = WeakKeyDictionary()
 
 
-@dataclass
-class Progress:
-    """What catch remembers from step to step, and saves with the scaler."""
+class StepEnd(NamedTuple):
+    """How a step ended, for the scaler that took it."""
 
-    promotions: list[Promotion] = field(default_factory=list)
-    record_until: int = 0
-    bad_in_a_row: int = 0
-    last_overflow: int | None = None
-    # Where to put the scale back, if the overflows since turn out to have had another cause.
-    scale_before: float | None = None
-    starved: tuple[str, ...] = ()
-
-    def to_stored(self) -> dict[str, Any]:
-        """The keys are part of runtime state format 1, whatever the attributes are called."""
-        return {
-            "promotions": [{"step": one.step, "module": one.module, "reason": one.reason} for one in self.promotions],
-            "record_until": self.record_until,
-            "bad_in_a_row": self.bad_in_a_row,
-            "last_overflow": self.last_overflow,
-            "scale_before": self.scale_before,
-            "starved": self.starved,
-        }
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> "Progress":
-        return cls(
-            promotions=[Promotion(one["step"], one["module"], one["reason"]) for one in stored["promotions"]],
-            record_until=stored["record_until"],
-            bad_in_a_row=stored["bad_in_a_row"],
-            last_overflow=stored["last_overflow"],
-            scale_before=stored["scale_before"],
-            starved=tuple(stored["starved"]),
-        )
-
-
-@dataclass(frozen=True)
-class Policy:
-    """What `apply` was asked to do about a fault."""
-
-    action: str
-    patience: int
-    on_promote: Callable[[Promotion], None] | None
+    scaler: Scaler
+    skipped: bool
+    # For each of the step's losses that does not depend on the scale. Empty if all were finite.
+    losses_failed: list[bool]
+    # The step used scaled gradients from `autograd.grad`, so whatever came after them may fail from the scale alone.
+    depends_on_scale: bool
+    # Another model's Catcher has cured the step already.
+    is_cured: bool = False
 
 
 class Catcher:
-    """The scaler's watcher."""
+    """Catch for one model. `Precision.autocast` opens `block`, and a StepWatcher reports the rest."""
 
     def __init__(self, model: nn.Module, enforcement: Enforcement, scaler: Scaler, policy: Policy) -> None:
         self.progress = Progress()
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy
-        self._statistics = RunningStatistics(model)
-        self._replayer = Replayer(model, self._begin_step)
-        self._analyzer = StepAnalyzer(enforcement, self._replayer)
-        self._reported: set[tuple[Site, bool]] = set()
-        self._begun = False
-        self._device = torch.device("cpu")
-        self._statistics.save()
+        self._responder = Responder(enforcement, policy)
+        self._investigator = Investigator(model, enforcement, self._is_anothers, self._responder.report_own_error)
+        self._investigator.statistics.save()
+        # Another model's scaler may be the one that counts the steps.
+        self._steps_of_others = 0
+        self._wait = _LONGEST_WAIT
+        self._is_in_block = self._has_placed = False
+        self._blocks_since_loss, self._most_blocks = 0, _USUAL_BLOCKS
+        self._had_unused_block, self._checks_blocks_from = False, 0
+        catchers[self] = None
 
     @property
-    def replaying(self) -> bool:
-        return self._replayer.retainer.paused
+    def step(self) -> int:
+        return max(self._scaler.steps, self._steps_of_others)
 
-    def watching(self) -> Any:
-        if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-            return contextlib.nullcontext()
-        self._begin_step()
-        return self._analyzer.recording() if self._records(self._scaler.steps) else contextlib.nullcontext()
+    def has_run(self) -> bool:
+        """Whether the model has run since a step last ended."""
+        self._investigator.calls.collect_compiled()
+        return self._investigator.has_begun or bool(self._investigator.calls.calls)
 
-    def saw_loss(self, loss: Tensor) -> None:
-        self._replayer.retainer.collect()
-        self._device = loss.device
-        recorded = self._records(self._scaler.steps)
-        self._analyzer.saw_loss(loss, self._scaler.settings.min_scale / self._scaler.get_scale() if recorded else None)
-
-    def finish_step(self, skipped: bool) -> bool:
-        step = self._scaler.steps - 1
+    @contextlib.contextmanager
+    def block(self) -> Iterator[None]:
+        is_nested = self._is_in_block or private.running_node() is not None
+        # DataParallel's threads open blocks of their own under an integration.
+        if is_nested or is_replaying() or not torch.is_grad_enabled() or regions.is_on_replica_thread():
+            yield
+            return
+        looks_for_drops = self._note_block()
+        self._investigator.begin_step()
+        is_waiting = looks_for_drops or self.step < self.progress.record_until
+        # Running compiled code eagerly changes its rounding, which only a run that is already failing can excuse.
+        eagerly = is_waiting and self.progress.bad_in_a_row > 0 and self._policy.action != "warn"
+        traces = looks_for_drops or self._traces(self.step)
+        self._is_in_block = True
         try:
-            if skipped:
-                self._statistics.restore()
-                return self._after_bad_step(step, from_all_ranks(self._analyzer.evidence(skipped)))
-            self.progress.bad_in_a_row = 0
-            if self._records(step):
-                self._after_recorded_step(step, from_all_ranks(self._analyzer.evidence(skipped)))
-            return True
+            with self._investigator.tracing(eagerly) if traces else contextlib.nullcontext():
+                yield
         finally:
-            self._analyzer.forget()
-            self._replayer.finish_step(self._device)
-            if not self._begun:
-                # Compiled code under the user's own autocast gives no sign of a step's start.
-                self._statistics.save()
-            self._begun = False
+            self._is_in_block = False
+
+    def saw_loss(self, loss: Tensor, scaler: Scaler) -> None:
+        self._had_unused_block |= self._blocks_since_loss > 1
+        self._blocks_since_loss = 0
+        if self._traces(self.step):
+            self._investigator.follow(loss, scaler.settings.min_scale / scaler.get_scale())
+
+    def stop_tracing(self) -> None:
+        if self._investigator.trace is not None:
+            self._investigator.trace.stop()
+
+    def end_step(self, end: StepEnd) -> bool:
+        """Returns whether a skipped step had a cause other than the scale, and that is now cured."""
+        step = self.step - (end.scaler is self._scaler)
+        try:
+            if self._had_unused_block and not end.skipped:
+                self._look_at_unused_blocks(step)
+            # Ranks exchange evidence only on steps that all of them know to be special.
+            loss_failed = any(end.losses_failed) and not parallel.is_distributed()
+            if not (end.skipped or loss_failed or self._traces(step)):
+                self.progress.bad_in_a_row = 0
+                return False
+            evidence = self._investigator.live_evidence(end.skipped, end.losses_failed, not end.depends_on_scale)
+            if end.skipped:
+                return self._after_skipped_step(step, end, evidence) and self._may_move_scale()
+            self._after_taken_step(step, end.scaler, evidence)
+            return False
+        finally:
+            self._investigator.forget()
+            self._investigator.calls.end_step()
+            self._had_unused_block, self._blocks_since_loss = False, 0
+            self._steps_of_others = 0 if end.scaler is self._scaler and step + 1 == self._scaler.steps else step + 1
 
     def remove(self) -> None:
-        self._replayer.remove()
+        catchers.pop(self, None)
+        self._investigator.forget()
+        self._investigator.calls.remove()
+        self._responder.remove()
 
-    def state(self) -> dict[str, Any]:
-        return self.progress.to_stored()
+    def _is_anothers(self, module: nn.Module) -> bool:
+        return any(module in other._enforcement.names for other in list(catchers) if other is not self)
 
-    def load(self, state: dict[str, Any]) -> None:
-        self.progress = Progress.from_stored(state)
-
-    def _begin_step(self) -> None:
-        if not self._begun:
-            self._begun = True
-            self._statistics.save()
-
-    def _records(self, step: int) -> bool:
+    def _traces(self, step: int) -> bool:
         return step < self.progress.record_until or step in _EARLY_PROBES or step % _PROBE_INTERVAL == 0
 
-    def _record_next(self, step: int, count: int) -> None:
+    def _trace_next(self, step: int, count: int) -> None:
         self.progress.record_until = max(self.progress.record_until, step + 1 + count)
 
-    def _after_bad_step(self, step: int, evidence: Evidence) -> bool:
-        progress, scale = self.progress, self._scaler.get_scale()
-        if not evidence.faults and evidence.loss_finite and scale > self._scaler.settings.min_scale:
-            self._after_routine_overflow(step)
+    def _wait_for_it_again(self, step: int) -> None:
+        if self.progress.record_until <= step + 1:
+            self._trace_next(step, self._wait)
+            self._wait = max(self._wait // 2, 1)
+
+    def _may_move_scale(self) -> bool:
+        """Not if there are ranks that would not hear of it."""
+        return not parallel.is_distributed() or self._investigator.group is not None
+
+    def _after_skipped_step(self, step: int, end: StepEnd, evidence: Evidence) -> bool:
+        progress, scaler, was_traced = self.progress, end.scaler, self._traces(step)
+        scale, faults = scaler.get_scale(), self._replayed(evidence.loss_failed) + evidence.faults
+        if end.is_cured:
+            # The NaN that another model handed on looks like bad data here.
+            faults = tuple(fault for fault in faults if fault.curable)
+        gap = None if progress.last_overflow is None else step - progress.last_overflow
+        is_recent = gap is not None and gap <= _RECENT
+        if self._cure(step, faults) or end.is_cured:
+            if progress.scale_before is not None and (is_recent or was_traced) and self._may_move_scale():
+                scaler.jump_to(max(progress.scale_before, scale))
+            progress.scale_before, progress.record_until, progress.bad_in_a_row = None, 0, 0
+            self._trace_next(step, 1)
             return True
-        if progress.scale_before is not None and evidence.faults and self._since_recent_overflow(step):
-            self._scaler.jump_to(progress.scale_before)
-        progress.scale_before, progress.record_until = None, 0
-        self._record_next(step, 1 if evidence.faults else _LONGEST_WAIT)
-        faults = evidence.faults or [Fault(Site(), catch_reasons.for_unplaced(evidence.loss_finite), False)]
-        # The first unplaced fault is usually placed, and cured, by the recording that follows.
-        placing_next = not evidence.faults and not self._analyzer.has_recording and not progress.bad_in_a_row
-        if not placing_next and self._handle(step, faults):
-            progress.bad_in_a_row = 0
-            return False
-        progress.bad_in_a_row += 1
-        if progress.bad_in_a_row >= self._policy.patience and self._policy.action != "warn":
-            raise TrainingFault(f"{progress.bad_in_a_row} bad steps in a row, up to step {step}. {faults[0]}.")
+        # A later loss of the step may have been computed from gradients that overflowed, as in SAM.
+        is_plain = evidence.first_loss_failed or (bool(faults) and not evidence.loss_failed)
+        is_routine = not is_plain and scale > scaler.settings.min_scale
+        if progress.scale_before is None or not (is_recent or was_traced):
+            progress.scale_before = scale
+        progress.last_overflow = step
+        if not is_routine:
+            self._after_bad_step(step, faults, evidence, scaler is self._scaler)
+        elif was_traced:
+            # The trace has shown that a lower scale cures it.
+            progress.scale_before, progress.record_until = None, 0
+            self._trace_next(step, 1)
+        else:
+            self._trace_next(step, 2 * gap if gap and is_recent else 1)
         return False
 
-    def _after_routine_overflow(self, step: int) -> None:
-        """Only a recording can show that a lower scale really cures it, so look at the next one."""
-        progress, gap = self.progress, self._since_recent_overflow(step)
-        if self._analyzer.has_recording:
-            progress.scale_before, progress.record_until, gap = None, 0, None
-        elif gap is None or progress.scale_before is None:
-            progress.scale_before = self._scaler.get_scale()
-        self._record_next(step, 2 * gap if gap else 1)
-        progress.last_overflow = step
+    def _after_bad_step(self, step: int, faults: tuple[Fault, ...], evidence: Evidence, is_own_scaler: bool) -> None:
+        progress = self.progress
+        if not faults:
+            # The first unplaced fault is usually placed, and cured, by the trace that follows.
+            if is_own_scaler and not self._has_placed and (progress.bad_in_a_row or self._traces(step)):
+                faults = (Fault(Site(), catch_reasons.for_unplaced(not evidence.loss_failed), False),)
+                self._responder.respond(step, faults, progress.promotions)
+            self._wait_for_it_again(step)
+        else:
+            progress.record_until, self._has_placed = 0, True
+            if progress.bad_in_a_row < self._policy.patience:
+                # So that the error can name the place.
+                self._trace_next(step, 1)
+        progress.bad_in_a_row += 1
+        if is_own_scaler and progress.bad_in_a_row >= self._policy.patience and self._policy.action != "warn":
+            place = faults[0] if faults else catch_reasons.for_unplaced(not evidence.loss_failed)
+            raise TrainingFault(f"{progress.bad_in_a_row} bad steps in a row, up to step {step}. {place}.")
 
-    def _since_recent_overflow(self, step: int) -> int | None:
-        last = self.progress.last_overflow
-        return step - last if last is not None and step - last <= _RECENT else None
-
-    def _after_recorded_step(self, step: int, evidence: Evidence) -> None:
-        before, self.progress.starved = self.progress.starved, evidence.starved
-        self._handle(step, evidence.faults)
+    def _after_taken_step(self, step: int, scaler: Scaler, evidence: Evidence) -> None:
+        progress = self.progress
+        before, progress.starved, progress.bad_in_a_row = progress.starved, evidence.starved, 0
+        faults = self._replayed(evidence.loss_failed) + evidence.faults
+        if not self._cure(step, faults, was_taken=True) and evidence.loss_failed and not faults:
+            self._wait_for_it_again(step)
         if not evidence.starved:
             return
-        scale = self._scaler.get_scale()
-        factor = power_of_two_below(min(evidence.room / ROOM_TO_OVERFLOW, _LARGEST_RAISE))
-        higher = self._scaler.settings.clamp(scale * factor)
+        scale = scaler.get_scale()
+        higher = scaler.settings.clamp(
+            scale * power_of_two_below(min(evidence.room / ROOM_TO_OVERFLOW, _LARGEST_RAISE))
+        )
         if evidence.room >= NARROWEST_WINDOW and higher > scale and self._policy.action == "promote":
-            log.warning("step %d: gradients flush to zero; the loss scale rises from %g to %g", step, scale, higher)
-            self._scaler.jump_to(higher)
-            self.progress.starved = ()
-            self._record_next(step, 1)
+            if scaler is self._scaler and self._may_move_scale():
+                log.warning("step %d: gradients flush to zero; the loss scale rises from %g to %g", step, scale, higher)
+                scaler.jump_to(higher)
+                self._trace_next(step, 1)
+            progress.starved = ()
             return
         # One batch alone may give a module next to nothing to learn.
-        again = [name for name in evidence.starved if name in before]
-        faults = [Fault(Site(module=name), catch_reasons.STARVED, True) for name in again]
-        if self._handle(step, faults) or not before:
-            self._record_next(step, 1)
+        again = tuple(
+            Fault(Site(module=name), catch_reasons.STARVED, True) for name in evidence.starved if name in before
+        )
+        if self._responder.respond(step, again, progress.promotions) or not before:
+            self._trace_next(step, 1)
 
-    def _handle(self, step: int, faults: list[Fault]) -> bool:
-        """Promote what can be cured and report the rest. Returns whether anything was promoted."""
-        if not self._answer(step, faults):
-            return False
-        for _ in range(_MOST_ROUNDS):
-            if not self._answer(step, from_all_ranks(Evidence(self._analyzer.replayed_faults())).faults):
+    def _replayed(self, failed: bool) -> tuple[Fault, ...]:
+        """Not with "warn", which promises to change nothing: a forward pass may have effects beyond its model."""
+        return self._investigator.replayed_faults() if failed and self._policy.action != "warn" else ()
+
+    def _cure(self, step: int, faults: tuple[Fault, ...], was_taken: bool = False) -> bool:
+        investigator, promotions = self._investigator, self.progress.promotions
+        is_cured = self._responder.respond(step, faults, promotions)
+        for _ in range(_MOST_ROUNDS if is_cured else 0):
+            if not self._responder.respond(step, investigator.replayed_faults(after_promotion=True), promotions):
                 break
-        return True
+        statistics = investigator.statistics
+        if self._policy.action == "promote" and ((is_cured and not was_taken) or statistics.are_poisoned()):
+            statistics.restore()
+        self._wait = _LONGEST_WAIT if is_cured else self._wait
+        return is_cured
 
-    def _answer(self, step: int, faults: list[Fault]) -> bool:
-        if faults and self._policy.action == "raise":
-            raise TrainingFault(f"Step {step}: {faults[0]}.")
-        promoted: set[str | None] = set()
-        for fault in faults:
-            if fault.site.module in promoted:
-                continue
-            options = candidates(self._enforcement, fault) if fault.curable and self._policy.action == "promote" else []
-            if options and (fault.raises or is_affordable(self._enforcement, self.progress.promotions, options[0])):
-                self._promote(Promotion(step, options[0], f"{fault.site.op or 'backward'}: {fault.reason}"), fault)
-                promoted |= {options[0], fault.site.module}
-            elif (fault.site, fault.curable) not in self._reported:
-                self._reported.add((fault.site, fault.curable))
-                limit = " Half the model is FP32 already, so no more is promoted." if options else ""
-                log.warning("step %d: %s.%s", step, fault, limit)
-        return bool(promoted)
+    def _note_block(self) -> bool:
+        """For a loop that drops a step whose loss is non-finite. Returns whether to trace this block for its cause."""
+        self._blocks_since_loss += 1
+        if self._blocks_since_loss <= self._most_blocks or self._investigator.group is not None:
+            return False
+        if self._investigator.trace is None and not self._investigator.calls.any_failed():
+            return True
+        promotions = len(self.progress.promotions)
+        self._look_at_unused_blocks(self.step, in_a_row=True)
+        self._most_blocks = _USUAL_BLOCKS if len(self.progress.promotions) > promotions else 2 * self._most_blocks
+        self._blocks_since_loss = 1
+        self._investigator.forget()
+        return False
 
-    def _promote(self, promotion: Promotion, fault: Fault) -> None:
-        promote(self._enforcement, promotion)
-        self.progress.promotions.append(promotion)
-        log.warning("step %d: %s now runs in FP32. %s.", promotion.step, Site(module=promotion.module), fault)
-        if self._policy.on_promote is not None:
-            self._policy.on_promote(promotion)
+    def _look_at_unused_blocks(self, step: int, in_a_row: bool = False) -> None:
+        investigator = self._investigator
+        if not in_a_row and (step < self._checks_blocks_from or investigator.group is not None):
+            return
+        failed = investigator.calls.any_failed()
+        if failed or in_a_row:
+            live = investigator.live_evidence(skipped=True, losses_failed=[], trusts_backward=False).faults
+            faults = self._replayed(failed) + live
+            if failed and not faults:
+                faults = (Fault(Site(), catch_reasons.DROPPED, False),)
+            if not self._cure(step, faults):
+                self._checks_blocks_from = step + _PROBE_INTERVAL

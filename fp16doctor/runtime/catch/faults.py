@@ -3,8 +3,6 @@
 import math
 from typing import NamedTuple
 
-import torch.distributed as dist
-
 from fp16doctor.diagnosis import catch_reasons
 from fp16doctor.records.profile import Signal, Site
 
@@ -25,10 +23,12 @@ class Fault(NamedTuple):
 
 
 class Evidence(NamedTuple):
-    """All that one step showed."""
+    """All that one step showed, on one rank or on all."""
 
-    faults: list[Fault]
-    loss_finite: bool = True
+    faults: tuple[Fault, ...] = ()
+    # Whether any loss was non-finite, and whether the step's first was. Later ones may depend on scaled gradients.
+    loss_failed: bool = False
+    first_loss_failed: bool = False
     # Modules whose gradients flushed, and how many times larger the scale could be.
     starved: tuple[str, ...] = ()
     room: float = math.inf
@@ -38,15 +38,12 @@ def fault_from(signal: Signal, curable: bool) -> Fault:
     return Fault(signal.site, catch_reasons.for_signal(signal, curable), curable, signal.related)
 
 
-def from_all_ranks(local: Evidence) -> Evidence:
+def combined(ranks: list[Evidence]) -> Evidence:
     """Every rank gets the same answer, and so makes the same switch on the same step."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return local
-    gathered = [local] * dist.get_world_size()
-    dist.all_gather_object(gathered, local)
     return Evidence(
-        faults=[fault for rank in gathered for fault in rank.faults],
-        loss_finite=all(rank.loss_finite for rank in gathered),
-        starved=tuple(dict.fromkeys(name for rank in gathered for name in rank.starved)),
-        room=min(rank.room for rank in gathered),
+        faults=tuple(fault for rank in ranks for fault in rank.faults),
+        loss_failed=any(rank.loss_failed for rank in ranks),
+        first_loss_failed=any(rank.first_loss_failed for rank in ranks),
+        starved=tuple(dict.fromkeys(name for rank in ranks for name in rank.starved)),
+        room=min(rank.room for rank in ranks),
     )

@@ -1,122 +1,118 @@
-"""Keeps a step's calls into the model, so that a bad one can be run again under a recorder."""
+"""Makes a call into the model again, so that the run cannot tell that it was made."""
 
+import contextlib
+import copy
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from fp16doctor.identity import IdentityDict
+from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import eager
-from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.state import ModelState
-from fp16doctor.records.facts import TensorId
-from fp16doctor.runtime.names import without_wrappers
+from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.trees import map_tensors, tensors_in
+from fp16doctor.torch_support.trees import map_tensors
 
-# Enough for any gradient accumulation, and a bound on the batches held by a loop that never steps.
-_MOST_CALLS = 256
+_sandboxes: list[nn.Module] = []
 
 
 class Call(NamedTuple):
-    """One call into the model, with what it takes to make it again."""
+    """One call into the model, with the generator's state so that dropout falls as it did."""
 
     module: nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    # Dropout must fall as it did. Compiled code cannot read the generator.
-    draws: torch.Tensor | None
+    # Compiled code cannot read these.
+    generator: torch.Generator | None
+    draws: Tensor | None
 
 
 class Retainer:
-    """A forward pre-hook. A copy of it, as in a copied or pickled model, does nothing."""
+    """A module hook of catch's. A copy of it, as in a copied or pickled model, does nothing.
 
-    def __init__(self, on_call: Callable[[], None] | None = None) -> None:
-        self.calls: list[Call] = []
-        self.generator = torch.default_generator
-        self.paused = on_call is None
-        self._compiled_call: tuple[Any, ...] | None = None
-        self._on_call = on_call
+    Pickled models name this class, so it cannot move.
+    """
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.paused or not torch.is_grad_enabled():
-            return
-        if torch.compiler.is_compiling():
-            # A growing list would recompile on every call.
-            self._compiled_call = (module, args, kwargs)
-        elif self._on_call is not None and len(self.calls) < _MOST_CALLS and private.running_node() is None:
-            self._on_call()
-            self.calls.append(Call(module, args, kwargs, self.generator.get_state()))
+    def __init__(self, hook: Callable[..., None] | None = None) -> None:
+        self._hook = hook
 
-    def collect(self) -> None:
-        if self._compiled_call is not None and len(self.calls) < _MOST_CALLS:
-            module, args, kwargs = self._compiled_call
-            self.calls.append(Call(module, args, kwargs, None))
-        self._compiled_call = None
+    def __call__(self, *arguments: Any) -> None:
+        if self._hook is not None:
+            self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Retainer, ()
 
 
-class Replayer:
-    """Runs the retained calls again."""
-
-    def __init__(self, model: nn.Module, on_call: Callable[[], None]) -> None:
-        self.retainer = Retainer(on_call)
-        self._model = model
-        self._handles: list[RemovableHandle] = []
-        self._level = [model]
-        self._found = False
-        self._hook_level()
-
-    def finish_step(self, device: torch.device) -> None:
-        if not self._found:
-            self._found = bool(self.retainer.calls)
-            if device.type == "cuda":
-                self.retainer.generator = torch.cuda.default_generators[device.index]
-        if not self._found and self._level:
-            # The loop calls something further in, such as `self.net` from a `training_step`.
-            self._level = [child for module in self._level for child in module.children()]
-            self._hook_level()
-        self.retainer.calls.clear()
-
-    def replay(self, mode: ShadowFp32Mode, region: Callable[[], Any]) -> tuple[list[TensorId], RuntimeError | None]:
-        """The tensors that the calls returned, and the exception if one raised."""
-        state, outputs = ModelState(self._model), []
-        self.retainer.paused = True
-        try:
-            with eager(), torch.no_grad(), mode.tracker.tracking():
-                for call in self.retainer.calls:
-                    if call.draws is not None:
-                        self.retainer.generator.set_state(call.draws)
-                    args, kwargs = map_tensors(lambda tensor: tensor.detach().clone(), (call.args, call.kwargs))
-                    with region(), mode:
-                        result = without_wrappers(call.module)(*args, **kwargs)
-                    outputs += [output for output in map(mode.provenance.id_of, tensors_in(result)) if output]
-        except RuntimeError as error:
-            return outputs, error
-        except ValueError:
-            # A model's own check for NaN; the recorder has seen the cause by then.
-            return outputs, None
-        finally:
-            self.retainer.paused = False
-            state.restore()
-        return outputs, None
-
-    def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self.retainer.calls.clear()
-
-    def _hook_level(self) -> None:
-        self._level = [called for module in self._level for called in _callables(module)]
-        self._handles += [called.register_forward_pre_hook(self.retainer, with_kwargs=True) for called in self._level]
+def is_replaying() -> bool:
+    return bool(_sandboxes)
 
 
-def _callables(module: nn.Module) -> Iterator[nn.Module]:
-    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
-        yield module
-    else:
-        for child in module.children():
-            yield from _callables(child)
+def replay(model: nn.Module, call: Call, context: Callable[[], Any]) -> Any:
+    """What the call returns inside `context`, for copies of its arguments and with none of the user's hooks.
+
+    The model's buffers and attributes, any weight that the call writes to, and the random generators are put back.
+    """
+    state = ModelState(model)
+    writes = Fp32Guard(
+        ModuleTracker(IdentityDict()), False, model.parameters(), lambda weight, _: state.keep(weight, weight)
+    )
+    _sandboxes.append(model)
+    try:
+        args, kwargs = _copied_arguments(model, call)
+        if call.generator is not None and call.draws is not None:
+            call.generator.set_state(call.draws)
+        # A model may take gradients in its forward pass, but FSDP would then wait for a backward pass.
+        with _only_torchs_hooks(model), eager(), torch.set_grad_enabled(not is_sharded(model)), context(), writes:
+            return call.module(*args, **kwargs)
+    finally:
+        _sandboxes.pop()
+        state.restore()
+        torch.clear_autocast_cache()
+
+
+class _CopyingAnyTensor(TorchFunctionMode):
+    """`deepcopy` refuses a tensor that is part of a graph, as those in a cache object are."""
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        return func(*args, **(kwargs or {}))
+
+
+def _copied_arguments(model: nn.Module, call: Call) -> Any:
+    shared = {id(part): part for part in (*model.modules(), *model.parameters())}
+    with _CopyingAnyTensor():
+        arguments = copy.deepcopy((call.args, call.kwargs), shared)
+    device = next(model.parameters(), torch.empty(0)).device
+
+    def usable(tensor: Tensor) -> Tensor:
+        # A replica's arguments are on its own GPU. Cloning makes them no leaves, so that they can change in place.
+        moved = tensor.to(device) if tensor.is_cuda and device.type == "cuda" else tensor
+        return moved.clone() if moved.requires_grad else moved
+
+    with torch.enable_grad():
+        return map_tensors(usable, arguments)
+
+
+@contextlib.contextmanager
+def _only_torchs_hooks(model: nn.Module) -> Iterator[None]:
+    """Torch's own hooks are part of the model, as those of weight norm, pruning and FSDP are."""
+    tables = [(table, dict(table)) for table in private.hook_tables(model) if table]
+    try:
+        for table, hooks in tables:
+            for key, hook in hooks.items():
+                function = hook.func if isinstance(hook, functools.partial) else hook
+                if not str(getattr(function, "__module__", "")).startswith("torch."):
+                    del table[key]
+        yield
+    finally:
+        for table, hooks in tables:
+            table.clear()
+            table.update(hooks)

@@ -1,6 +1,5 @@
 """Normalisation statistics, which a bad forward pass poisons even though its step is skipped."""
 
-import torch
 from torch import Tensor, nn
 
 from fp16doctor.torch_support import private
@@ -24,6 +23,9 @@ class RunningStatistics:
         else:
             self._live, self._saved = live, [buffer.detach().clone() for buffer in live]
 
-    @torch.no_grad()
+    def are_poisoned(self) -> bool:
+        return not all(bool(buffer.isfinite().all()) for buffer in self._live)
+
     def restore(self) -> None:
-        private.copy_all(self._live, self._saved)
+        # Through `.data`, so that a graph that is still to be differentiated stays valid.
+        private.copy_all([buffer.data for buffer in self._live], self._saved)

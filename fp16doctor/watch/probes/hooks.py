@@ -22,7 +22,7 @@ def installed(loop: Loop) -> Iterator[None]:
         (scaler, "unscale_", loop.around_unscale),
         (scaler, "step", loop.around_scaler_step),
         (scaler, "update", loop.around_update),
-        # Ours overrides these two whole.
+        # Ours has work of its own in these two.
         (Scaler, "scale", loop.around_scale),
         (Scaler, "update", loop.around_update),
     ]

@@ -1,0 +1,132 @@
+"""Keeps a step's latest calls into a model, and whether each returned finite values."""
+
+import functools
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from fp16doctor.errors import errors_to
+from fp16doctor.records.facts import Extremes
+from fp16doctor.runtime.catch.replay import Call, Retainer
+from fp16doctor.runtime.names import is_wrapper
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import has_values, min_and_max
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
+
+# Each holds a batch, on a card that may be nearly full. A fault in an earlier call is placed when it comes again.
+_MOST_CALLS = 8
+# A loss and the logits come first. The rest are often one hidden state a layer.
+_MOST_OUTPUTS = 2
+
+
+@dataclass
+class LoggedCall:
+    """A call, and the smallest and largest value of its first outputs. Those stay on the device until asked for."""
+
+    call: Call
+    ends: list[Tensor] = field(default_factory=list)
+
+    def extremes(self) -> list[Extremes]:
+        return [Extremes(float(low), float(high)) for low, high in zip(self.ends[::2], self.ends[1::2], strict=True)]
+
+
+class CallLog:
+    """Hooks the outermost modules that the loop calls. `on_call` is told before each such call."""
+
+    def __init__(self, model: nn.Module, on_call: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
+        self.calls: deque[LoggedCall] = deque(maxlen=_MOST_CALLS)
+        # The DistributedDataParallel that the model turned out to be inside.
+        self.ddp: Any = None
+        self._on_call, self._on_error = on_call, on_error
+        self._handles: list[RemovableHandle] = []
+        self._level, self._was_called = [model], False
+        self._compiled_call: tuple[Any, ...] | None = None
+        # DataParallel calls its replicas on several threads at once.
+        self._running = threading.local()
+        self._hook_level()
+
+    def any_failed(self) -> bool:
+        """Whether an output held NaN or +inf. A model may return -inf on purpose, as the log of an action mask."""
+        return any(not extremes.high < math.inf for logged in self.calls for extremes in logged.extremes())
+
+    def collect_compiled(self) -> None:
+        if self._compiled_call is not None:
+            module, args, kwargs = self._compiled_call
+            self.calls.append(LoggedCall(Call(module, _detached(args), _detached(kwargs), None, None)))
+            self._compiled_call, self._was_called = None, True
+
+    def end_step(self) -> None:
+        self.calls.clear()
+        if not self._was_called and self._level:
+            # The loop calls something further in, such as `self.net` from a `training_step`.
+            self._level = [child for module in self._level for child in module.children()]
+            self._hook_level()
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.calls.clear()
+        self._compiled_call = self.ddp = None
+
+    def _before(self, module: nn.Module, _replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():
+            if torch.is_grad_enabled():
+                # A growing list would recompile on every call.
+                self._compiled_call = (module, args, kwargs)
+            return
+        self._running.call = None
+        if not torch.is_grad_enabled() or private.running_node() is not None or private.is_transforming():
+            return
+        with errors_to(self._on_error):
+            self._log(module, args, kwargs)
+
+    def _log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._on_call()
+        self._was_called, self.ddp = True, self.ddp or private.running_ddp()
+        device = next(tensors_in((args, kwargs)), torch.empty(0)).device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        args, kwargs = _detached((args, kwargs))
+        self._running.call = LoggedCall(Call(module, args, kwargs, generator, generator.get_state()))
+        self.calls.append(self._running.call)
+
+    def _after(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        if not torch.compiler.is_compiling() and (logged := getattr(self._running, "call", None)) is not None:
+            self._running.call = None
+            with errors_to(self._on_error), private.without_modes():
+                logged.ends = [end for tensor in judged_outputs(output) for end in min_and_max(tensor.detach())]
+
+    def _hook_level(self) -> None:
+        self._level = [called for module in self._level for called in _callables(module)]
+        for module in self._level:
+            before = Retainer(functools.partial(self._before, module))
+            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
+            self._handles.append(module.register_forward_hook(Retainer(self._after)))
+
+
+def judged_outputs(output: Any) -> list[Tensor]:
+    return list(islice((one for one in tensors_in(output) if has_values(one) and one.requires_grad), _MOST_OUTPUTS))
+
+
+def _detached(arguments: Any) -> Any:
+    """New containers, which the call cannot empty, and tensors that keep no graph alive."""
+    with private.without_modes():
+        return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), arguments)
+
+
+def _callables(module: nn.Module) -> Iterator[nn.Module]:
+    if isinstance(module, torch.jit.ScriptModule):
+        # It takes no hooks.
+        return
+    if not is_wrapper(module) and (type(module).forward is not nn.Module.forward or "forward" in vars(module)):
+        yield module
+    else:
+        for child in module.children():
+            yield from _callables(child)
