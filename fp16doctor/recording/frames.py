@@ -13,6 +13,8 @@ _OURS = Path(__file__).parents[1]
 # These run in the middle of the user's code; the rest of the package only calls it.
 _INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "watch/probes")
 _SEEN_THROUGH = [Path(torch.__file__).parent, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
+# The user's line below this one is `scaler.update()`, which has no part in what is replayed.
+_REPLAY = _OURS / "runtime" / "catch" / "replay.py"
 
 Line = tuple[str, int] | tuple[None, None]
 
@@ -20,6 +22,8 @@ Line = tuple[str, int] | tuple[None, None]
 @functools.cache
 def _role(filename: str) -> str:
     path = Path(filename)
+    if path == _REPLAY:
+        return "ours"
     if any(path.is_relative_to(folder) for folder in _SEEN_THROUGH) or filename.startswith("<frozen"):
         return "through"
     return "ours" if path.is_relative_to(_OURS) else "user"

@@ -48,7 +48,7 @@ def without_wrappers(model: nn.Module) -> nn.Module:
 
 def _bare_names(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     peft = sys.modules.get("peft")
-    if is_wrapper(module) or hasattr(module, "_checkpoint_wrapped_module"):
+    if is_wrapper(module) or private.is_checkpoint_or_fsdp1_wrapper(module):
         yield from _bare_names(next(module.children()), name)
     elif peft is not None and isinstance(module, peft.PeftModel):
         yield name, module

@@ -151,6 +151,10 @@ def weight_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, vars(module)] if is_plain else [module._parameters]
 
 
+def is_checkpoint_or_fsdp1_wrapper(module: nn.Module) -> bool:
+    return "_checkpoint_wrapped_module" in module._modules or "_fsdp_wrapped_module" in module._modules
+
+
 def is_fsdp1_shard(weight: torch.Tensor) -> bool:
     return bool(getattr(weight, "_fsdp_flattened", False) or getattr(weight, "_is_flat_param", False))
 
