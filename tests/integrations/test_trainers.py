@@ -7,6 +7,7 @@ import torch
 import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
+from accelerate.utils import AutocastKwargs, GradScalerKwargs
 
 from fp16doctor import InputError
 from fp16doctor.integrations import accelerate as with_accelerate
@@ -15,7 +16,6 @@ from fp16doctor.integrations.lightning import PrecisionPlugin
 from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
-OPTIONS = {"catch": True, "emulate_cuda": True}
 FAULTY = "model.layers.1.mlp.down_proj"
 modes = pytest.mark.parametrize("mode", ["autocast", "master"])
 
@@ -25,6 +25,11 @@ def _fresh_accelerate_state():
     yield
     AcceleratorState._reset_state(True)
     GradientState._reset_state()
+
+
+@pytest.fixture(params=[True, False], ids=["emulated", "stock kernels"])
+def options(request):
+    return {"catch": True, "emulate_cuda": request.param}
 
 
 def start(mode):
@@ -60,13 +65,13 @@ def finish(precision, model):
 
 
 @modes
-def test_transformers_trainer(mode):
+def test_transformers_trainer(mode, options):
     def run(resume=None):
         settings = {"max_steps": 8, "save_steps": 4, "fp16": True, "use_cpu": True, "disable_tqdm": True}
         arguments = transformers.TrainingArguments("run", gradient_accumulation_steps=2, logging_steps=1, **settings)
         rows = [{"input_ids": row, "labels": row} for row in (torch.arange(200)[:, None] + torch.arange(9)) % 20]
         trainer = transformers.Trainer(llama(), arguments, train_dataset=rows)
-        precision = with_transformers.attach(trainer, start(mode), **OPTIONS)
+        precision = with_transformers.attach(trainer, start(mode), **options)
         trainer.train(resume)
         norms.append(trainer.state.log_history[-2]["grad_norm"])
         return finish(precision, trainer.model)
@@ -79,10 +84,10 @@ def test_transformers_trainer(mode):
 
 
 @modes
-def test_accelerate(mode):
+def test_accelerate(mode, options):
     def run(resume):
         accelerator, model = Accelerator(cpu=True), zoo.loud_net()
-        precision = with_accelerate.attach(accelerator, model, start(mode), **OPTIONS)
+        precision = with_accelerate.attach(accelerator, model, start(mode), **options)
         model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
         with pytest.raises(InputError, match="before"):
             with_accelerate.attach(accelerator, model)
@@ -104,7 +109,7 @@ def test_accelerate(mode):
 
 
 @modes
-def test_lightning(mode):
+def test_lightning(mode, options):
     class Task(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -118,7 +123,7 @@ def test_lightning(mode):
             return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
     def run(epochs, resume=None):
-        task, plugin = Task(), PrecisionPlugin(start(mode), root="net", **OPTIONS)
+        task, plugin = Task(), PrecisionPlugin(start(mode), root="net", **options)
         quiet = {
             "logger": False,
             "enable_checkpointing": False,
@@ -169,3 +174,49 @@ def test_a_map_made_on_the_bare_model_applies_under_peft(apply):
     assert is_finite({FAULTY: "fp32", "lm_head": "fp32"})
     assert is_finite({f"base_model.model.{FAULTY}": "fp32"})
     assert is_finite({"": "fp32"})
+
+
+def test_generate_runs_under_the_map_through_peft(options):
+    config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
+    model, dtypes = peft.get_peft_model(llama(), config), {}
+    precision = with_accelerate.attach(
+        Accelerator(cpu=True), model, {"schema": 1, "modules": {FAULTY: "fp32"}}, **options
+    )
+    for name in (FAULTY, "lm_head"):
+        module = model.get_base_model().get_submodule(name)
+        module.register_forward_hook(lambda module, args, output, name=name: dtypes.update({name: output.dtype}))
+    model.generate(torch.arange(8)[None], max_new_tokens=2)
+    precision.remove()
+    assert dtypes == {FAULTY: torch.float32, "lm_head": torch.float16}
+
+
+def test_accelerates_own_settings_are_kept_and_remove_puts_it_back(options):
+    handlers = [GradScalerKwargs(init_scale=32.0), AutocastKwargs(cache_enabled=False)]
+    accelerator, model = Accelerator(cpu=True, kwargs_handlers=handlers), zoo.mlp()
+    before = dict(vars(accelerator))
+    precision = with_accelerate.attach(accelerator, model, **options)
+    with accelerator.autocast():
+        assert (accelerator.scaler.get_scale(), torch.is_autocast_cache_enabled()) == (32, False)
+    precision.remove()
+    assert vars(accelerator) == before
+
+
+def test_lightning_sees_new_weights_after_a_manual_step(options):
+    class Manual(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.automatic_optimization = torch.nn.Linear(32, 8), False
+
+        def training_step(self, batch):
+            self.manual_backward(loss := zoo.classify(self.net, batch))
+            self.optimizers().step()
+            self.fall = (loss - zoo.classify(self.net, batch)).item()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    task, plugin = Manual(), PrecisionPlugin(start("autocast"), **options)
+    trainer = lightning.Trainer(accelerator="cpu", plugins=[plugin], max_steps=1, barebones=True)
+    trainer.fit(task, torch.utils.data.DataLoader(list(zoo.data(1)), batch_size=None))
+    plugin.runtime.remove()
+    assert task.fall > 0.01

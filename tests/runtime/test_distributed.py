@@ -12,8 +12,12 @@ SETUPS = {
     "DDP, then map": ["ddp", "autocast", True],
     "DDP with master weights": ["ddp", "master", False],
     "DDP, memory-efficient": ["ddp", "memory-efficient", False],
-    "map, then FSDP2": ["fsdp", "autocast", False],
-    "FSDP2, then map": ["fsdp", "autocast", True],
+    "map, then FSDP2": ["fsdp2", "autocast", False],
+    "FSDP2, then map": ["fsdp2", "autocast", True],
+    "FSDP2 with FP16 parameters": ["fsdp2-fp16", "autocast", False],
+    "map, then FSDP1": ["fsdp1", "autocast", False],
+    "FSDP1, then map": ["fsdp1", "autocast", True],
+    "FSDP1 with FP16 parameters": ["fsdp1-fp16", "autocast", False],
 }
 
 
@@ -28,5 +32,11 @@ def test_both_ranks_switch_on_the_same_step_though_only_one_saw_the_fault(tmp_pa
         pytest.fail(result.stderr[-4000:])
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
     assert first == second
+    without_catch, with_catch = first.pop("one shard overflows")
+    assert without_catch == with_catch
+    assert with_catch["skipped_steps"] > 0
     outcomes = {name: (each["promotions"], each["skipped"], each["finite"]) for name, each in first.items()}
-    assert outcomes == dict.fromkeys(SETUPS, ([[3, "0"]], 1, True))
+    # From inside FSDP1's wrapper the weights cannot be gathered for a replay, so the fault is placed when it recurs.
+    on_recurrence = dict.fromkeys(["map, then FSDP1", "FSDP1 with FP16 parameters"], ([[7, "0"]], 2, True))
+    assert outcomes == dict.fromkeys(SETUPS, ([[3, "0"]], 1, True)) | on_recurrence
+    assert {result["scale"] for result in first.values()} == {64}

@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -90,3 +92,64 @@ def test_an_unprepared_optimizer_is_told_about_prepare(apply):
     model = zoo.mlp()
     with pytest.raises(ValueError, match="prepare"):
         zoo.train(model, apply(model, {"mode": "master"}), torch.optim.Adam(model.parameters()), zoo.data(1))
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_an_edit_to_some_weights_reaches_the_master_and_the_others_keep_their_digits(apply, through_data):
+    model = zoo.mlp()
+    original = model[0].weight.detach().clone()
+    precision = apply(model, {"mode": "master", "scaler": {"init_scale": 64}})
+    optimizer = precision.prepare(torch.optim.SGD(model.parameters(), 0.0))
+    zoo.train(model, precision, optimizer, zoo.data(1))
+    with torch.no_grad():
+        (model[0].weight.data if through_data else model[0].weight)[0] = 0.5
+    zoo.train(model, precision, optimizer, zoo.data(1))
+    precision.remove()
+    assert model[0].weight[0].eq(0.5).all()
+    assert torch.equal(model[0].weight[1:], original[1:])
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_counter_and_a_slow_average_neither_stall_nor_overflow(apply, shape):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(32, 8)
+            self.register_buffer("seen", torch.zeros(shape))
+            self.register_buffer("average", torch.ones(shape))
+
+        def forward(self, x):
+            self.seen += 4097
+            self.average.mul_(0.9999)
+            return super().forward(x)
+
+    model = Counting()
+    precision = apply(model, {"mode": "master", "scaler": {"init_scale": 64}})
+    zoo.train(model, precision, precision.prepare(torch.optim.SGD(model.parameters())), zoo.data(40))
+    # A buffer with dimensions is widened once it is seen to change, so its first update is rounded.
+    assert model.seen.max().item() == pytest.approx(40 * 4097, abs=1)
+    assert model.average.max().item() == pytest.approx(0.9999**40, abs=1.1e-4)
+
+
+def test_copying_a_model_with_fp16_weights_warns_that_an_average_would_stall(apply):
+    model = zoo.mlp()
+    apply(model, {"mode": "master"})
+    with pytest.warns(UserWarning, match="EMA"):
+        copy.deepcopy(model)
+
+
+@pytest.mark.parametrize("mode", ["master", "memory-efficient"])
+def test_a_run_resumes_with_the_map_that_it_saved_after_a_promotion(apply, mode):
+    def start(given):
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.LayerNorm(32), zoo.mlp())
+        with torch.no_grad():
+            model[0].weight *= 1e5
+        precision = apply(model, given, catch=True)
+        return model, precision, precision.prepare(torch.optim.Adam(model.parameters()))
+
+    first = start({"mode": mode, "scaler": {"init_scale": 64}})
+    zoo.train(*first, zoo.data(6))
+    assert first[1].map.modules["0"] == "fp32"
+    second = start(first[1].map)
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    assert zoo.train(*second, zoo.data(4)) == pytest.approx(zoo.train(*first, zoo.data(4)), rel=0.01)

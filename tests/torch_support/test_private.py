@@ -3,6 +3,7 @@
 import inspect
 
 import torch
+import torch.utils.checkpoint
 from torch import nn
 
 from fp16doctor.torch_support import private
@@ -107,3 +108,22 @@ def test_a_node_knows_its_custom_backward():
     x = torch.ones(1, requires_grad=True)
     assert private.custom_backward(Twice.apply(x).grad_fn) is Twice.backward
     assert private.custom_backward(x.sin().grad_fn) is None
+
+
+def test_a_backward_pass_knows_its_kind_and_a_node_whether_it_runs_users_code():
+    x, kinds = torch.ones(2, requires_grad=True), []
+    y = x.sin().sum()
+    y.register_hook(lambda _: kinds.append(private.is_whole_backward()))
+    torch.autograd.grad(y, x, retain_graph=True)
+    y.backward()
+    assert kinds == [False, True]
+    assert not private.runs_users_code(x.sin().grad_fn)
+    assert private.runs_users_code(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).grad_fn)
+
+
+def test_hooks_and_replicas_are_found():
+    layer = nn.Linear(2, 2)
+    layer.register_forward_hook(print)
+    assert [hook for table in private.hook_tables(layer) for hook in table.values()] == [print]
+    assert (private.is_replica(layer), private.is_replica(layer._replicate_for_data_parallel())) == (False, True)
+    assert (private.running_ddp(), private.is_transforming()) == (None, False)
