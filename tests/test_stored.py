@@ -57,7 +57,8 @@ def test_half_weight_optimizer_state_of_format_1_resumes_the_run(apply, mode):
     for name, owner in {"model": model, "optimizer": optimizer, "precision": precision}.items():
         owner.load_state_dict(saved[name])
     for part in ("state", "fp16doctor"):
-        torch.testing.assert_close(optimizer.state_dict()[part], saved["optimizer"][part], rtol=0, atol=0)
+        loaded = {key: optimizer.state_dict()[part][key] for key in saved["optimizer"][part]}
+        torch.testing.assert_close(loaded, saved["optimizer"][part], rtol=0, atol=0)
     assert zoo.train(model, precision, optimizer, zoo.data(4, seed=2)) == pytest.approx(saved["next_losses"], rel=1e-3)
 
 

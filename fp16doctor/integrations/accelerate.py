@@ -16,6 +16,7 @@ from fp16doctor.runtime.precision import (
     apply,
     autocast_every_call,
     on_remove,
+    save_state_of,
     without_weight_cache,
 )
 
@@ -73,17 +74,37 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
         "unscale_gradients": unscale_gradients,
         "prepare_optimizer": prepare,
     }
-    attributes = vars(accelerator)
-    replaced = {name: attributes[name] for name in replacements if name in attributes}
-
-    def detach() -> None:
-        for name in replacements:
-            del attributes[name]
-        attributes.update(replaced)
-
-    attributes.update(replacements)
-    on_remove(precision, detach)
+    _Attachments.of(accelerator, list(replacements)).add(precision, replacements)
     return precision
+
+
+class _Attachments:
+    """The maps that are attached to one Accelerator. The latest that has not been removed supplies the scaler."""
+
+    _KEY = "_fp16doctor_attachments"
+
+    def __init__(self, attributes: dict[str, Any], names: list[str]) -> None:
+        self._attributes, self._names = attributes, [*names, self._KEY]
+        self._originals = {name: attributes[name] for name in names if name in attributes}
+        self._attached: dict[Precision, dict[str, Any]] = {}
+
+    @classmethod
+    def of(cls, accelerator: Any, names: list[str]) -> "_Attachments":
+        attachments: _Attachments = vars(accelerator).get(cls._KEY) or cls(vars(accelerator), names)
+        return attachments
+
+    def add(self, precision: Precision, replacements: dict[str, Any]) -> None:
+        if self._attached:
+            save_state_of(next(reversed(self._attached)), inside=precision)
+        self._attached[precision] = replacements | {self._KEY: self}
+        self._attributes.update(self._attached[precision])
+        on_remove(precision, lambda: self._remove(precision))
+
+    def _remove(self, precision: Precision) -> None:
+        del self._attached[precision]
+        for name in self._names:
+            del self._attributes[name]
+        self._attributes.update(next(reversed(self._attached.values()), self._originals))
 
 
 def _with_scaler_kwargs(accelerator: Any) -> PrecisionMap:

@@ -13,7 +13,7 @@ from fp16doctor.runtime.enforcement import Enforcement
 KEY = "_fp16doctor_anchor"
 _STALLING_COPY = (
     "This copy of the model has FP16 weights, in which a slow moving average stalls. For an EMA, copy the model before "
-    "fp16doctor.apply(), and give that copy a map of its own."
+    "fp16doctor.apply(), and update that copy from weight.float()."
 )
 
 
@@ -34,6 +34,11 @@ class Anchor:
             for module, twin in twins.items():
                 if (copy := twin()) is not None:
                     roles.assign(copy, roles.role_of(module))
+
+    def name_in_copy(self, module: nn.Module) -> str | None:
+        """If this module belongs to a copy that follows the map, the name of its original."""
+        originals = (original for _, twins in self._copies for original, twin in twins.items() if twin() is module)
+        return next((self._enforcement.names[original] for original in originals), None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         modules = [module for module in self._enforcement.names if id(module) in memo]

@@ -62,6 +62,11 @@ def stays_fp32(module: nn.Module, buffer: Tensor) -> bool:
     return not buffer.dim() or bool(getattr(module, "track_running_stats", False))
 
 
+def has_widened_buffer(module: nn.Module) -> bool:
+    buffers = (buffer for buffer in private.own_buffers(module).values() if buffer is not None)
+    return any(buffer.dtype == torch.float32 and not stays_fp32(module, buffer) for buffer in buffers)
+
+
 class HalfBuffers:
     """Converts the modules' buffers, and widens any of them again that turns out to change."""
 

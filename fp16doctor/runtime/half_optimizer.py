@@ -37,8 +37,14 @@ class HalfOptimizer(Optimizer):
     """
 
     def __init__(self, inner: Optimizer, masters: dict[Tensor, Tensor] | None) -> None:
-        if isinstance(inner, (torch.optim.LBFGS, HalfOptimizer)):
+        if isinstance(inner, (torch.optim.LBFGS, HalfOptimizer)) or type(inner).__name__ == "ZeroRedundancyOptimizer":
             raise InputError(f"prepare() cannot take a {type(inner).__name__}.")
+        if any(
+            getattr(value, "dtype", None) == torch.float16 for state in inner.state.values() for value in state.values()
+        ):
+            raise InputError(
+                "This optimizer's state is FP16 already. Call prepare() before loading a state or stepping."
+            )
         self.inner = inner
         # Set by the scaler while the gradients are still scaled.
         self.inverse_scale: Tensor | None = None
@@ -72,13 +78,18 @@ class HalfOptimizer(Optimizer):
             if weight.grad is not None:
                 unscaled = _widened_copy(weight.grad) * inverse_scale.to(weight.device)
                 saves_memory = self._masters is None and weight.dtype == torch.float16
-                # Through `.data`, as `grad` itself takes only the weight's dtype.
+                # Through `.data`, as `grad` itself takes only the weight's dtype. The old object may be DDP's own.
+                weight.grad = weight.grad.detach()
                 weight.grad.data = unscaled.bfloat16() if saves_memory else unscaled
 
     @torch.no_grad()
     def step(self, closure: Callable[[], float] | None = None) -> None:  # type: ignore[override]
         if closure is not None:
             raise InputError("An optimizer from prepare() takes no closure.")
+        with private.step_hooks_around(self.inner, self):
+            self._step_in_pieces()
+
+    def _step_in_pieces(self) -> None:
         self._steps += 1
         generators: dict[torch.device, torch.Generator] = {}
         for piece in self._pieces():
@@ -168,7 +179,8 @@ class HalfOptimizer(Optimizer):
 
 
 def prepared(optimizer: Optimizer, weights: HalfWeights | None, mode: str) -> Optimizer:
-    if weights is None:
+    # A trainer may set the same optimizer up twice.
+    if weights is None or isinstance(optimizer, HalfOptimizer):
         return optimizer
     if mode == "master":
         return HalfOptimizer(optimizer, weights.originals)

@@ -37,7 +37,7 @@ def ranks_sharing(model: nn.Module, seen_inside: DistributedDataParallel | None)
         return None
     wrappers = (module for module in (*model.modules(), seen_inside) if isinstance(module, DistributedDataParallel))
     if (ddp := next(wrappers, None)) is not None:
-        return ddp.process_group
+        return None if private.allows_uneven_inputs(ddp) else ddp.process_group
     meshes = (weight.device_mesh for weight in model.parameters() if hasattr(weight, "device_mesh"))
     mesh = next(meshes, None)
     if mesh is not None and mesh.size() < dist.get_world_size():

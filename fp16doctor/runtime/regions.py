@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
-from fp16doctor.runtime.half_buffers import noting_writes
+from fp16doctor.runtime.half_buffers import has_widened_buffer, noting_writes
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow, widen
@@ -77,6 +77,10 @@ def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any
     # A norm's statistics stay in FP32, and its kernel then wants FP32 weights beside its FP16 input.
     has_fp32_statistics = getattr(getattr(module, "running_mean", None), "dtype", None) == torch.float32
     has_buffers = not torch.compiler.is_compiling() and private.own_buffers(module)
+    if has_widened_buffer(module):
+        # The module's own code must match it, as spectral norm's product with its weight does.
+        from_half = torch.get_autocast_dtype("cpu") == torch.float16
+        return map_tensors(narrow if from_half else widen, run_fp32_weights(call, module, arguments))
     with (
         _weights_widened(module) if has_fp32_statistics else contextlib.nullcontext(),
         noting_writes(module) if has_buffers else contextlib.nullcontext(),
@@ -156,6 +160,10 @@ def _weights_widened(module: nn.Module) -> Iterator[None]:
         for table, name, weight in halves:
             table[name] = weight.float()
         yield
+        for table, name, weight in () if torch.compiler.is_compiling() else halves:
+            if type(weight) is nn.Parameter and weight.requires_grad and isinstance(table[name], Tensor):
+                # The call may have edited its copy, as a max-norm constraint does.
+                weight.data.copy_(table[name].data)
     finally:
         for table, name, weight in halves:
             table[name] = weight

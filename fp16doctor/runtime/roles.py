@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.nn.utils import parametrize
 
 from fp16doctor.runtime import regions
 from fp16doctor.runtime.arguments import prepare_for_compiling
@@ -55,11 +56,16 @@ def _set(module: nn.Module, key: str, value: object) -> None:
     attributes = vars(module)
     if value is not None:
         attributes[key] = value
-        if not hasattr(cls, _KEY):
+        if hasattr(cls, _KEY):
+            return
+        if parametrize.is_parametrized(module):
+            # `remove_parametrizations` expects its own class on top.
+            cls.__bases__ = (_with_roles(cls.__bases__[0]),)
+        else:
             object.__setattr__(module, "__class__", _with_roles(cls))
         return
     attributes.pop(key, None)
-    # If FSDP has since put its class on top of ours, ours stays beneath it and does nothing.
+    # Beneath a class of FSDP's or of a parametrization's, ours stays, and does nothing.
     if _KEY in vars(cls) and _KEY not in attributes and _ENTRY not in attributes:
         object.__setattr__(module, "__class__", cls.__bases__[0])
 

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState, GradientState
 from accelerate.utils import AutocastKwargs, GradScalerKwargs
 
+import fp16doctor
 from fp16doctor import InputError
 from fp16doctor.integrations import accelerate as with_accelerate
 from fp16doctor.integrations import transformers as with_transformers
@@ -220,3 +221,18 @@ def test_lightning_sees_new_weights_after_a_manual_step(options):
     trainer.fit(task, torch.utils.data.DataLoader(list(zoo.data(1)), batch_size=None))
     plugin.runtime.remove()
     assert task.fall > 0.01
+
+
+def test_two_models_on_one_accelerator_both_resume_and_detach_in_any_order():
+    def attached():
+        accelerator, models = Accelerator(cpu=True), [zoo.loud_net(), zoo.mlp()]
+        before = dict(vars(accelerator))
+        return accelerator, before, [with_accelerate.attach(accelerator, model) for model in models]
+
+    (first, before, saved), (second, _, resumed) = attached(), attached()
+    saved[0].load_state_dict(fp16doctor.apply(zoo.loud_net(), {"schema": 1, "modules": {"0": "fp32"}}).state_dict())
+    second.scaler.load_state_dict(first.scaler.state_dict())
+    assert [precision.map.modules for precision in resumed] == [{"0": "fp32"}, {}]
+    for precision in saved:
+        precision.remove()
+    assert vars(first) == before

@@ -153,3 +153,15 @@ def test_a_run_resumes_with_the_map_that_it_saved_after_a_promotion(apply, mode)
     for old, new in zip(first, second, strict=True):
         new.load_state_dict(copy.deepcopy(old.state_dict()))
     assert zoo.train(*second, zoo.data(4)) == pytest.approx(zoo.train(*first, zoo.data(4)), rel=0.01)
+
+
+@pytest.mark.parametrize("mode", ["master", "memory-efficient"])
+def test_spectral_norm_trains_and_a_step_hooks_edit_is_kept(apply, mode):
+    model = zoo.mlp()
+    torch.nn.utils.parametrizations.spectral_norm(model[2])
+    precision = apply(model, {"mode": mode, "scaler": {"init_scale": 64}})
+    optimizer = precision.prepare(torch.optim.Adam(model.parameters(), 0.01))
+    optimizer.register_step_post_hook(lambda *_: model[0].weight.data.clamp_(-0.125, 0.125))
+    losses = zoo.train(model, precision, optimizer, zoo.data(30))
+    assert losses[-1] < 0.85 * losses[0]
+    assert model[0].weight.abs().max() == 0.125

@@ -131,3 +131,42 @@ def test_a_map_and_catch_hold_on_data_parallels_threads(apply, given, catch):
     )
     assert (promoted(precision), dtypes[-1]) == ({"0"}, torch.float16)
     assert torch.tensor(losses[1:]).isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["copy", "own apply"])
+def test_a_teacher_under_no_grad_is_cured(apply, kind):
+    student = zoo.loud_net(gain=1.0)
+    precision = apply(student, LOW_SCALE, catch=True)
+    teacher = copy.deepcopy(student) if kind == "copy" else zoo.loud_net(gain=1.0)
+    teachers = precision if kind == "copy" else apply(teacher, catch=True)
+
+    def loss(_, batch):
+        with torch.no_grad():
+            target = teacher(batch[0])
+        return nn.functional.mse_loss(student(batch[0]), target)
+
+    optimizer = torch.optim.Adam(student.parameters())
+    zoo.train(student, precision, optimizer, zoo.data(3), loss)
+    teacher.eval()[0].gain = 600.0
+    assert torch.tensor(zoo.train(student, precision, optimizer, zoo.data(5), loss)[2:]).isfinite().all()
+    assert (promoted(teachers), precision.map.loss) == ({"0"}, "fp16")
+
+
+def test_buffers_that_were_poisoned_before_the_step_began_are_put_back(apply):
+    model = zoo.loud_net(gain=1.0)
+    precision, optimizer = apply(model, LOW_SCALE, catch=True), torch.optim.Adam(model.parameters())
+    for step, batch in enumerate(zoo.data(6)):
+        model[0].gain = 600.0 if step >= 3 else 1.0
+        with torch.no_grad(), precision.autocast():
+            model(batch[0])
+        zoo.train(model, precision, optimizer, [batch])
+    assert promoted(precision) == {"0"}
+    assert model[2].running_var.isfinite().all()
+
+
+def test_a_parametrization_can_be_removed_from_a_mapped_module(apply):
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)))
+    precision = apply(model, {"modules": {"0": "fp32"}})
+    nn.utils.parametrize.remove_parametrizations(model[0], "weight")
+    with precision.autocast():
+        assert model(torch.ones(2, 4)).dtype == torch.float32

@@ -6,7 +6,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from fp16doctor.errors import errors_to
 from fp16doctor.records.facts import Extremes
 from fp16doctor.runtime.catch.replay import Call, Retainer
 from fp16doctor.runtime.names import is_wrapper
+from fp16doctor.runtime.parallel import is_distributed
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, min_and_max
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
@@ -43,6 +43,8 @@ class CallLog:
 
     def __init__(self, model: nn.Module, on_call: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
         self.calls: deque[LoggedCall] = deque(maxlen=_MOST_CALLS)
+        # The last call under `no_grad`. It is usually evaluation, but may be a teacher's or a generator's.
+        self._without_grad: LoggedCall | None = None
         # The DistributedDataParallel that the model turned out to be inside.
         self.ddp: Any = None
         self._on_call, self._on_error = on_call, on_error
@@ -52,6 +54,13 @@ class CallLog:
         # DataParallel calls its replicas on several threads at once.
         self._running = threading.local()
         self._hook_level()
+
+    def latest(self) -> list[LoggedCall]:
+        return [*filter(None, [self._without_grad]), *self.calls]
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self._without_grad = None
 
     def any_failed(self) -> bool:
         """Whether an output held NaN or +inf. A model may return -inf on purpose, as the log of an action mask."""
@@ -64,8 +73,9 @@ class CallLog:
             self._compiled_call, self._was_called = None, True
 
     def end_step(self) -> None:
-        self.calls.clear()
-        if not self._was_called and self._level:
+        is_called = self._was_called or self._without_grad is not None
+        self.clear()
+        if not is_called and self._level:
             # The loop calls something further in, such as `self.net` from a `training_step`.
             self._level = [child for module in self._level for child in module.children()]
             self._hook_level()
@@ -73,7 +83,7 @@ class CallLog:
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
-        self.calls.clear()
+        self.clear()
         self._compiled_call = self.ddp = None
 
     def _before(self, module: nn.Module, _replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -83,19 +93,27 @@ class CallLog:
                 self._compiled_call = (module, args, kwargs)
             return
         self._running.call = None
-        if not torch.is_grad_enabled() or private.running_node() is not None or private.is_transforming():
+        if private.running_node() is not None or private.is_transforming() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            return
+        # Ranks must replay the same calls, and one of them may evaluate alone.
+        if not torch.is_grad_enabled() and (is_distributed() or torch.is_inference_mode_enabled()):
             return
         with errors_to(self._on_error):
             self._log(module, args, kwargs)
 
     def _log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._on_call()
-        self._was_called, self.ddp = True, self.ddp or private.running_ddp()
         device = next(tensors_in((args, kwargs)), torch.empty(0)).device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         args, kwargs = _detached((args, kwargs))
-        self._running.call = LoggedCall(Call(module, args, kwargs, generator, generator.get_state()))
-        self.calls.append(self._running.call)
+        self._running.call = LoggedCall(
+            Call(module, args, kwargs, generator, generator.get_state(), torch.is_grad_enabled())
+        )
+        if torch.is_grad_enabled():
+            self._on_call()
+            self._was_called, self.ddp = True, self.ddp or private.running_ddp()
+            self.calls.append(self._running.call)
+        else:
+            self._without_grad = self._running.call
 
     def _after(self, _module: nn.Module, _args: Any, output: Any) -> None:
         if not torch.compiler.is_compiling() and (logged := getattr(self._running, "call", None)) is not None:
@@ -112,7 +130,8 @@ class CallLog:
 
 
 def judged_outputs(output: Any) -> list[Tensor]:
-    return list(islice((one for one in tensors_in(output) if has_values(one) and one.requires_grad), _MOST_OUTPUTS))
+    tensors = [tensor for tensor in tensors_in(output) if has_values(tensor)]
+    return ([tensor for tensor in tensors if tensor.requires_grad] or tensors)[:_MOST_OUTPUTS]
 
 
 def _detached(arguments: Any) -> Any:

@@ -18,13 +18,15 @@ from fp16doctor.errors import TrainingFault
 from fp16doctor.formats import power_of_two_below
 from fp16doctor.records.profile import Site
 from fp16doctor.records.scaling import ROOM_TO_OVERFLOW
-from fp16doctor.runtime import parallel, regions
+from fp16doctor.runtime import anchor, parallel, regions
 from fp16doctor.runtime.catch.faults import Evidence, Fault
 from fp16doctor.runtime.catch.investigator import Investigator
 from fp16doctor.runtime.catch.progress import Progress
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.catch.responder import Policy, Responder, log
+from fp16doctor.runtime.catch.stack_tracker import ELSEWHERE
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support import private
 
@@ -65,8 +67,9 @@ class Catcher:
     def __init__(self, model: nn.Module, enforcement: Enforcement, scaler: Scaler, policy: Policy) -> None:
         self.progress = Progress()
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy
+        self._anchor = anchor.of(without_wrappers(model))
         self._responder = Responder(enforcement, policy)
-        self._investigator = Investigator(model, enforcement, self._is_anothers, self._responder.report_own_error)
+        self._investigator = Investigator(model, enforcement, self._name_of_stranger, self._responder.report_own_error)
         self._investigator.statistics.save()
         # Another model's scaler may be the one that counts the steps.
         self._steps_of_others = 0
@@ -83,14 +86,20 @@ class Catcher:
     def has_run(self) -> bool:
         """Whether the model has run since a step last ended."""
         self._investigator.calls.collect_compiled()
-        return self._investigator.has_begun or bool(self._investigator.calls.calls)
+        return self._investigator.has_begun or bool(self._investigator.calls.latest())
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
         is_nested = self._is_in_block or private.running_node() is not None
         # DataParallel's threads open blocks of their own under an integration.
-        if is_nested or is_replaying() or not torch.is_grad_enabled() or regions.is_on_replica_thread():
+        if is_nested or is_replaying() or regions.is_on_replica_thread():
             yield
+            return
+        if not torch.is_grad_enabled():
+            # It is evaluation, unless steps are failing: then it may be a teacher that hands on NaN.
+            is_suspect = self.progress.bad_in_a_row > 0 and self._traces(self.step)
+            with self._investigator.tracing(False) if is_suspect else contextlib.nullcontext():
+                yield
             return
         looks_for_drops = self._note_block()
         self._investigator.begin_step()
@@ -143,8 +152,11 @@ class Catcher:
         self._investigator.calls.remove()
         self._responder.remove()
 
-    def _is_anothers(self, module: nn.Module) -> bool:
-        return any(module in other._enforcement.names for other in list(catchers) if other is not self)
+    def _name_of_stranger(self, module: nn.Module) -> str | None:
+        """A module of a deep copy goes by its original's name, since it follows that one's promotions."""
+        if any(module in other._enforcement.names for other in list(catchers) if other is not self):
+            return ELSEWHERE
+        return None if self._anchor is None else self._anchor.name_in_copy(module)
 
     def _traces(self, step: int) -> bool:
         return step < self.progress.record_until or step in _EARLY_PROBES or step % _PROBE_INTERVAL == 0
@@ -237,7 +249,11 @@ class Catcher:
 
     def _replayed(self, failed: bool) -> tuple[Fault, ...]:
         """Not with "warn", which promises to change nothing: a forward pass may have effects beyond its model."""
-        return self._investigator.replayed_faults() if failed and self._policy.action != "warn" else ()
+        if not failed or self._policy.action == "warn":
+            return ()
+        # A replay from poisoned buffers would blame the data.
+        self._investigator.statistics.restore(norms_too=False)
+        return self._investigator.replayed_faults()
 
     def _cure(self, step: int, faults: tuple[Fault, ...], was_taken: bool = False) -> bool:
         investigator, promotions = self._investigator, self.progress.promotions
@@ -245,9 +261,8 @@ class Catcher:
         for _ in range(_MOST_ROUNDS if is_cured else 0):
             if not self._responder.respond(step, investigator.replayed_faults(after_promotion=True), promotions):
                 break
-        statistics = investigator.statistics
-        if self._policy.action == "promote" and ((is_cured and not was_taken) or statistics.are_poisoned()):
-            statistics.restore()
+        if self._policy.action == "promote" and (faults or not was_taken):
+            investigator.statistics.restore(norms_too=is_cured and not was_taken)
         self._wait = _LONGEST_WAIT if is_cured else self._wait
         return is_cured
 

@@ -1,7 +1,7 @@
 """Gathers the evidence on one model's step. It reads and replays, and decides nothing."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fp16doctor.runtime.catch.calls import CallLog
 from fp16doctor.runtime.catch.faults import Evidence, Fault, combined
 from fp16doctor.runtime.catch.live_trace import LiveTrace, OnError
 from fp16doctor.runtime.catch.replayed_faults import failed, replayed_faults
-from fp16doctor.runtime.catch.stack_tracker import StackTracker
+from fp16doctor.runtime.catch.stack_tracker import NameOfStranger, StackTracker
 from fp16doctor.runtime.catch.statistics import RunningStatistics
 from fp16doctor.runtime.enforcement import Enforcement
 
@@ -22,14 +22,14 @@ class Investigator:
     """Holds what was recorded of the current step, until `forget`. After an error of its own, it has no evidence."""
 
     def __init__(
-        self, model: nn.Module, enforcement: Enforcement, is_anothers: Callable[[nn.Module], bool], on_error: OnError
+        self, model: nn.Module, enforcement: Enforcement, name_of_stranger: NameOfStranger, on_error: OnError
     ) -> None:
         self.statistics = RunningStatistics(model)
         self.calls = CallLog(model, self.begin_step, self._failed)
         self.trace: LiveTrace | None = None
         self.has_begun = False
         self._model, self._enforcement, self._on_error = model, enforcement, on_error
-        self._tracker = StackTracker(enforcement.names, is_anothers)
+        self._tracker = StackTracker(enforcement.names, name_of_stranger)
         self._had_error = False
 
     @property
@@ -70,7 +70,7 @@ class Investigator:
         # With ranks that we cannot reach, a replay could start an exchange that no other joins.
         if in_lockstep or not parallel.is_distributed():
             with errors_to(self._failed):
-                for logged in list(self.calls.calls):
+                for logged in self.calls.latest():
                     if in_lockstep or failed(logged):
                         faults += replayed_faults(
                             self._model, self._enforcement, self._tracker, logged, after_promotion

@@ -31,6 +31,7 @@ class Call(NamedTuple):
     # Compiled code cannot read these.
     generator: torch.Generator | None
     draws: Tensor | None
+    with_grad: bool = True
 
 
 class Retainer:
@@ -69,7 +70,8 @@ def replay(model: nn.Module, call: Call, context: Callable[[], Any]) -> Any:
         if call.generator is not None and call.draws is not None:
             call.generator.set_state(call.draws)
         # A model may take gradients in its forward pass, but FSDP would then wait for a backward pass.
-        with _only_torchs_hooks(model), eager(), torch.set_grad_enabled(not is_sharded(model)), context(), writes:
+        with_grad = call.with_grad and not is_sharded(model)
+        with _only_torchs_hooks(model), eager(), torch.set_grad_enabled(with_grad), context(), writes:
             return call.module(*args, **kwargs)
     finally:
         _sandboxes.pop()

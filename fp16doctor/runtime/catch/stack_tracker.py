@@ -12,15 +12,17 @@ from fp16doctor.recording.tracker import ModuleTracker
 # Stands for code that this model's map cannot govern. No module has such a name.
 ELSEWHERE = ".elsewhere"
 
+NameOfStranger = Callable[[nn.Module], str | None]
+
 
 class StackTracker(ModuleTracker):
-    """`is_anothers` says whether a module belongs to another model with a map of its own."""
+    """`name_of_stranger` is asked about a module that is not in `names`. None makes it part of its caller."""
 
-    def __init__(self, names: IdentityDict[nn.Module, str], is_anothers: Callable[[nn.Module], bool]) -> None:
+    def __init__(self, names: IdentityDict[nn.Module, str], name_of_stranger: NameOfStranger) -> None:
         super().__init__(names)
         # Whether compiled code is being run eagerly. If not, its modules leave no frames.
         self.sees_compiled = False
-        self._is_anothers = is_anothers
+        self._name_of_stranger = name_of_stranger
 
     @property
     def current(self) -> str | None:
@@ -31,6 +33,6 @@ class StackTracker(ModuleTracker):
                 return ELSEWHERE
             if frame.f_code.co_name == "_call_impl" and found is None:
                 module = frame.f_locals["self"]
-                found = self.names.get(module, ELSEWHERE if self._is_anothers(module) else None)
+                found = self.names[module] if module in self.names else self._name_of_stranger(module)
             frame = frame.f_back
         return found
