@@ -6,7 +6,14 @@ from collections.abc import Iterator
 
 import torch
 
-from fp16doctor.emulation import autocast_kernels, cuda_policy, cuda_spellings, device_kernels
+from fp16doctor.emulation import (
+    autocast_kernels,
+    cuda_devices,
+    cuda_policy,
+    cuda_spellings,
+    cuda_trainers,
+    device_kernels,
+)
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.patching import SharedPatch
 
@@ -24,6 +31,17 @@ def cuda_numerics(device: str | None = None) -> Iterator[None]:
         if device in (None, "cpu"):
             undo.enter_context(_kernels)
             undo.enter_context(cuda_means_cpu(device))
+        yield
+
+
+@contextlib.contextmanager
+def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[None]:
+    """For a whole script: CUDA's numerics, and if there is no GPU or `device` is "cpu", a pretended one."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(cuda_numerics("cpu" if device == "cpu" else None))
+        if device == "cpu" or not torch.cuda.is_available():
+            undo.enter_context(cuda_devices.patched(own_package))
+            undo.enter_context(cuda_trainers.patched())
         yield
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,6 +22,30 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """For what `wrapped` cannot take: a class, or a class method."""
+    original = inspect.getattr_static(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def once_imported(name: str, patch: Callable[[Any], contextlib.AbstractContextManager[None]]) -> Iterator[None]:
+    """Enter `patch(module)` as soon as the module is imported. Importing a trainer ourselves would take seconds."""
+    import wrapt
+
+    with contextlib.ExitStack() as undo:
+        # The hook cannot be taken back, so it is disarmed.
+        armed = [undo]
+        undo.callback(armed.clear)
+        wrapt.register_post_import_hook(lambda module: [stack.enter_context(patch(module)) for stack in armed], name)
+        yield
 
 
 class SharedPatch:

@@ -24,6 +24,11 @@ _AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
 # The function with which `custom_fwd` casts the tensors of one device type.
 CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 
+# The method behind `Module.to`, `half` and `float`.
+MODULE_CONVERSION = (nn.Module, "_apply")
+# How `Module.to` reads its arguments.
+parse_to = torch._C._nn._parse_to
+
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
@@ -80,6 +85,32 @@ def cond_op() -> tuple[Any, str]:
 
 def set_enabled(autocast: torch.autocast, enabled: bool) -> None:
     autocast._enabled = enabled
+
+
+def is_enabled(autocast: torch.autocast) -> bool:
+    return bool(autocast._enabled)
+
+
+@contextlib.contextmanager
+def scaler_switched_off(scaler: Any) -> Iterator[None]:
+    before, scaler._enabled = scaler._enabled, False
+    try:
+        yield
+    finally:
+        scaler._enabled = before
+
+
+def caches_weights(autocast: torch.autocast) -> bool:
+    return bool(autocast._cache_enabled)
+
+
+def device_of(scaler: torch.amp.GradScaler) -> str:
+    return scaler._device
+
+
+def was_told_to_skip(optimizer: Any) -> bool:
+    """A scaler calls a fused optimizer's `step` even after an overflow, and hands it the flag."""
+    return bool(getattr(optimizer, "found_inf", False))
 
 
 def ops_with_kernel(dispatch_key: str) -> list[str]:
@@ -162,6 +193,26 @@ def is_fsdp1_shard(weight: torch.Tensor) -> bool:
 def running_ddp() -> Any:
     """The DistributedDataParallel whose forward pass is running, or None."""
     return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def allows_uneven_inputs(ddp: Any) -> bool:
+    """Whether it is under `join()`, where a rank that has run out of batches answers only DDP's own messages."""
+    return bool(ddp._join_config.enable)
+
+
+@contextlib.contextmanager
+def step_hooks_around(optimizer: Any, stand_in: Any) -> Iterator[None]:
+    """Run the optimizer's own step hooks once around this block, on `stand_in`, and not at each `step()` inside."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hook in list(before.values()):
+        hook(stand_in, (stand_in,), {})
+    optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = {}, {}
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for hook in list(after.values()):
+        hook(stand_in, (stand_in,), {})
 
 
 def is_whole_backward() -> bool:

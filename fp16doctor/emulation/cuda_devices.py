@@ -1,0 +1,186 @@
+"""Lets a script that was written for a GPU run on the CPU: it is told that there is a T4, and "cuda" means "cpu".
+
+Only the user's own code is told so. Libraries go on seeing no GPU, and take their CPU paths.
+"""
+
+import contextlib
+import functools
+import sys
+import time
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.patching import replaced, wrapped
+
+Original = Callable[..., Any]
+
+_CARD = types.SimpleNamespace(name="Tesla T4 (emulated)", major=7, minor=5, total_memory=15 * 2**30)
+_LIBRARIES = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "fp16doctor")
+_TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
+_NOTHING_TO_DO = ("synchronize", "set_device", "reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state")
+
+
+@contextlib.contextmanager
+def patched(own_package: str | None) -> Iterator[None]:
+    """`own_package` counts as the user's code even though it is installed."""
+
+    def only_for_the_user(answer: Callable[..., Any]) -> Callable[..., Any]:
+        def around(original: Original, *args: Any, **kwargs: Any) -> Any:
+            # The caller is above this frame and that of the wrapper.
+            return (answer if _is_users(sys._getframe(2), own_package) else original)(*args, **kwargs)
+
+        return around
+
+    with contextlib.ExitStack() as undo:
+        for (owner, name), value in _answers().items():
+            answer = value if callable(value) else functools.partial(_constant, value)
+            undo.enter_context(wrapped(owner, name, only_for_the_user(answer)))
+        for owner, name, around in _wrappers():
+            undo.enter_context(wrapped(owner, name, around))
+        for kind in _TENSOR_TYPES:
+            undo.enter_context(replaced(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")))
+        for name, stand_in in {"Event": _Event, "Stream": _Stream, "device": _Stream}.items():
+            undo.enter_context(
+                replaced(torch.cuda, name, _made_by(getattr(torch.cuda, name), only_for_the_user(stand_in)))
+            )
+        undo.enter_context(replaced(torch, "Generator", _made_by(torch.Generator, _generator)))
+        undo.enter_context(_CudaMeansCpu())
+        yield
+
+
+def on_cpu(device: Any) -> Any:
+    """The CPU for any way of naming a GPU, and anything else as it is."""
+    is_named = isinstance(device, (str, torch.device)) and str(device).startswith("cuda")
+    return torch.device("cpu") if is_named or type(device) is int else device
+
+
+class _CudaMeansCpu(TorchFunctionMode):
+    """Rewrites the device in every torch call that takes one."""
+
+    def __torch_function__(self, func: Original, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to:
+            args = (args[0], *map(on_cpu, args[1:2]), *args[2:])
+        elif func is private.parse_to:
+            args = (*map(on_cpu, args[:1]), *args[1:])
+        elif func is Tensor.type and len(args) > 1 and isinstance(args[1], str):
+            args = (args[0], args[1].replace(".cuda", ""), *args[2:])
+        if not kwargs:
+            return func(*args)
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": on_cpu(kwargs["device"])}
+        return func(*args, **(kwargs | {"pin_memory": False} if kwargs.get("pin_memory") else kwargs))
+
+
+class _Stream(contextlib.nullcontext[None]):
+    """Stands in for a stream or a device context. On a CPU everything happens in order."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return functools.partial(_constant, None)
+
+
+class _Event(_Stream):
+    """Times by the host's clock."""
+
+    time = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.time = time.perf_counter()
+
+    def elapsed_time(self, end: "_Event") -> float:
+        return 1000 * (end.time - self.time)
+
+
+def _answers() -> dict[tuple[Any, str], Any]:
+    """What each question to `torch.cuda` gets: a value, or a function to call."""
+    cuda = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "is_bf16_supported": False,
+        "get_device_name": _CARD.name,
+        "get_device_capability": (_CARD.major, _CARD.minor),
+        "get_device_properties": _CARD,
+        "mem_get_info": lambda *_: (psutil.virtual_memory().available, psutil.virtual_memory().total),
+        "get_rng_state": lambda *_: torch.get_rng_state(),
+        "current_stream": _Stream,
+        "stream": _Stream,
+    } | dict.fromkeys(_NOTHING_TO_DO)
+    accelerator = {"is_available": True, "device_count": 1, "current_accelerator": torch.device("cuda")}
+    accelerator |= dict.fromkeys(("synchronize", "set_device_index"))
+    answers: dict[tuple[Any, str], Any] = {(torch.cuda, name): value for name, value in cuda.items()}
+    return answers | {(torch.accelerator, name): value for name, value in accelerator.items()}
+
+
+def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
+    def unchanged(_: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return tensor
+
+    return [
+        *((Tensor, name, unchanged) for name in ("cuda", "pin_memory", "record_stream")),
+        (torch, "set_default_device", lambda original, device: original(on_cpu(device))),
+        (torch, "load", _load),
+        (torch.nn.parallel.DistributedDataParallel, "__init__", _init_ddp),
+        *([(dist, "init_process_group", _init_process_group)] if dist.is_available() else []),
+    ]
+
+
+def _load(original: Original, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    return original(file, "meta" if str(map_location) == "meta" else "cpu", *args, **kwargs)
+
+
+def _init_ddp(
+    original: Original,
+    ddp: Any,
+    module: Any,
+    device_ids: Any = None,
+    output_device: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    original(ddp, module, None, None, *args, **kwargs)
+
+
+def _init_process_group(original: Original, backend: Any = None, *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("device_id", None)
+    original("gloo" if "nccl" in str(backend).lower() else backend, *args, **kwargs)
+
+
+def _generator(original: Original, device: Any = "cpu") -> Any:
+    return original(on_cpu(device))
+
+
+def _made_by(stock: Any, around: Callable[..., Any]) -> type:
+    """A class that passes for `stock`, and whose instances come from `around(stock, ...)`."""
+
+    class Maker(type(stock)):  # type: ignore[misc]
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return around(stock, *args, **kwargs) if cls is made else super().__call__(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, stock) if cls is made else bool(super().__instancecheck__(instance))
+
+    made: type = Maker(stock.__name__, (stock,), {"__module__": stock.__module__})
+    return made
+
+
+def _constant(value: Any, *args: Any, **kwargs: Any) -> Any:
+    return value
+
+
+def _is_users(frame: types.FrameType, own_package: str | None) -> bool:
+    package = str(frame.f_globals.get("__name__")).partition(".")[0]
+    if package in ("__main__", own_package):
+        return True
+    is_installed = any(folder in frame.f_code.co_filename for folder in ("site-packages", "dist-packages"))
+    return not is_installed and package not in _LIBRARIES
