@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fp16doctor.api import scan, tune
+    from fp16doctor.api import capture, scan, tune
     from fp16doctor.errors import InputError, TrainingFault
     from fp16doctor.records.map_file import load
     from fp16doctor.records.precision_map import PrecisionMap
     from fp16doctor.runtime.precision import Precision, apply
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Precision", "PrecisionMap", "TrainingFault", "apply", "load", "scan", "tune"]
+__all__ = ["InputError", "Precision", "PrecisionMap", "TrainingFault", "apply", "capture", "load", "scan", "tune"]
 
 # Resolved on first use, so that `--help` needs no torch and `apply` no Optuna.
 _HOMES = {
@@ -21,6 +21,7 @@ _HOMES = {
     "apply": "runtime.precision",
     "PrecisionMap": "records.precision_map",
     "load": "records.map_file",
+    "capture": "api",
     "scan": "api",
     "tune": "api",
 }

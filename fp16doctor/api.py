@@ -1,5 +1,6 @@
 """`scan` and `tune` for notebooks."""
 
+import dataclasses
 import html
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from fp16doctor.reporting.terminal import tuning as tuning_text
 from fp16doctor.reporting.terminal.parts import as_text
 from fp16doctor.runtime.precision import MapSource
 from fp16doctor.scanning.scan import profile
+from fp16doctor.scripts.capture import Capture
 from fp16doctor.workload.workload import Workload
 
 Batches = Iterable[Any] | Callable[[], Iterable[Any]]
@@ -53,10 +55,22 @@ class TuneResult(Tuning):
         return _framed(pages.tuning_page(self))
 
 
+def capture(steps: int = 16, *, skip: int = 0) -> Capture:
+    """Capture a training loop's steps for `scan` and `tune`. The `with` block ends quietly once it has them.
+
+    While it captures, the loop runs in FP32 and its optimizers change nothing.
+
+    Args:
+        steps: How many backward passes to capture. `scan` takes 8 by default, and `tune` 8 more for its proof.
+        skip: Let the loop first train for this many optimizer steps, as it is written.
+    """
+    return Capture(steps, skip)
+
+
 def scan(
-    model: nn.Module,
-    batches: Batches,
-    loss: Loss,
+    model: nn.Module | Capture,
+    batches: Batches | None = None,
+    loss: Loss | None = None,
     *,
     steps: int = 8,
     seed: int = 0,
@@ -69,6 +83,7 @@ def scan(
 
     Args:
         model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+            Or the result of `capture`, which needs no `batches` or `loss`.
         batches: Any iterable of batches, or a function that returns one.
         loss: `loss(model, batch)` runs the forward pass and returns a scalar.
         steps: How many batches to run.
@@ -88,9 +103,9 @@ def scan(
 
 
 def tune(
-    model: nn.Module,
-    batches: Batches,
-    loss: Loss,
+    model: nn.Module | Capture,
+    batches: Batches | None = None,
+    loss: Loss | None = None,
     *,
     steps: int = 8,
     seed: int = 0,
@@ -107,6 +122,7 @@ def tune(
 
     Args:
         model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+            Or the result of `capture`, which needs no `batches` or `loss`.
         batches: Any iterable of batches, or a function that returns one. The proof needs `steps` further ones.
         loss: `loss(model, batch)` runs the forward pass and returns a scalar.
         steps: How many batches each trial runs.
@@ -131,7 +147,15 @@ def tune(
     return TuneResult(**vars(tuner.tune(workload, Settings(steps, seed, device), options)))
 
 
-def _workload(model: nn.Module, batches: Batches, loss: Loss, build_optimizer: BuildOptimizer) -> Workload:
+def _workload(
+    model: nn.Module | Capture, batches: Batches | None, loss: Loss | None, build_optimizer: BuildOptimizer
+) -> Workload:
+    if isinstance(model, Capture):
+        if batches is not None or loss is not None:
+            raise InputError("Captured steps hold their own batches and loss.")
+        return dataclasses.replace(model.workload("captured steps"), build_optimizer=build_optimizer)
+    if batches is None:
+        raise InputError("Give a model with its batches and loss, or the result of fp16doctor.capture().")
     if not callable(loss):
         raise InputError(f"loss must be a function of (model, batch), not {type(loss).__name__}.")
     return Workload(type(model).__name__, lambda: model, _repeatable(batches), loss, build_optimizer, borrowed=True)

@@ -13,6 +13,10 @@ class UserCodeError(InputError):
     """The user's own code raised; `__cause__` holds its exception."""
 
 
+class CaptureError(InputError):
+    """A script's step cannot be run again as the script ran it. The message says what is missing."""
+
+
 class InternalError(RuntimeError):
     """The user's step runs by itself, and raised only because of how we watch it."""
 

@@ -86,7 +86,7 @@ def test_the_manuals_links_files_and_options_exist(cli, page):
     links = [(ROOT / page).parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
     files = [ROOT / name for name in re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.(?:py|sh)", text)]
     assert [path for path in links + files if not path.exists()] == []
-    for command, arguments in re.findall(r"fp16doctor (scan|tune|bench|watch|rules|init)\b([^\n`#]*)", text):
+    for command, arguments in re.findall(r"fp16doctor (scan|tune|bench|watch|run|rules|init)\b([^\n`#]*)", text):
         known = cli(command, "--help").stdout
         assert [
             option for option in re.findall(r"--[\w-]+", arguments.split("train.py")[0]) if option not in known
@@ -109,3 +109,16 @@ def test_the_bench_example_ends_in_a_recommendation(cli):
     if result["device"]["no_fast_fp16"]:
         assert result["recommendation"]["mode"] in ("fp32", "bf16")
         assert result["device"]["no_fast_fp16"] in result["recommendation"]["reasons"][0]
+
+
+@pytest.mark.slow
+def test_the_notebook_captures_a_loop_and_cures_it():
+    import nbclient
+    import nbformat
+
+    shutil.copy(EXAMPLES / "quickstart.py", ".")
+    notebook = nbclient.execute(nbformat.read(EXAMPLES / "notebook.ipynb", 4), timeout=300)
+    scanned, tuned, trained = (cell.outputs[-1] for cell in notebook.cells if cell.get("outputs"))
+    assert scanned.data["text/plain"].startswith("broken")
+    assert "blocks.1.attn" in tuned.data["text/plain"]
+    assert float(trained.text.split()[1]) < 2

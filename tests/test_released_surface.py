@@ -26,6 +26,9 @@ def test_arguments_keep_their_place_and_default_and_new_ones_are_optional(name):
     parameters = inspect.signature(pkgutil.resolve_name(name)).parameters.values()
     now = [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters]
     released = RELEASED["signatures"][name]
+    # An argument that was required may become optional.
+    required = {row[0] for row in released if row[2] is None}
+    now = [[name, kind, None if name in required else default] for name, kind, default in now]
     positional = [row for row in released if row[1] == "POSITIONAL_OR_KEYWORD"]
     assert now[: len(positional)] == positional
     assert [row for row in released if row not in now] == []

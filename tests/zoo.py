@@ -99,3 +99,24 @@ def relative_error(got, wanted):
 
 def mean(values):
     return sum(values) / len(values)
+
+
+def loud_llama():
+    """One `down_proj` overflows."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "vocab_size": 20,
+    }
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, mlp_bias=True))
+    mlp = model.model.layers[1].mlp
+    with torch.no_grad():
+        mlp.up_proj.weight *= 300
+        mlp.gate_proj.weight *= 300
+        mlp.down_proj.weight *= 5000
+    return model

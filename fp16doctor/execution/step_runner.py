@@ -241,8 +241,11 @@ class StepRunner:
 @contextlib.contextmanager
 def open_runner(workload: Workload, settings: Settings, emulate: bool = True) -> Iterator[StepRunner]:
     """Build the model and put it on the device. Without `emulate`, kernels are left alone so that they can be timed."""
-    device = choose_device(settings.device)
+    device = choose_device(workload.device or settings.device)
+    if settings.device is not None and choose_device(settings.device).type != device.type:
+        raise InputError(f"The loop keeps its model on {device}, so its steps cannot run on {settings.device}.")
     with contextlib.ExitStack() as undo:
+        undo.enter_context(workload.surroundings())
         undo.callback(RandomState().restore)
         seed_everything(settings.seed)
         undo.enter_context(outside_autocast())

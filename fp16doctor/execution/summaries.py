@@ -32,6 +32,7 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
         seconds=round(time.perf_counter() - started, 2),
         versions=versions(),
         caveats=runner.workload.caveats,
+        script=runner.workload.script,
     )
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import sys
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
@@ -11,7 +12,7 @@ import torch
 
 _OURS = Path(__file__).parents[1]
 # These run in the middle of the user's code; the rest of the package only calls it.
-_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "watch/probes")
+_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "scripts", "watch/probes", "run/probes")
 _SEEN_THROUGH = [Path(torch.__file__).parent, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
 # The user's line below this one is `scaler.update()`, which has no part in what is replayed.
 _REPLAY = _OURS / "runtime" / "catch" / "replay.py"
@@ -33,13 +34,18 @@ def is_users(frame: FrameType) -> bool:
     return _role(frame.f_code.co_filename) == "user"
 
 
-def calling_line() -> Line:
+def users_frames() -> Iterator[FrameType]:
+    """From the innermost outwards, as far as our own code that started them."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (role := _role(frame.f_code.co_filename)) != "ours":
         if role == "user":
-            return frame.f_code.co_filename, frame.f_lineno
+            yield frame
         frame = frame.f_back
-    return None, None
+
+
+def calling_line() -> Line:
+    frame = next(users_frames(), None)
+    return (None, None) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
 
 
 def module_being_entered() -> object:

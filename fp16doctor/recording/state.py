@@ -38,6 +38,8 @@ class ModelState:
         self._values: IdentityDict[Tensor, Tensor] = IdentityDict()
         self._containers: IdentityDict[_Container, list[Any]] = IdentityDict()
         self._generators: list[Any] = []
+        # Whether an attribute is part of an autograd graph, which an earlier call must have left there.
+        self.holds_graph = False
         with private.without_modes():
             for weight in weights:
                 self.keep(weight, weight)
@@ -75,6 +77,7 @@ class ModelState:
 
     def _look_into(self, value: Any) -> None:
         if isinstance(value, Tensor):
+            self.holds_graph = self.holds_graph or value.grad_fn is not None
             if is_plain(value) and not (isinstance(value, nn.Parameter) or value.grad_fn or value.is_inference()):
                 self.keep(value, value)
         elif isinstance(value, GENERATORS):

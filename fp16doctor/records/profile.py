@@ -78,6 +78,8 @@ class Run:
     versions: dict[str, str]
     # What was made up, and what could not be checked.
     caveats: tuple[str, ...] = ()
+    # If the source is a script: it and its arguments, as a shell takes them.
+    script: str | None = None
 
 
 @dataclass(frozen=True)

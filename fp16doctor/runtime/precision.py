@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fp16doctor.emulation.switch import cuda_numerics
+from fp16doctor.emulation.switch import cuda_numerics, is_emulating
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
@@ -29,7 +29,8 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import slow_fp16_reason
 from fp16doctor.runtime.names import names_for, without_wrappers
-from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.runtime.scaler import Scaler, Stateful
+from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
 
 MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
 CatchOption = bool | Literal["warn", "raise"]
@@ -81,14 +82,21 @@ def is_switched_off() -> bool:
 class Precision:
     """A precision map in force on a model. `fp16doctor.apply` makes one."""
 
-    def __init__(self, model: nn.Module, precision_map: PrecisionMap, policy: Policy | None, emulate: bool) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        precision_map: PrecisionMap,
+        policy: Policy | None,
+        emulate: bool,
+        scaler: Scaler | None = None,
+    ) -> None:
         device = next(model.parameters(), torch.empty(0)).device
         self._given = precision_map
         self._enforcement: Enforcement | None = None
         self._catcher: Catcher | None = None
         self._undo = contextlib.ExitStack()
         self._active = not is_switched_off()
-        self._scaler = Scaler(precision_map.scaler, device.type, enabled=self._active)
+        self._scaler = scaler or Scaler(precision_map.scaler, device.type, enabled=self._active)
         if not self._active:
             return
         self._enforcement = Enforcement(model, precision_map)
@@ -102,7 +110,7 @@ class Precision:
             _emulating.add(self)
             self._undo.callback(_emulating.discard, self)
             self._undo.enter_context(cuda_numerics())
-        else:
+        elif not is_emulating():
             _warn_if_slow(device)
         if policy is not None:
             self._catcher = Catcher(model, self._enforcement, self._scaler, policy)
@@ -172,13 +180,31 @@ class Precision:
         return f"Precision({self.map})"
 
 
+def continued(
+    earlier: Precision | None, model: nn.Module, wanted: PrecisionMap, policy: Policy | None, scaler: Scaler | None
+) -> Precision:
+    """A Precision that takes over from `earlier`, with its catch's progress, and with a scaler that a loop holds."""
+    if earlier is not None:
+        earlier.remove()
+    precision = Precision(model, wanted, policy, False, scaler)
+    if earlier is not None and earlier._catcher is not None and precision._catcher is not None:
+        precision._catcher.progress = earlier._catcher.progress
+    return precision
+
+
 def autocast_every_call(precision: Precision, model: nn.Module, context: Callable[[], Any] | None = None) -> None:
     """Run `model` under `context` or `precision.autocast()`, and return FP32, as Accelerate does."""
     if precision._active:
         # A PEFT model's `generate` calls the model inside it. Both go by the root's name.
         for root in (module for name, module in names_for(model, {}) if not name):
+            remove_accelerates_autocast(root)
             roles.set_entry(root, roles.Entry(context or precision.autocast))
             on_remove(precision, functools.partial(roles.set_entry, root, None))
+
+
+def save_state_of(other: Precision, inside: Precision) -> None:
+    if isinstance(progress := inside._scaler.extra_state, _Progress):
+        progress.other = other._scaler.extra_state
 
 
 def on_remove(precision: Precision, undo: Callable[[], Any]) -> None:
@@ -205,6 +231,8 @@ class _Progress:
 
     def __init__(self, precision: Precision) -> None:
         self._precision = precision
+        # That of another model, whose own scaler the trainer does not save.
+        self.other: Stateful | None = None
 
     def progress(self) -> dict[str, Any]:
         catcher = self._precision._catcher
@@ -213,7 +241,11 @@ class _Progress:
         buffers = (
             enforcement.weights.buffers.to_stored(enforcement.names) if enforcement and enforcement.weights else {}
         )
-        return progress | ({"buffers": buffers} if buffers else {})
+        return (
+            progress
+            | ({"buffers": buffers} if buffers else {})
+            | ({"other": self.other.progress()} if self.other else {})
+        )
 
     def resume(self, progress: dict[str, Any]) -> None:
         enforcement, catcher = self._precision._enforcement, self._precision._catcher
@@ -228,6 +260,8 @@ class _Progress:
                 enforcement.weights.buffers.load(progress.get("buffers", {}), enforcement.names)
         if catcher is not None and progress["catch"] is not None:
             catcher.progress = Progress.from_stored(progress["catch"])
+        if self.other is not None and "other" in progress:
+            self.other.resume(progress["other"])
 
 
 @functools.cache

@@ -85,7 +85,7 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
         return map_tensors(widen, result) if context else result
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
-        return rebuild, (base,), self.__getstate__()
+        return reduced(base, self.__getstate__())
 
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
@@ -114,6 +114,11 @@ def _under_entry(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(self, *args, **kwargs)
 
     return entered
+
+
+def reduced(base: type[nn.Module], state: Any) -> tuple[Any, ...]:
+    """How a module with a role is pickled and copied."""
+    return rebuild, (base,), state
 
 
 def rebuild(base: Any) -> nn.Module:

@@ -46,7 +46,8 @@ def profile(
         signals += reference.doubts() + _map_signals(runner, given, conclusion)
         if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
             signals.append(Signal("fp16-unused", Site(module=""), {"products": runner.has_products}))
-        short = (f"batches() ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
+        giver = "The loop" if workload.is_captured else "batches()"
+        short = (f"{giver} ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
         run = describe_run("scan", runner, settings, precision_map.mode, started)
         is_measured = not comparison.faults and not reference.doubts()
         return Profile(

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -48,7 +49,14 @@ def load(module: ModuleType, source: str, class_name: str, shape_text: str | Non
             top = 2 if dtype == torch.bool else min(vocabulary)
             yield torch.randn(size, dtype=dtype) if dtype.is_floating_point else torch.randint(top, size).to(dtype)
 
-    return Workload(source, build_model, batches, _loss, caveats=(*_MADE_UP, UNTRAINED), files=local_files(module))
+    return Workload(
+        source,
+        build_model,
+        batches,
+        _loss,
+        caveats=(*_MADE_UP, UNTRAINED),
+        files=local_files(Path(str(module.__file__)).parent),
+    )
 
 
 def _choose(module: ModuleType, source: str, name: str) -> Any:

@@ -1,7 +1,9 @@
 """Runs the user's model file."""
 
+import ast
 import inspect
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
@@ -10,6 +12,7 @@ from fp16doctor.errors import InputError, suggestion, user_code
 from fp16doctor.workload.workload import Workload
 
 _MODULE_NAME = "fp16doctor_model"
+REQUIRED = ("build_model", "batches", "loss")
 _SIGNATURES = {"build_model": (), "batches": (), "loss": ("model", "batch"), "build_optimizer": ("model",)}
 
 
@@ -61,13 +64,44 @@ def describe(module: ModuleType, source: str) -> Workload:
         except TypeError as error:
             raise InputError(f"{source}: {name} must be callable as {wanted}: {error}.") from None
     optimizer = getattr(module, "build_optimizer", None)
-    return Workload(source, module.build_model, module.batches, module.loss, optimizer, files=local_files(module))
+    return Workload(
+        source,
+        module.build_model,
+        module.batches,
+        module.loss,
+        optimizer,
+        files=local_files(Path(str(module.__file__)).parent),
+    )
 
 
-def local_files(module: ModuleType) -> tuple[Path, ...]:
-    """The file, and the neighbours that it imported."""
-    folder = Path(str(module.__file__)).parent
+def local_files(folder: Path) -> tuple[Path, ...]:
+    """The files that have been imported from this folder."""
     # Through `vars`, since a lazy module imports whatever it is asked for.
     names = (getattr(imported, "__dict__", {}).get("__file__") for imported in list(sys.modules.values()))
     paths = {Path(name) for name in names if isinstance(name, str) and name.startswith(str(folder))}
     return tuple(sorted(path for path in paths if "site-packages" not in path.relative_to(folder.parent).parts))
+
+
+def gives_the_functions(code: bytes) -> bool:
+    """Whether a file defines or imports all that a model file needs. Running a script to find out would train it."""
+    given = set()
+    for statement in _top_level(ast.parse(code)):
+        if isinstance(statement, ast.FunctionDef) and _takes(statement.args, len(_SIGNATURES.get(statement.name, ()))):
+            given.add(statement.name)
+        elif isinstance(statement, ast.ImportFrom):
+            given |= {alias.asname or alias.name for alias in statement.names}
+        elif isinstance(statement, ast.Assign) and isinstance(statement.value, (ast.Lambda, ast.Name, ast.Attribute)):
+            given |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
+    return given >= set(REQUIRED)
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if isinstance(child, (ast.If, ast.Try, ast.ExceptHandler)):
+            yield from _top_level(child)
+
+
+def _takes(parameters: ast.arguments, count: int) -> bool:
+    positional = len(parameters.posonlyargs) + len(parameters.args)
+    return positional - len(parameters.defaults) <= count and (count <= positional or parameters.vararg is not None)

@@ -19,9 +19,17 @@ class Source:
     input_dtype: str | None = None
     checkpoint: str | None = None
 
+    def is_hub_model(self) -> bool:
+        return self.target.startswith("hf:") or Path(self.target).is_dir()
+
+    def may_be_a_script(self) -> bool:
+        if self.is_hub_model() or self.input_shape or _path_and_class(self.target)[1]:
+            return False
+        return not model_file.gives_the_functions(model_file.read_code(Path(self.target)))
+
 
 def load(source: Source) -> Workload:
-    if source.target.startswith("hf:") or Path(source.target).is_dir():
+    if source.is_hub_model():
         if source.input_shape or source.input_dtype:
             raise InputError("--input-shape and --input-dtype are for a bare nn.Module class.")
         workload = hub.load(source.target, source.data)
@@ -37,11 +45,14 @@ def load(source: Source) -> Workload:
 
 
 def _from_python(source: Source) -> Workload:
-    path, colon, class_name = source.target.rpartition(":")
-    if not (colon and class_name.isidentifier()):
-        path, class_name = source.target, ""
+    path, class_name = _path_and_class(source.target)
     module = model_file.execute(Path(path))
     described = any(hasattr(module, name) for name in ("build_model", "batches"))
     if class_name or source.input_shape or (not described and model_class.defined_in(module)):
         return model_class.load(module, source.target, class_name, source.input_shape, source.input_dtype)
     return model_file.describe(module, source.target)
+
+
+def _path_and_class(target: str) -> tuple[str, str]:
+    path, colon, class_name = target.rpartition(":")
+    return (path, class_name) if colon and class_name.isidentifier() else (target, "")

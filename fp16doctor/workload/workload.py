@@ -1,5 +1,6 @@
 """A training step, however the user described it."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,3 +25,9 @@ class Workload:
     files: tuple[Path, ...] = ()
     # The caller keeps the model, so its weights must be put back.
     borrowed: bool = False
+    # The rest is for steps captured from a loop, which run only on the loop's own device and in its surroundings.
+    is_captured: bool = False
+    device: str | None = None
+    surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    # A script with its arguments, as a shell takes them.
+    script: str | None = None

@@ -37,24 +37,6 @@ def start(mode):
     return {"schema": 1, "mode": mode, "scaler": {"init_scale": 256, "growth_interval": 3}}
 
 
-def llama():
-    torch.manual_seed(0)
-    sizes = {
-        "hidden_size": 32,
-        "intermediate_size": 32,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "vocab_size": 20,
-    }
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, mlp_bias=True))
-    mlp = model.model.layers[1].mlp
-    with torch.no_grad():
-        mlp.up_proj.weight *= 300
-        mlp.gate_proj.weight *= 300
-        mlp.down_proj.weight *= 5000
-    return model
-
-
 def finish(precision, model):
     result = (
         precision.stats(),
@@ -71,7 +53,7 @@ def test_transformers_trainer(mode, options):
         settings = {"max_steps": 8, "save_steps": 4, "fp16": True, "use_cpu": True, "disable_tqdm": True}
         arguments = transformers.TrainingArguments("run", gradient_accumulation_steps=2, logging_steps=1, **settings)
         rows = [{"input_ids": row, "labels": row} for row in (torch.arange(200)[:, None] + torch.arange(9)) % 20]
-        trainer = transformers.Trainer(llama(), arguments, train_dataset=rows)
+        trainer = transformers.Trainer(zoo.loud_llama(), arguments, train_dataset=rows)
         precision = with_transformers.attach(trainer, start(mode), **options)
         trainer.train(resume)
         norms.append(trainer.state.log_history[-2]["grad_norm"])
@@ -145,7 +127,7 @@ def test_lightning(mode, options):
 
 
 def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compiles(apply):
-    model, tokens = llama(), torch.arange(8)[None]
+    model, tokens = zoo.loud_llama(), torch.arange(8)[None]
     wanted = model.generate(tokens, max_new_tokens=4, do_sample=False)
     precision = apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.0": "fp32"}}, catch=True)
     assert torch.equal(model.generate(tokens, max_new_tokens=4, do_sample=False), wanted)
@@ -155,7 +137,7 @@ def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compil
     model.save_pretrained("saved")
     assert type(transformers.AutoModelForCausalLM.from_pretrained("saved")) is transformers.LlamaForCausalLM
 
-    model = llama()
+    model = zoo.loud_llama()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with apply(model, {"loss": "fp32", "modules": {FAULTY: "fp32", "model.layers.0": "fp32"}}).autocast():
         assert compiled(tokens, labels=tokens, use_cache=False).loss.item() == pytest.approx(
@@ -165,7 +147,7 @@ def test_a_mapped_transformers_model_saves_generates_captures_outputs_and_compil
 
 def test_a_map_made_on_the_bare_model_applies_under_peft(apply):
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], modules_to_save=["lm_head"], task_type="CAUSAL_LM")
-    model, tokens = peft.get_peft_model(llama(), config), torch.arange(8)[None]
+    model, tokens = peft.get_peft_model(zoo.loud_llama(), config), torch.arange(8)[None]
 
     def is_finite(modules):
         with apply(model, {"modules": modules}).autocast():
@@ -179,7 +161,7 @@ def test_a_map_made_on_the_bare_model_applies_under_peft(apply):
 
 def test_generate_runs_under_the_map_through_peft(options):
     config = peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")
-    model, dtypes = peft.get_peft_model(llama(), config), {}
+    model, dtypes = peft.get_peft_model(zoo.loud_llama(), config), {}
     precision = with_accelerate.attach(
         Accelerator(cpu=True), model, {"schema": 1, "modules": {FAULTY: "fp32"}}, **options
     )

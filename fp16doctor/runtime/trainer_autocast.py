@@ -1,0 +1,35 @@
+"""The autocast that Accelerate puts inside a model's `forward`, where the root's own entry in a map cannot reach it."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+from fp16doctor.torch_support.tensors import widen
+from fp16doctor.torch_support.trees import map_tensors
+
+_ORIGINAL = "_original_forward"
+
+
+def has_accelerates_autocast(model: nn.Module) -> bool:
+    return _ORIGINAL in vars(model)
+
+
+def remove_accelerates_autocast(model: nn.Module) -> None:
+    attributes = vars(model)
+    if (original := attributes.pop(_ORIGINAL, None)) is not None:
+        # A method is the class's own, perhaps wrapped by an earlier `prepare`. A `device_map` hook is a partial.
+        if inspect.ismethod(original) and inspect.unwrap(original.__func__) is inspect.unwrap(type(model).forward):
+            del attributes["forward"]
+        else:
+            attributes["forward"] = original
+
+
+def call_without_accelerates_autocast(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """In the caller's precision. Like Accelerate, it returns FP32."""
+    wrapped = {name: vars(model)[name] for name in ("forward", _ORIGINAL) if name in vars(model)}
+    remove_accelerates_autocast(model)
+    try:
+        return map_tensors(widen, model(*args, **kwargs))
+    finally:
+        vars(model).update(wrapped)

@@ -1,0 +1,78 @@
+"""Whatever was named on the command line as a Workload: a script is captured, and the rest is loaded."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from torch import nn
+
+from fp16doctor.analysis.exceptions import one_line
+from fp16doctor.errors import CaptureError, InputError, UserCodeError
+from fp16doctor.scripts.capture import Capture
+from fp16doctor.scripts.script import Script
+from fp16doctor.workload import model_file, sources
+from fp16doctor.workload.workload import Workload
+
+_BOTH_FORMS = (
+    "Name a training script, or a model file with build_model(), batches() and loss(model, batch), "
+    "which `fp16doctor init` starts."
+)
+
+
+@dataclass(frozen=True)
+class ScriptOptions:
+    """What the command line says about a script. With any of these set, the target is one."""
+
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+    is_script: bool = False
+    skip: int = 0
+
+    def script(self, target: str) -> Script:
+        return Script(target, tuple(self.arguments), self.is_module)
+
+
+def load(source: sources.Source, options: ScriptOptions, steps: int, device: str | None) -> Workload:
+    """`steps` is how many to capture. Raises CaptureError if a script's cannot be."""
+    is_certain = options.is_module or options.is_script
+    if not is_certain and not source.may_be_a_script():
+        if options.arguments or options.skip:
+            raise InputError(
+                f"{source.target} is no script, so it takes no arguments or --skip. If it is, pass --script."
+            )
+        return sources.load(source)
+    script = options.script(source.target)
+    with Capture(steps, options.skip, device, script.package) as capture:
+        ending = script.execute()
+    if not capture.saw_a_model():
+        if ending.crash is not None:
+            raise UserCodeError(f"{script} raised {one_line(ending.crash)}") from ending.crash
+        if is_certain or not _looks_like_a_model_file(ending.names or {}):
+            raise InputError(f"{script} ended without calling a model. {_BOTH_FORMS}")
+        return _as_model_file(source)
+    if ending.crash is not None and not capture:
+        raise CaptureError(
+            f"The step could not be captured: the script raised {one_line(ending.crash)}"
+        ) from ending.crash
+    if dataclasses.replace(source, target="") != sources.Source(""):
+        raise InputError(f"{script} is a script, which loads its own weights and data. Its own options go after --.")
+    workload = capture.workload(str(script))
+    crashed = () if ending.crash is None else (f"The script then raised {one_line(ending.crash)}",)
+    files = tuple(sorted({script.path(), *model_file.local_files(script.path().parent)}))
+    return dataclasses.replace(workload, caveats=workload.caveats + crashed, files=files, script=script.command())
+
+
+def _looks_like_a_model_file(names: dict[str, object]) -> bool:
+    classes = (value for value in names.values() if isinstance(value, type) and value.__module__ == "__main__")
+    return any(callable(names.get(name)) for name in model_file.REQUIRED) or any(
+        issubclass(cls, nn.Module) for cls in classes
+    )
+
+
+def _as_model_file(source: sources.Source) -> Workload:
+    """It may get its functions in a way that only running it shows. If not, its own error says what is missing."""
+    try:
+        return sources.load(source)
+    except UserCodeError:
+        raise
+    except InputError as error:
+        raise InputError(f"{error} Run as a script, it ends without calling a model. {_BOTH_FORMS}") from None

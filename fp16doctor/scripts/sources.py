@@ -1,0 +1,145 @@
+"""Knows which taped call made each of the script's tensors, and so how to make a call's arguments again."""
+
+import functools
+import linecache
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp16doctor.recording import frames
+from fp16doctor.scripts.tape import Call, Constant, Key
+from fp16doctor.scripts.templates import Template, template_of, tensors_within
+from fp16doctor.torch_support.tensors import is_plain, storage_key
+
+_SPELLS_A_DTYPE = re.compile(r"\btorch\.(float\d*|half|bfloat16|double)\b")
+_LIMITS = ("min", "max", "eps", "tiny")
+
+
+class Source(NamedTuple):
+    """One result of a call. `inside` is the inner module that gave it, if it reached the script through a hook."""
+
+    call: Call
+    key: Key
+    inside: nn.Module | None = None
+
+
+class Sources:
+    """Calls are reached only from the tensors that they made, so those that the script drops are forgotten."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        # The latest call of each module with gradients, by its `id`.
+        self.module_calls: dict[int, tuple[nn.Module, Call]] = {}
+        self._sources = WeakIdKeyDictionary()
+        self._writes: WeakKeyDictionary[torch.UntypedStorage, Call] = WeakKeyDictionary()
+        # The frame that last read a taped tensor's `.dtype`, by its `id` and code, with that dtype and its source.
+        self._dtype_read: tuple[tuple[int, Any], torch.dtype, Source] | None = None
+
+    def made(self, tensor: Tensor, source: Source) -> None:
+        if not isinstance(tensor, nn.Parameter):
+            self._sources[tensor] = source
+
+    def written(self, tensor: Tensor, call: Call) -> None:
+        """By storage, so that a write through a view counts for its base too."""
+        if is_plain(tensor) and not isinstance(tensor, nn.Parameter):
+            self._writes[storage_key(tensor)] = call
+
+    def before_write(self, tensor: Tensor) -> None:
+        source = self._sources.get(tensor)
+        if source is not None and isinstance(source.call.function, Constant):
+            source.call.function.keep()
+
+    def end_step(self) -> None:
+        self.step += 1
+        self.module_calls, self._dtype_read = {}, None
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        """Whether it comes from a taped call, or is a part of the step that we have missed."""
+        source = self._current(tensor)
+        is_taped = source is not None and not isinstance(source.call.function, Constant)
+        return is_taped or tensor.grad_fn is not None or self._writer(tensor) is not None
+
+    def is_from_an_earlier_step(self, tensor: Tensor) -> bool:
+        source = self._sources.get(tensor)
+        return source is not None and source.call.step < self.step
+
+    def note_dtype_read(self, tensor: Tensor) -> None:
+        source, frame = self._current(tensor), next(frames.users_frames(), None)
+        is_known = source is not None and frame is not None and not isinstance(source.call.function, Constant)
+        self._dtype_read = ((id(frame), frame.f_code), tensor.dtype, source) if is_known and frame and source else None
+
+    def template(self, arguments: Any) -> tuple[Template, list[Call]]:
+        """How to make these arguments again, and the calls that it takes."""
+        inputs: list[Call] = []
+
+        def result_of(source: Source) -> Template:
+            inputs.append(source.call)
+            if source.inside is not None:
+                source.call.tapped[id(source.inside)] = source.inside
+            return lambda results: results[source.call, source.key]
+
+        def for_leaf(value: Any) -> Template:
+            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
+                inputs.extend(filter(None, [self._writer(value)]))
+                return result_of(self._current(value) or self._new_source(value))
+            if (source := self._dtype_source(value)) is None:
+                return lambda _: value
+            tensor = result_of(source)
+            if isinstance(value, torch.dtype):
+                return lambda results: tensor(results).dtype
+            return lambda results: getattr(torch.finfo(tensor(results).dtype), _limit_named(value) or "")
+
+        return template_of(arguments, for_leaf), inputs
+
+    def _current(self, tensor: Tensor) -> Source | None:
+        """What an earlier step computed is data by now, unless its graph is still there to be used."""
+        source: Source | None = self._sources.get(tensor)
+        return source if source is not None and (source.call.step == self.step or tensor.grad_fn is not None) else None
+
+    def _writer(self, tensor: Tensor) -> Call | None:
+        call = self._writes.get(storage_key(tensor)) if is_plain(tensor) else None
+        return call if call is not None and (call.step == self.step or tensor.grad_fn is not None) else None
+
+    def _new_source(self, tensor: Tensor) -> Source:
+        source = None if tensor.grad_fn is None else next(self._as_attribute(tensor), None)
+        if source is None:
+            source = Source(Call(Constant(tensor), lambda _: ((), {}), [], step=self.step), 0)
+            if tensor.grad_fn is not None:
+                file, line = frames.calling_line()
+                source.call.failure = f"{file}:{line} uses a tensor that neither a module nor a torch function returned"
+        self._sources[tensor] = source
+        return source
+
+    def _as_attribute(self, tensor: Tensor) -> Iterator[Source]:
+        """A model may leave a result in an attribute, as with `self.aux_loss = ...`."""
+        for called, call in reversed(self.module_calls.values()):
+            for module in called.modules():
+                for name, value in vars(module).items():
+                    for position, held in enumerate(tensors_within(value)):
+                        if held is tensor:
+                            call.attributes.add((id(module), name))
+                            yield Source(call, ("attribute", id(module), name, position), module)
+
+    def _dtype_source(self, value: Any) -> Source | None:
+        """In `y.to(x.dtype)` and `finfo(x.dtype).min`, the value is FP32's here and must follow `x` on replay."""
+        if self._dtype_read is None or not (value is self._dtype_read[1] or _limit_named(value)):
+            return None
+        frame = next(frames.users_frames(), None)
+        if frame is None or (id(frame), frame.f_code) != self._dtype_read[0]:
+            return None
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+        return None if _SPELLS_A_DTYPE.search(line) and ".dtype" not in line else self._dtype_read[2]
+
+
+def _limit_named(value: Any) -> str | None:
+    return _fp32_limits().get(value) if isinstance(value, float) else None
+
+
+@functools.cache
+def _fp32_limits() -> dict[float, str]:
+    return {getattr(torch.finfo(torch.float32), name): name for name in _LIMITS}

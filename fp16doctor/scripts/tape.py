@@ -1,0 +1,168 @@
+"""One captured backward pass: the calls that led to its loss, which can be made again in any precision.
+
+A tape lies above autocast. It holds each outermost module call whole, and the torch calls between them one by one.
+"""
+
+import contextlib
+import functools
+import itertools
+import types
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.recording.frames import Line
+from fp16doctor.recording.state import ModelState
+from fp16doctor.scripts.templates import Template, tensors_within
+from fp16doctor.torch_support.random_draws import RandomState
+
+_numbers = itertools.count()
+
+# What a call gave: its n-th tensor, or that of an inner module's n-th call, or that of an attribute that it set.
+Key = int | tuple[str, int, Any, int]
+Results = dict[tuple["Call", Key], Tensor]
+
+
+@dataclass(eq=False)
+class Block:
+    """One of the script's `with autocast(...)` blocks: for FP16, or switched off."""
+
+    is_fp16: bool
+    calls_a_model: bool = False
+
+
+@dataclass(eq=False)
+class Call:
+    """A call to a module, a torch function or an `autograd.Function`. `inputs` are the calls that must come first."""
+
+    function: Callable[..., Any]
+    arguments: Template
+    inputs: list["Call"]
+    line: Line = (None, None)
+    block: Block | None = None
+    with_grad: bool = True
+    # The random generators before the call, and for a module also its buffers and attributes.
+    state: ModelState | RandomState | None = None
+    # Which backward pass it came before.
+    step: int = 0
+    models: list[nn.Module] = field(default_factory=list)
+    # The weights that took no gradient at the time.
+    frozen: list[Tensor] = field(default_factory=list)
+    # The modules inside it whose outputs or attributes the script used, by their `id`.
+    tapped: dict[int, nn.Module] = field(default_factory=dict)
+    attributes: set[tuple[int, str]] = field(default_factory=set)
+    # Why it cannot be made again.
+    failure: str | None = None
+    number: int = field(default_factory=lambda: next(_numbers))
+
+
+class Constant:
+    """A tensor that no taped call made, such as a batch. It is copied only once that is known to be needed."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self._requires_grad, self._is_copy = tensor.detach(), tensor.requires_grad, False
+
+    def keep(self) -> None:
+        if not self._is_copy:
+            self._tensor, self._is_copy = self._tensor.clone(), True
+
+    def __call__(self) -> Tensor:
+        return self._tensor.clone().requires_grad_(self._requires_grad)
+
+
+class Tape:
+    """`loss` is a call whose first result is the loss. Only the calls that it depends on are kept."""
+
+    def __init__(self, loss: Call) -> None:
+        found, waiting = {loss}, [loss]
+        while waiting:
+            new = set(waiting.pop().inputs) - found
+            found |= new
+            waiting += new
+        self.calls = sorted(found, key=lambda call: call.number)
+        for call in self.calls:
+            if isinstance(call.function, Constant):
+                call.function.keep()
+
+    @property
+    def models(self) -> list[nn.Module]:
+        return list({id(model): model for call in self.calls for model in call.models}.values())
+
+    @property
+    def has_fp16_block(self) -> bool:
+        return any(call.block is not None and call.block.is_fp16 for call in self.calls)
+
+    def replay(self, device: str, honours_blocks: bool) -> Tensor:
+        """The loss. The caller has opened the precision, and it is closed again wherever the script's was."""
+        results: Results = {}
+        for call in self.calls:
+            if call.state is not None:
+                call.state.restore()
+            with _outside_autocast(device) if _is_outside(call, honours_blocks) else contextlib.nullcontext():
+                _make(call, results)
+        return results[self.calls[-1], 0]
+
+
+def _is_outside(call: Call, honours_blocks: bool) -> bool:
+    if honours_blocks:
+        return call.block is None or not call.block.is_fp16
+    # A block that is off around the model is the script's own AMP, with its flag unset. Any other is a guard.
+    return call.block is not None and not call.block.calls_a_model
+
+
+def _outside_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
+    """The dtype marks a map's regions, so it is set to one that marks none. With FP16 weights there is no autocast."""
+    is_open = torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32
+    return torch.autocast(device, torch.bfloat16, enabled=False) if is_open else contextlib.nullcontext()
+
+
+def _make(call: Call, results: Results) -> None:
+    args, kwargs = call.arguments(results)
+    with _tapping(call, results), _without_gradients(call.frozen), torch.set_grad_enabled(call.with_grad):
+        result = _caller_at(*call.line)(call.function, args, kwargs)
+    for position, tensor in enumerate(tensors_within(result)):
+        results[call, position] = tensor
+    for owner, name in call.attributes:
+        for position, tensor in enumerate(tensors_within(vars(call.tapped[owner]).get(name))):
+            results[call, ("attribute", owner, name, position)] = tensor
+
+
+@contextlib.contextmanager
+def _tapping(call: Call, results: Results) -> Iterator[None]:
+    """Collect what the script took from inside a model with a forward hook."""
+    counts: Counter[int] = Counter()
+
+    def collect(module: nn.Module, args: Any, output: Any) -> None:
+        for position, tensor in enumerate(tensors_within(output)):
+            results[call, ("output", id(module), counts[id(module)], position)] = tensor
+        counts[id(module)] += 1
+
+    with contextlib.ExitStack() as undo:
+        for module in call.tapped.values():
+            undo.enter_context(module.register_forward_hook(collect))
+        yield
+
+
+@contextlib.contextmanager
+def _without_gradients(weights: list[Tensor]) -> Iterator[None]:
+    thawed = [weight for weight in weights if weight.requires_grad]
+    try:
+        for weight in thawed:
+            weight.requires_grad_(False)
+        yield
+    finally:
+        for weight in thawed:
+            weight.requires_grad_(True)
+
+
+@functools.cache
+def _caller_at(file: str | None, line: int | None) -> Callable[..., Any]:
+    """A function that makes a call from the script's own line, so that findings and tracebacks name that line."""
+    caller = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (its code must be on one line)
+    if file is None or line is None:
+        return caller
+    return types.FunctionType(caller.__code__.replace(co_filename=file, co_firstlineno=line, co_name="<captured>"), {})

@@ -1,0 +1,78 @@
+"""Checks that a tape computes what the script did."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.analysis.exceptions import one_line
+from fp16doctor.analysis.thresholds import RERUN_TOLERANCE
+from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.recording import sketch
+from fp16doctor.recording.state import ModelState
+from fp16doctor.records.quantities import number, percent
+from fp16doctor.scripts.tape import Tape
+from fp16doctor.torch_support.random_draws import RandomState
+
+
+def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | None:
+    """Run the script's own `backward`, and then the tape. Says how they differ, if they do. The script cannot tell."""
+    owned = {
+        id(weight): (f"{index}.{name}", weight)
+        for index, model in enumerate(tape.models)
+        for name, weight in model.named_parameters()
+    }
+    weights: dict[str, Any] = {name: weight for name, weight in owned.values() if weight.requires_grad}
+    wanted = _gradients_from(backward, weights, keep=True)
+    if failure := next((call.failure for call in tape.calls if call.failure), None):
+        return failure
+    states: list[ModelState | RandomState] = [*map(ModelState, tape.models), RandomState()]
+    losses: list[Tensor] = []
+
+    def replay() -> None:
+        losses.append(tape.replay(loss.device.type, honours_blocks=False))
+        losses[0].backward()
+
+    try:
+        got = _gradients_from(replay, weights, keep=False)
+    except Exception as error:
+        reraise_unless_the_steps(error)
+        return f"running it again raises {one_line(error)}"
+    finally:
+        for state in states:
+            state.restore()
+    return _difference(float(losses[0].detach()), float(loss), got, wanted)
+
+
+def _gradients_from(backward: Callable[[], None], weights: dict[str, Any], keep: bool) -> sketch.Sketches:
+    """What this pass alone adds to the gradients. With `keep` it stays added."""
+    held = {name: weight.grad for name, weight in weights.items()}
+    try:
+        for weight in weights.values():
+            weight.grad = None
+        backward()
+        return sketch.of_gradients(weights)
+    finally:
+        for name, weight in weights.items():
+            if not keep or weight.grad is None:
+                weight.grad = held[name]
+            elif held[name] is not None:
+                weight.grad = held[name].add_(weight.grad)
+
+
+def _difference(loss: float, wanted_loss: float, got: sketch.Sketches, wanted: sketch.Sketches) -> str | None:
+    is_close = math.isclose(loss, wanted_loss, rel_tol=RERUN_TOLERANCE, abs_tol=1e-12)
+    if not is_close and (math.isfinite(loss) or math.isfinite(wanted_loss)):
+        return f"running it again gives a loss of {number(loss)}, where the script had {number(wanted_loss)}"
+    if not sketch.are_finite(wanted):
+        return (
+            "running it again gives finite gradients, where the script's were not" if sketch.are_finite(got) else None
+        )
+    error = GradientErrors(sketch.compare(got, wanted)).whole_error() or 0.0
+    return (
+        None
+        if error <= RERUN_TOLERANCE
+        else f"running it again gives gradients that are {percent(error)} from the script's"
+    )

@@ -1,0 +1,164 @@
+"""What a capture can follow, and that it refuses the rest."""
+
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fp16doctor
+from tests import zoo
+
+
+def captured(model, step, count=3):
+    optimizer = torch.optim.AdamW(model.parameters())
+    with fp16doctor.capture(count) as steps:
+        for batch in zoo.data():
+            optimizer.zero_grad()
+            step(*batch).backward()
+            optimizer.step()
+    return steps
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+class WithExtra(nn.Sequential):
+    def forward(self, x):
+        self.extra = self[0](x).square().mean()
+        return super().forward(x)
+
+
+def written_in_place(model, x, label):
+    table = torch.zeros(2, 32, 8)
+    table[0] = model(x)
+    table[1].copy_(model(-x)).mul_(2)
+    total = table.square().mean()
+    total += F.cross_entropy(table[0], label)
+    return total
+
+
+def through_a_hook(model, x, label):
+    features = []
+    with model[2].register_forward_hook(lambda module, args, output: features.append(output)):
+        logits = model(x)
+    return F.cross_entropy(logits, label) + features[0].square().mean()
+
+
+def with_a_penalty(model, x, label):
+    x.requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    return slope.square().sum() + sum(weight.square().sum() for weight in model.parameters())
+
+
+STEPS = {
+    "in place": written_in_place,
+    "hook": through_a_hook,
+    "penalty": with_a_penalty,
+    "custom function": lambda model, x, label: F.cross_entropy(Reversed.apply(model(x)), label),
+    "attribute": lambda model, x, label: F.cross_entropy(model(x), label) + model.extra,
+    "item and numpy": lambda model, x, label: model(x).square().sum() / model(x).detach().numpy().std().item(),
+    "random": lambda model, x, label: F.dropout(model(x) + torch.randn(8)).square().mean(),
+    "parts": lambda model, x, label: model[4](model[2](model[0](x).relu())).square().mean(),
+    "checkpoint": lambda model, x, label: checkpoint(model, x.requires_grad_(), use_reentrant=True).square().mean(),
+    "criterion": lambda model, x, label: nn.CrossEntropyLoss(label_smoothing=0.1)(model(x), label),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_is_captured_under_the_models_own_names_and_leaves_it_unchanged(name):
+    model = WithExtra(*zoo.mlp())
+    before = copy.deepcopy(model.state_dict())
+    report = fp16doctor.scan(captured(model, lambda x, label: STEPS[name](model, x, label)), steps=3)
+    assert (report.verdict, report.run.steps) == ("safe", 3)
+    assert [module.name for module in report.modules] == ["", "0", "1", "2", "3", "4"]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_carried_state_is_data_from_one_step_to_the_next():
+    model, state = nn.GRUCell(32, 8), [torch.zeros(32, 8)]
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
+
+    def step(x, label):
+        state[0] = model(x, state[0].detach())
+        return F.cross_entropy(state[0], label)
+
+    assert len(captured(model, step, 6)) == 6
+    # Once by the loop, and once by the check.
+    assert len(calls) == 12
+
+
+@pytest.mark.parametrize(("inside", "verdict"), [(True, "safe"), (False, "broken")])
+def test_code_after_the_autocast_block_stays_outside_and_a_dtype_follows_its_tensor(inside, verdict):
+    model = zoo.mlp()
+
+    def step(x, label):
+        with torch.autocast("cpu", torch.float16):
+            p = model(x).sigmoid()
+        with torch.autocast("cpu", torch.float16, inside):
+            weights = torch.full((32, 8), 1000.0).to(p.dtype)
+            return (p * weights).sum() / 1e5
+
+    assert fp16doctor.scan(captured(model, step), steps=3).verdict == verdict
+
+
+def test_a_gradient_that_the_tape_does_not_reproduce_is_refused():
+    model = zoo.mlp()
+
+    def step(x, label):
+        logits = model(x)
+        logits.grad_fn.register_prehook(lambda given: (given[0] * 2,))
+        return F.cross_entropy(logits, label)
+
+    with pytest.raises(fp16doctor.InputError, match="gradients that are 50% from the script's"):
+        fp16doctor.scan(captured(model, step))
+
+
+LATE = """
+import sys, torch
+from tests import zoo
+model = zoo.loud_net(gain=1.0)
+optimizer = torch.optim.Adam(model.parameters())
+try:
+    for step, batch in enumerate(zoo.data(40)):
+        model[0].gain = float(sys.argv[2]) if step >= 20 else 1.0
+        for part in range(2):
+            zoo.classify(model, batch).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+finally:
+    torch.save(model.state_dict(), "model.pt")
+"""
+
+
+def test_skip_reaches_a_late_fault_a_bare_tune_recalls_it_and_nothing_is_saved(cli):
+    Path("train.py").write_text(LATE)
+    assert cli("scan", "train.py", "--", "--gain", 600).exit_code == 0
+    assert cli("scan", "--skip", 20, "train.py", "--", "--gain", 600).exit_code == 1
+    tuned = cli("tune")
+    assert json.loads(Path("precision_map.json").read_text())["modules"]["0"] == "fp32"
+    assert "fp16doctor run --map precision_map.json --catch train.py --gain 600" in tuned.stdout
+    assert not Path("model.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "arguments", "message"),
+    [
+        ("print('nothing')", [], "Name a training script, or a model file"),
+        ("import argparse; argparse.ArgumentParser().parse_args()", ["--", "--no"], "raised SystemExit"),
+        (LATE, ["--skip", 50, "--", "--gain", 1], "ended after 40 steps"),
+        ("", ["-m"], "There is no module train.py"),
+    ],
+    ids=["no model", "bad arguments", "skip", "module"],
+)
+def test_a_script_that_gives_no_step_is_bad_input(cli, source, arguments, message):
+    Path("train.py").write_text(source)
+    result = cli("scan", "train.py", *arguments)
+    assert (result.exit_code, message in result.stderr) == (2, True)
