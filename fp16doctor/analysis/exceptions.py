@@ -10,6 +10,14 @@ _PHRASES = {
     "mixed-dtypes": ("same dtype", "same type", "same scalar type", "dtypes match", "should be the same",
                      "expected scalar type", "expected dtype", "mixed dtype"),
 }  # fmt: skip
+_SCALER_PHRASES = {
+    "no-update": "since the last update()",
+    "unscale-after-step": "unscale_() is being called after step()",
+    "no-gradients": "No inf checks were recorded for this optimizer",
+    "no-step": "No inf checks were recorded prior to update",
+    "no-scale": "_scale is None",
+    "closure": "Closure use is not currently supported",
+}
 # These raise before any recorder sees the op.
 _RAISING_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
 _MOST_CHARACTERS = 200
@@ -25,3 +33,8 @@ def raised(site: Site, error: BaseException, phase: str) -> Signal:
     cause = next(known, "no-kernel" if "half" in text else "other")
     values = {"cause": cause, "exception": one_line(error)}
     return Signal("raises", site._replace(op=site.op or _RAISING_OPS.get(cause)), values, phase)
+
+
+def scaler_misuse(error: BaseException) -> str | None:
+    """Which of a GradScaler's complaints about the order of its calls this is, if any."""
+    return next((cause for cause, phrase in _SCALER_PHRASES.items() if phrase in str(error)), None)

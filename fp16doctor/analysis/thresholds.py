@@ -103,13 +103,17 @@ HABITUAL_SKIP_SHARE = 0.25
 # A healthy run backs off from 2^16 to 1 at worst. One that skips this often and ends this low has found no scale.
 COLLAPSED_SKIPS = 8
 COLLAPSED_SCALE = 0.01
+# Below this scale, a batch size or a count of steps in the loop's own arithmetic can be mistaken for it.
+DISTINCT_SCALE = 128.0
+# A few skipped steps use up a little of any schedule. With this share of its range gone, a warm-up has not happened.
+MISSED_SCHEDULE_SHARE = 0.5
 # Any real gradient overflows long before this scale, so a scaler that gets here is seeing zeros.
 RUNAWAY_SCALE = 1e12
 
 # --- Weights and optimizer state stored in FP16.
 
-# An average that moves by less than this share a step is slow enough for FP16 to lose its updates.
-SLOW_AVERAGE_RATE = 0.01
+# An update that loses its increments on fewer steps than this may be no average at all.
+FEWEST_AVERAGE_UPDATES = 3
 # Some values always stand still or flush. With these shares of them doing so, the tensor as a whole does.
 STALLED_AVERAGE_SHARE = 0.9
 STALLED_WEIGHT_SHARE = 0.75

@@ -17,13 +17,14 @@ _EXPONENTIAL = (
     "Subtract the maximum before the {op}, as in (x - x.max()).exp(), or work in logs with logsumexp or softmax."
 )
 _LOG = "Work from logits with log_softmax or logsigmoid, or keep the input above zero, as with clamp(min=1e-6)."
+_SUM = "Call .float() before the {op}. For an average, you can also divide first and then sum."
 _PRODUCT = (
     "Run this product under torch.autocast(device, enabled=False), on .float() operands: .float() alone changes "
     "nothing, as autocast casts them back. Or keep this code in FP32."
 )
 
 _FACTORIES = frozenset({"arange", "linspace", "logspace"})
-_TOO_LARGE = ("overflow", "hidden-overflow", "peak", "fp32-fault")
+_TOO_LARGE = ("overflow", "hidden-overflow", "side-overflow", "peak", "fp32-fault")
 
 
 def fix_for(rule: Rule, signal: Signal) -> str:
@@ -39,6 +40,8 @@ def fix_for(rule: Rule, signal: Signal) -> str:
         return _OWN_DTYPE
     if op in EXPONENTIALS and signal.kind in _TOO_LARGE:
         return _EXPONENTIAL
+    if op == "sum" and signal.kind in _TOO_LARGE and signal.kind != "fp32-fault":
+        return _SUM
     if op in LOGS and signal.kind == "fp32-fault":
         return _LOG
     return _PRODUCT if op in PRODUCTS and ".float()" in rule.fix and "autocast" not in rule.fix else rule.fix

@@ -7,6 +7,50 @@ from fp16doctor.records.facts import is_output
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.signals import SIGNALS
 
+# What a fault of the loop does, and what cures it if that depends on the cause.
+_BY_CAUSE = {
+    ("wrongly-scaled", "twice"): (
+        "does not carry the loss scale when the scaler divides by it, and all but vanishes",
+        "",
+    ),
+    ("wrongly-scaled", "never"): ("carries the loss scale more than once, and swamps the rest", ""),
+    ("stale-cache", "old-values"): ("The weights change inside it, and each later product uses their old values.", ""),
+    ("stale-cache", "no-gradient"): ("It made them under no_grad, so those weights get no gradient.", ""),
+    ("weights-non-finite", "write"): (
+        "This line writes NaN or infinity into the weights.",
+        "Gradients overflow now and then under a scaler. Skip this update unless what it adds is finite.",
+    ),
+    ("weights-non-finite", "refused"): (
+        "This step used gradients that had overflowed, which the scaler would have refused.",
+        "Step only through scaler.step(optimizer), also after unscale_().",
+    ),
+    ("weights-non-finite", "step"): (
+        "After this step, weights hold NaN or infinity.",
+        "Cure any finding above this one. Use FP32 weights and a GradScaler, which skips a step that overflowed.",
+    ),
+    ("scaler-misuse", "no-update"): (
+        "The scaler's update() was not called after the last unscale_() or step().",
+        "Call scaler.update() once after each step, also before a `continue`. When accumulating, unscale only once.",
+    ),
+    ("scaler-misuse", "unscale-after-step"): (
+        "The gradients were unscaled by step() already.",
+        "Call unscale_() before step(), and update() after it.",
+    ),
+    ("scaler-misuse", "no-gradients"): (
+        "None of this optimizer's parameters has a gradient.",
+        "Build the optimizer from the parameters that train, and call zero_grad() only after scaler.step().",
+    ),
+    ("scaler-misuse", "no-step"): (
+        "No optimizer has stepped since the last update().",
+        "Call scaler.update() only after scaler.step(optimizer). When accumulating, put both under one `if`.",
+    ),
+    ("scaler-misuse", "no-scale"): ("No loss has been scaled.", "Call scaler.scale(loss).backward()."),
+    ("scaler-misuse", "closure"): (
+        "A GradScaler takes no closure.",
+        "Run the closure yourself, with a scaled loss, and then call scaler.step(optimizer).",
+    ),
+}
+
 
 def worded_values(signal: Signal) -> dict[str, Any]:
     """The signal's values, with those that are words and not measurements filled in."""
@@ -19,6 +63,9 @@ def worded_values(signal: Signal) -> dict[str, Any]:
         values["quantity"] = _quantity(signal)
     if "holder" in wanted:
         values["holder"] = _holder(signal)
+    if "harm" in wanted:
+        values["harm"], cure = _BY_CAUSE[signal.kind, values.get("cause") or values["action"]]
+        values |= {"cure": cure} if "cure" in wanted else {}
     if signal.kind == "small-average":
         values.setdefault("tensor", "this average")
     return values

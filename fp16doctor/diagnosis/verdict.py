@@ -14,6 +14,10 @@ _HEADLINES = {
 }
 # With one of these signals, finding no fault does not show that FP16 works.
 _UNCHECKED = {
+    "crash": "The script raised. No FP16 fault was seen up to then.",
+    "not-captured": "The step could not be captured, so it was only watched, with no FP32 run to check it against.",
+    "no-fp16": "No op ran in FP16, so FP16 was not tested.",
+    "no-training": "The script took no training step. Its forward passes in FP16 stayed finite.",
     "fp16-unused": "No op ran in FP16, so FP16 was not tested.",
     "half-in-fp32": "Nothing was non-finite, but there is no true FP32 run to check the results against.",
     "irreproducible": "Nothing was non-finite, but the step does not repeat, so its results could not be checked.",
@@ -28,7 +32,7 @@ def _verdict_from(rule: Rule, signal: Signal) -> str:
     """A project's own rules have no say: the verdict is what FP16 does, not what the project minds."""
     if is_fault(rule, signal):
         return rule.verdict
-    return "at-risk" if rule.built_in and rule.severity != "note" else "safe"
+    return "at-risk" if rule.built_in and (rule.severity != "note" or signal.kind == "no-fp16") else "safe"
 
 
 def verdict(matches: list[Match], steps: int) -> str:
@@ -41,8 +45,16 @@ def verdict(matches: list[Match], steps: int) -> str:
 
 def headline(judged: str, matches: list[Match]) -> str:
     """The verdict as a sentence, which claims no more than was checked."""
-    kinds = {signal.kind for _, signal in matches} if judged in ("safe", "at-risk") else set()
-    return next((sentence for kind, sentence in _UNCHECKED.items() if kind in kinds), _HEADLINES[judged])
+    kinds = {signal.kind for _, signal in matches}
+    if judged in ("safe", "at-risk"):
+        return next((sentence for kind, sentence in _UNCHECKED.items() if kind in kinds), _HEADLINES[judged])
+    if judged == "inconclusive":
+        return "The script raised before its first training step." if "crash" in kinds else _HEADLINES[judged]
+    cause = next(signal for rule, signal in matches if is_fault(rule, signal))
+    sentence = _HEADLINES[judged]
+    if judged == "broken" and (cause.phase == "optimizer" or "no-training" in kinds):
+        sentence = "A forward pass in FP16 fails." if "no-training" in kinds else "The training loop is at fault."
+    return f"{sentence} The script then raised." if "crash" in kinds else sentence
 
 
 def objections(matches: list[Match]) -> list[Match]:

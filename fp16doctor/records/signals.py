@@ -48,6 +48,17 @@ SIGNALS = {
     "small-update": Kind("weight updates are below FP16's spacing", ("share", "optimizer")),
     "small-average": Kind("a moving average's updates are below FP16's spacing", ("share", "tensor")),
     "scaled-gradients": Kind("gradients were used before `unscale_`", ("action", "scale")),
+    "wrongly-scaled": Kind("a gradient was unscaled `twice`, or a part of it `never`", ("action", "scale", "harm")),
+    "stale-cache": Kind("a loop computed with an FP16 copy that autocast should not have kept", ("cause", "harm")),
+    "side-overflow": Kind("an overflow in code that no gradient passes through", ("peak",)),
+    "weights-non-finite": Kind("weights became NaN or infinite", ("cause", "harm", "cure")),
+    "weights-stuck": Kind("no weight changed, though steps were taken", ("steps",)),
+    "schedule-missed": Kind(
+        "the learning rate moved far before the first step was taken", ("skipped", "start", "first")
+    ),
+    "scaler-misuse": Kind("a GradScaler raised over the order of its calls", ("cause", "exception", "harm", "cure")),
+    "no-training": Kind("the script called a model in FP16, and never backward", ("calls",)),
+    "not-captured": Kind("the script's step could not be run again, so it was only watched", ("reason",)),
     "no-scaler": Kind("gradients flushed in a loop with no scaler", ("share",)),
     "starved": Kind("a module's gradients flushed under the loop's scaler", ("share", "scale", "room")),
     "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),

@@ -1,7 +1,7 @@
 """Findings as GitHub Actions annotations."""
 
 from fp16doctor.records.report import Finding, Report
-from fp16doctor.reporting.wording import module_label, printable
+from fp16doctor.reporting.wording import place_label, printable
 
 _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
@@ -13,7 +13,7 @@ def annotations(report: Report) -> list[str]:
 def _annotation(finding: Finding) -> str:
     properties = {"file": finding.file, "line": finding.line, "title": f"{finding.code} {finding.title}"}
     listed = ",".join(f"{key}={_property(str(value))}" for key, value in properties.items() if value is not None)
-    text = f"{module_label(finding.module)}: {finding.message}\nFix: {finding.fix}"
+    text = f"{place_label(finding)}: {finding.message}\nFix: {finding.fix}"
     return f"::{_LEVELS[finding.severity]} {listed}::{_data(text)}"
 
 

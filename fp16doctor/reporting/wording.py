@@ -7,7 +7,7 @@ from pathlib import PurePath
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, percent, scale
-from fp16doctor.records.report import SEVERITIES, Report
+from fp16doctor.records.report import SEVERITIES, Finding, Report
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
 from fp16doctor.records.tuning import Tuning
 
@@ -22,6 +22,12 @@ def printable(text: str) -> str:
 
 def module_label(name: str | None) -> str:
     return "(loss code)" if name is None or name == LOSS else name or "(whole model)"
+
+
+def place_label(finding: Finding) -> str:
+    return (
+        "(training loop)" if finding.module is None and finding.phase == "optimizer" else module_label(finding.module)
+    )
 
 
 def short_path(file: str) -> str:
@@ -80,11 +86,37 @@ def next_step(report: Report) -> tuple[str, str | None]:
     if report.verdict == "broken-in-fp32":
         return "Fix the line above, then scan again.", None
     if report.run.command == "watch":
-        if report.verdict == "safe":
-            return "For the checks that need FP32, describe the step in a model file:", "fp16doctor init"
-        return "Fix the lines above. To have a map made instead, start a model file:", "fp16doctor init"
+        return _after_watch(report)
+    if report.verdict == "safe" and report.run.script:
+        return "Check the loop around the step:", f"fp16doctor watch {report.run.script}"
     if report.verdict == "safe":
         return "Measure whether FP16 pays here:", f"fp16doctor bench {shlex.quote(report.run.source)}"
     if report.verdict == "needs-scale":
         return "Write a map with the right scaler settings:", "fp16doctor tune"
     return "Find the fewest modules to keep in FP32:", "fp16doctor tune"
+
+
+def how_to_use(run: Run, path: str) -> tuple[str, str]:
+    """What to do with a map that has been written to `path`."""
+    if run.script and run.mode == "autocast":
+        return "Train under it:", f"fp16doctor run --map {shlex.quote(path)} --catch {run.script}"
+    if run.source.startswith("hf:") and run.mode != "inference":
+        return (
+            "Before trainer.train():",
+            f"from fp16doctor.integrations.transformers import attach; attach(trainer, {path!r})",
+        )
+    return "In your own code:", f"precision = fp16doctor.apply(model, {path!r})"
+
+
+def _after_watch(report: Report) -> tuple[str, str | None]:
+    faults = [finding for finding in report.findings if finding.severity != "note"]
+    # No map cures a fault of the loop or of code beside the step, and none can be made without a capture.
+    if any(finding.phase == "optimizer" or finding.code.startswith(("LP", "HW", "RF")) for finding in faults[:1]):
+        return "Fix the lines above, then watch again:", f"fp16doctor watch {report.run.script}"
+    if faults:
+        return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
+    words = shlex.split(report.run.script or "")
+    own = 2 if words[:1] == ["-m"] else 1
+    return "For the checks that need FP32:", shlex.join(
+        ["fp16doctor", "scan", *words[:own], *["--"] * bool(words[own:]), *words[own:]]
+    )

@@ -12,7 +12,7 @@ from fp16doctor.analysis import loss_scale, underflow
 from fp16doctor.analysis.non_finite import hidden_overflows, poisoned_buffer
 from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.analysis.repeats import FirstSightings, median_signals
-from fp16doctor.analysis.thresholds import HOPELESS_SKIPS
+from fp16doctor.analysis.thresholds import FEWEST_AVERAGE_UPDATES, HOPELESS_SKIPS
 from fp16doctor.formats import FP16
 from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.ranges import RangeCollector
@@ -34,12 +34,14 @@ class Observations:
         self.steps = 0
         # Taken at every step, and reported for the middling one.
         self.samples: list[Signal] = []
+        # Effects, which come after any cause.
+        self.late_signals: list[Signal] = []
         self._tracker = tracker
         self._history = PeakHistory()
         self._faults = FirstSightings()
         self._scales: list[float] = []
         self._skipped: list[bool] = []
-        self._step_failed = False
+        self._step_failed = self._has_overflowed_gradients = False
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
         self._unconfirmed: list[Signal] = []
         self._backward_fault: Signal | None = None
@@ -52,33 +54,74 @@ class Observations:
         if any(tensor.dtype == torch.float16 for tensor in tensors_in(output)):
             self.returns_fp16.add(name)
 
-    def after_forward(self, tracer: ScriptTracer, losses: list[Tensor], unfinished: bool = False) -> None:
-        explained = [signal for signal in tracer.causes.take_signals("forward") if signal.kind != "non-finite"]
-        if not unfinished and all(bool(loss.isfinite().all()) for loss in losses):
-            self._unconfirmed += explained
+    def after_forward(self, tracer: ScriptTracer, losses: list[Tensor]) -> None:
+        explained = _explained(tracer)
+        if self._has_overflowed_gradients:
+            # This loss may be computed from them, as a gradient penalty is.
+            return
+        if all(bool(loss.isfinite().all()) for loss in losses):
+            self._put_aside(tracer, explained)
             return
         origins = [origin for loss in losses if (origin := tracer.causes.origin_of(tracer.provenance.id_of(loss)))]
-        # Once a bad step has reached the weights, every later one is non-finite for that reason alone.
-        unexplained = [] if self._faults.signals else origins or ([] if unfinished else [Signal("non-finite")])
-        statistics = [buffer for buffer in non_finite_buffers(self._tracker.names) if buffer.is_norm_statistic]
-        self.add(*(explained or unexplained), *poisoned_buffer(statistics, ()))
-        self._step_failed = True
+        self._failed(explained, origins or [Signal("non-finite")])
 
-    def after_backward(self, tracer: ScriptTracer, edges: list[GradientEdge], scaled: bool) -> None:
+    def after_backward(self, tracer: ScriptTracer, edges: list[GradientEdge], scaled: bool, is_whole: bool) -> None:
+        """`is_whole` is False for `autograd.grad`, after which the step goes on."""
         signals = tracer.causes.take_signals("backward")
         faults, flushes = [one for one in signals if one.kind != "flushed"], underflow.flushes_among(signals)
         if faults and not self._step_failed:
             self._backward_fault = dataclasses.replace(faults[0], kind="non-finite", values={})
+        self._has_overflowed_gradients |= bool(faults) and scaled
         if flushes and not scaled:
             self.samples.append(dataclasses.replace(flushes[0], kind="no-scaler"))
         elif flushes and not faults and not self._step_failed:
             self.samples += self._starved(flushes[0], edges)
-        # Under a scaler, non-finite gradients may only mean that the scale is still too high.
-        self.add(*hidden_overflows(self._unconfirmed, math.inf if faults and not scaled else 0.0))
-        self.add(*(signal for signal in self._unconfirmed if faults and signal.kind != "overflow"))
-        self._unconfirmed = []
         self._step_failed |= bool(faults)
-        self.ranges.add_weight_gradients(self._tracker.names)
+        if is_whole:
+            self._confirm(tracer, edges, bool(faults), scaled)
+            self.ranges.add_weight_gradients(self._tracker.names)
+
+    def weights_failed(self, tracer: ScriptTracer, site: Site, cause: str) -> None:
+        """Some weights have just become non-finite, or were already."""
+        if not self.late_signals:
+            self.add(*([] if self._has_overflowed_gradients else _explained(tracer)))
+            self.late_signals.append(Signal("weights-non-finite", site, {"cause": cause}, "optimizer", self.steps))
+
+    def finish(self, tracer: ScriptTracer, is_failing: bool) -> None:
+        """`is_failing` if there is no later loss to show that what has overflowed since the last step does no harm."""
+        explained = _explained(tracer)
+        if is_failing:
+            self._failed(explained, [])
+        else:
+            self._put_aside(tracer, explained)
+            self.add(*hidden_overflows(self._unconfirmed, 0.0))
+        self._history.add(self.steps, tracer.causes.sizes.peaks)
+
+    def _failed(self, explained: list[Signal], unexplained: list[Signal]) -> None:
+        # Once a bad step has reached the weights, every later one is non-finite for that reason alone.
+        is_first = not self._faults.signals and not self.late_signals
+        statistics = [buffer for buffer in non_finite_buffers(self._tracker.names) if buffer.is_norm_statistic]
+        self.add(*(explained or (unexplained if is_first else [])), *poisoned_buffer(statistics, ()))
+        self._step_failed = True
+
+    def _put_aside(self, tracer: ScriptTracer, explained: list[Signal]) -> None:
+        for signal in explained:
+            if signal.kind == "overflow" and signal.site in tracer.sites_without_grad:
+                self.add(dataclasses.replace(signal, kind="side-overflow"))
+            else:
+                self._unconfirmed.append(signal)
+
+    def _confirm(self, tracer: ScriptTracer, edges: list[GradientEdge], has_faults: bool, scaled: bool) -> None:
+        """Judge the forward pass's overflows by what became of the gradient."""
+        reached = {tracer.node_sites.get(edge.node) for edge in edges}
+        fed = {tracer.node_sites.get(edge.node) for edge in edges if edge.incoming_peak > 0}
+        for signal in self._unconfirmed:
+            # Under a scaler, non-finite gradients may only mean that the scale is still too high.
+            error = math.inf if has_faults and not scaled else float(signal.site in reached - fed)
+            self.add(
+                *hidden_overflows([signal], error), *([signal] if has_faults and signal.kind != "overflow" else [])
+            )
+        self._unconfirmed = []
 
     def _starved(self, flush: Signal, edges: list[GradientEdge]) -> list[Signal]:
         """Under a scaler, a flush counts only if some module's weights are left with no gradient."""
@@ -97,7 +140,7 @@ class Observations:
             self._skipped.append(self._step_failed)
         elif self._step_failed and self._backward_fault is not None and not self._faults.signals:
             self.add(self._backward_fault)
-        self._step_failed = False
+        self._step_failed = self._has_overflowed_gradients = False
         self.steps += 1
 
     def window(self) -> ScaleWindow | None:
@@ -105,14 +148,26 @@ class Observations:
 
     def signals(self, saw_fp16: bool) -> list[Signal]:
         signals = self._faults.signals
-        if len(self._skipped) >= HOPELESS_SKIPS and all(self._skipped[-HOPELESS_SKIPS:]) and not signals:
+        if (
+            len(self._skipped) >= HOPELESS_SKIPS
+            and all(self._skipped[-HOPELESS_SKIPS:])
+            and not (signals or self.late_signals)
+        ):
             signals += [self._backward_fault] if self._backward_fault else []
         # A gradient that flushes on one batch in many does no harm.
         counts = Counter(sample.kind for sample in self.samples)
         rare = {kind for kind in ("no-scaler", "starved") if 2 * counts[kind] < self.steps - sum(self._skipped)}
-        signals += [signal for signal in median_signals(self.samples) if signal.kind not in rare]
+        updates = Counter(sample.site for sample in self.samples if sample.kind == "small-average")
+        for signal in median_signals(self.samples):
+            is_seldom = signal.kind == "small-average" and updates[signal.site] < FEWEST_AVERAGE_UPDATES
+            signals += [] if signal.kind in rare or is_seldom else [signal]
+        signals += self.late_signals
         if self._skipped:
             signals.append(loss_scale.scale_history_signal(self._scales[0], self._scales[-1], self._skipped))
         if self.steps and not saw_fp16:
             signals.append(Signal("no-fp16", Site(module=""), {"asked": self.asked_for_fp16}))
         return signals + self._history.peaks() + self._history.growth()
+
+
+def _explained(tracer: ScriptTracer) -> list[Signal]:
+    return [signal for signal in tracer.causes.take_signals("forward") if signal.kind != "non-finite"]

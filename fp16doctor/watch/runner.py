@@ -1,26 +1,21 @@
 """Script → Profile."""
 
-import contextlib
-import os
-import runpy
-import sys
+import dataclasses
 import time
-from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from fp16doctor.analysis.exceptions import raised
-from fp16doctor.emulation.switch import cuda_numerics, describe
-from fp16doctor.errors import InputError, is_out_of_memory
+from fp16doctor.analysis.exceptions import raised, scaler_misuse
+from fp16doctor.emulation.switch import as_on_a_gpu, describe
+from fp16doctor.errors import InputError
 from fp16doctor.execution.summaries import inner_peaks, versions, with_peak
 from fp16doctor.recording.ops import eager
-from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal
+from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
+from fp16doctor.scripts.script import Script
 from fp16doctor.watch.probes import hooks
-from fp16doctor.watch.probes.loop import Enough, Loop
-from fp16doctor.workload.model_file import read_code
+from fp16doctor.watch.probes.loop import Loop
 
 NOT_CHECKED = (
     "With no FP32 rerun, watch cannot check lost precision, gradient error, whether an overflow that the loss hides "
@@ -36,74 +31,58 @@ class Watched(NamedTuple):
     crash: BaseException | None
 
 
-def watch(script: Path, arguments: list[str], steps: int) -> Watched:
+def watch(script: Script, steps: int, device: str | None = None) -> Watched:
     if steps < 1:
         raise InputError(f"steps is {steps}, but must be at least 1.")
-    read_code(script)
-    loop, crash, started = Loop(steps), None, time.perf_counter()
-    with _as_main(script, arguments), cuda_numerics(), eager():
-        try:
-            with hooks.installed(loop):
-                runpy.run_path(str(script.resolve()), run_name="__main__")
-        except Enough:
-            pass
-        except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
-                raise
-            crash = None if isinstance(error, SystemExit) and not error.code else error
-        loop.finish()
-    loop.seen.asked_for_fp16 |= _trainer_asked_for_fp16()
-    signals = loop.seen.signals(loop.tracer.saw_fp16)
+    loop, started = Loop(steps), time.perf_counter()
+    with as_on_a_gpu(device, script.package), eager():
+        with hooks.installed(loop):
+            crash = script.execute().crash
+        loop.finish(crash is not None)
+    signals, count = loop.seen.signals(loop.tracer.saw_fp16), loop.seen.steps
     if crash is not None and not any(signal.kind == "half-parameters" for signal in signals):
         signals.append(_crash_signal(loop, crash))
-    run = _describe(script, loop, steps, started)
+    elif not loop.has_trained and loop.tracer.saw_fp16 and (count := loop.tracker.outermost_calls):
+        signals.append(Signal("no-training", Site(module=""), {"calls": count}))
+    device_used = next(iter(loop.tracker.weights()), torch.empty(0)).device
+    short = (f"The script ended after {count} of {steps} steps.",) if count < steps and loop.has_trained else ()
+    run = Run(
+        command="watch",
+        source=str(script),
+        steps=count,
+        seed=None,
+        device=str(device_used),
+        numerics=describe(device_used),
+        mode="as written",
+        seconds=round(time.perf_counter() - started, 2),
+        versions=versions(),
+        caveats=(NOT_CHECKED, *short),
+        script=script.command(),
+    )
     return Watched(Profile(run, tuple(signals), _modules(loop, signals), loop.seen.window()), crash)
 
 
-@contextlib.contextmanager
-def _as_main(script: Path, arguments: list[str]) -> Iterator[None]:
-    argv, path, folder = sys.argv, list(sys.path), Path.cwd()
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        yield
-    finally:
-        sys.argv, sys.path[:] = argv, path
-        os.chdir(folder)
-
-
-def _trainer_asked_for_fp16() -> bool:
-    """On a CPU, Transformers' `fp16=True` reaches neither autocast nor a scaler, only Accelerate's state."""
-    state = sys.modules.get("accelerate.state")
-    return state is not None and state.AcceleratorState._shared_state.get("_mixed_precision") == "fp16"
+def watch_instead(script: Script, steps: int, device: str | None, reason: str) -> Watched:
+    """For a script whose steps `scan` could not capture."""
+    profile, crash = watch(script, steps, device)
+    signals = (*profile.signals, Signal("not-captured", Site(module=""), {"reason": reason}))
+    run = dataclasses.replace(
+        profile.run, caveats=(reason, NOT_CHECKED.partition(" scan checks")[0], *profile.run.caveats[1:])
+    )
+    return Watched(dataclasses.replace(profile, run=run, signals=signals), crash)
 
 
 def _crash_signal(loop: Loop, crash: BaseException) -> Signal:
     signal = raised(loop.tracker.site_of(crash, loop.tracer.running_op), crash, "forward")
+    values = {"exception": signal.values["exception"]}
+    if (cause := scaler_misuse(crash)) is not None:
+        site = loop.early_exits.latest if cause == "no-update" else None
+        return Signal(
+            "scaler-misuse", site or signal.site.whole_line, values | {"cause": cause}, "optimizer", loop.seen.steps
+        )
     if loop.tracer.saw_fp16 and signal.values["cause"] != "other":
         return signal
-    return Signal(
-        "crash", signal.site._replace(op=None), {"exception": signal.values["exception"]}, step=loop.seen.steps
-    )
-
-
-def _describe(script: Path, loop: Loop, wanted: int, started: float) -> Run:
-    weights = (weight for root in loop.tracker.roots for weight in root.parameters())
-    device, steps = next(weights, torch.empty(0)).device, loop.seen.steps
-    short = (f"The script ended after {steps} of {wanted} steps.",) if steps < wanted else ()
-    seconds = round(time.perf_counter() - started, 2)
-    return Run(
-        "watch",
-        str(script),
-        steps,
-        None,
-        str(device),
-        describe(device),
-        "as written",
-        seconds,
-        versions(),
-        (NOT_CHECKED, *short),
-    )
+    return Signal("crash", signal.site.whole_line, values, step=loop.seen.steps)
 
 
 def _modules(loop: Loop, signals: list[Signal]) -> tuple[ModuleProfile, ...]:

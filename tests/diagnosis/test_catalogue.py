@@ -50,7 +50,7 @@ def findings(cli, snippet, command):
     setup = "\n".join(line for line in lines if line.endswith("# setup"))
     body = "\n".join(line for line in lines if not line.endswith("# setup"))
     name, *options = command.split()
-    template, depth = (SCRIPT, 8) if name == "watch" else (MODEL_FILE, 4)
+    template, depth = (SCRIPT, 8) if name == "watch" or "--script" in options else (MODEL_FILE, 4)
     Path("snippet.py").write_text(PRELUDE + template.format(setup=setup, body=textwrap.indent(body, " " * depth)))
     if "--map" in options:
         Path("map.json").write_text(options[1])

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -134,8 +135,8 @@ trainer.train()
 """
 
 
-@pytest.mark.parametrize(("arguments", "codes"), [([], ["LP009"]), (["really"], [])])
-def test_it_finds_its_way_in_trainer_where_fp16_on_a_cpu_does_nothing(arguments, codes):
+@pytest.mark.parametrize(("arguments", "codes"), [([], []), (["attach"], [])])
+def test_it_finds_its_way_in_trainer_with_or_without_attach(arguments, codes):
     Path("train.py").write_text(TRAINER)
     command = [
         sys.executable,
@@ -152,3 +153,81 @@ def test_it_finds_its_way_in_trainer_where_fp16_on_a_cpu_does_nothing(arguments,
     subprocess.run(command, check=True, capture_output=True)
     report = json.loads(Path("report.json").read_text())
     assert (report["run"]["steps"], [each["code"] for each in report["findings"]]) == (5, codes)
+
+
+LOOPS = ROOT / "tests" / "loops"
+EXPECTED_OF_LOOPS = json.loads((LOOPS / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("name", EXPECTED_OF_LOOPS)
+def test_a_faulty_loop_is_diagnosed_to_its_line_and_its_fixed_twin_is_safe(cli, name):
+    expected, (_, report) = EXPECTED_OF_LOOPS[name], watch(cli, LOOPS / f"{name}.py", steps=60)
+    assert report["verdict"] == expected["verdict"]
+    if expected["verdict"] == "safe":
+        assert report["loss_scale"]["min"] <= expected["scale"] <= report["loss_scale"]["max"]
+        assert {"0", "1", "2"} <= {module["name"] for module in report["modules"]}
+        return
+    first = report["findings"][0]
+    assert first["source"].endswith("# <- fault")
+    assert re.search(expected.get("advice", "."), first["message"] + first["fix"])
+    assert watch(cli, LOOPS / "fixed" / f"{name}.py", steps=20)[1]["verdict"] == "safe"
+
+
+LOOP = """
+import torch, torch.nn.functional as F
+torch.manual_seed(0)
+model = torch.nn.Linear(16, 16).cuda()
+optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.cuda.amp.GradScaler(1024.0)
+for x in torch.randn(12, 32, 16, device="cuda"):
+    optimizer.zero_grad()
+    with torch.cuda.amp.autocast():
+        loss = F.mse_loss(model(x), x)
+    penalty = model.weight.square().mean()
+    {}
+    scaler.step(optimizer)
+    scaler.update()
+"""
+BACKWARD = "scaler.scale(loss).backward(); "
+SLOPE = "(g,) = torch.autograd.grad(scaler.scale(loss), model.weight, create_graph=True); "
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("line", "codes"),
+    [
+        ("(scaler.scale(loss) + penalty).backward()", ["LP014"]),
+        ("(scaler.scale(loss) + scaler.scale(penalty)).backward()", []),
+        ("(scaler.scale(loss) + penalty * scaler.get_scale()).backward()", []),
+        (BACKWARD + "model.weight.grad /= scaler.get_scale()", ["LP014"]),
+        (BACKWARD + "model.weight.grad /= 4", []),
+        (SLOPE + "scaler.scale(loss + 1e-9 * g.square().sum()).backward()", ["LP014"]),
+        (SLOPE + "scaler.scale(loss + (g / scaler.get_scale()).square().sum()).backward()", []),
+        (BACKWARD + "model.weight.grad *= (1 / model.weight.grad.norm()).clamp(max=1)", ["LP001"]),
+        (BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), scaler.get_scale())", []),
+        (BACKWARD + "print(model.weight.grad.norm().item() / scaler.get_scale())", []),
+        (BACKWARD + "optimizer.zero_grad()", ["LP019"]),
+    ],
+)
+def test_the_scale_is_followed_through_any_spelling(cli, line, codes):
+    Path("train.py").write_text(LOOP.format(line))
+    assert [finding["code"] for finding in watch(cli, "train.py")[1]["findings"]][:1] == codes
+
+
+@pytest.mark.parametrize(
+    ("source", "headline"),
+    [
+        (LOOP.format(BACKWARD + "1 / 0"), "The script raised before"),
+        (LOOP.format(BACKWARD) + "1 / 0", "The script raised."),
+        (LOOP.format(BACKWARD).replace("autocast()", "autocast(False)"), "No op ran in FP16"),
+        (
+            LOOP.format(BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), 1)"),
+            "The training loop is at fault",
+        ),
+    ],
+    ids=["early crash", "late crash", "no FP16", "loop"],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_the_headline_claims_no_more_than_was_seen(cli, source, headline):
+    Path("train.py").write_text(source)
+    report = watch(cli, "train.py")[1]
+    assert (report["headline"].startswith(headline), report["verdict"] != "safe") == (True, True)

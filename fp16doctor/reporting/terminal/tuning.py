@@ -31,10 +31,8 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     for warning in tuning.warnings:
         parts += [BLANK, labelled(text("warning", "bold yellow"), text(warning))]
     if path is not None:
-        parts += [
-            BLANK,
-            next_command(f"{path} is written. In your loop:", f"precision = fp16doctor.apply(model, {path!r})"),
-        ]
+        advice, line = wording.how_to_use(tuning.run, path)
+        parts += [BLANK, next_command(f"{path} is written. {advice}", line)]
     return Group(*parts)
 
 

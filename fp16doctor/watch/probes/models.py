@@ -1,13 +1,13 @@
 """Finds the script's models as they are first called."""
 
-import sys
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime.names import first_names, names_for, without_wrappers
+from fp16doctor.scripts.models import owner_of
 
 
 class DiscoveringTracker(ModuleTracker):
@@ -16,29 +16,24 @@ class DiscoveringTracker(ModuleTracker):
     def __init__(self) -> None:
         super().__init__(IdentityDict())
         self.roots: list[nn.Module] = []
+        self.outermost_calls = 0
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        if module not in self.names and self.current is None and next(module.parameters(), None) is not None:
-            self._adopt(_owner(module))
+        if self.current is None:
+            has_weights = next(module.parameters(), None) is not None
+            if has_weights and without_wrappers(module) not in self.names and (root := owner_of(module)) is not None:
+                self._adopt(root)
+            self.outermost_calls += module in self.names
         super().enter(module, args)
 
+    def weights(self) -> list[Tensor]:
+        return list(dict.fromkeys(weight for root in self.roots for weight in root.parameters()))
+
     def _adopt(self, root: nn.Module) -> None:
-        root = without_wrappers(root)
-        if root in self.names:
-            return
+        if not any(root is known for known in self.roots):
+            self.roots.append(root)
+        number = next(number for number, known in enumerate(self.roots, start=1) if known is root)
         # A second model, such as a discriminator, goes under its class's name.
-        prefix = f"{type(root).__name__}#{len(self.roots) + 1}" if self.roots else ""
-        self.roots.append(root)
+        prefix = f"{type(root).__name__}#{number}" if number > 1 else ""
         for module, name in first_names(names_for(root, {})).items():
             self.names.setdefault(module, ".".join(filter(None, (prefix, name))))
-
-
-def _owner(module: nn.Module) -> nn.Module:
-    """The outermost module whose method is calling this one, as a `training_step` does, or else the module itself."""
-    frame, owner = sys._getframe(1), module
-    while frame.f_back is not None:
-        frame = frame.f_back
-        caller = frame.f_locals.get("self") if frame.f_code.co_varnames[:1] == ("self",) else None
-        if isinstance(caller, nn.Module) and any(each is module for each in caller.modules()):
-            owner = caller
-    return owner

@@ -1,28 +1,23 @@
-"""The tracer for a live script. It also sees scaled gradients being used, and averages that stall."""
+"""The tracer for a live script. It hands each op between the passes to the probes of the loop as well."""
 
-import sys
-from types import FrameType
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from fp16doctor.analysis.non_finite import NonFiniteCauses
-from fp16doctor.analysis.thresholds import SLOW_AVERAGE_RATE
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
-
-# Asking whether a gradient is finite, or clearing it, means the same at any scale.
-_SCALE_FREE = frozenset(
-    {"isnan", "isinf", "isfinite", "eq", "ne", "abs", "zero", "_foreach_zero", "zeros_like", "fill"}
-)
-_CLAMPS = ("clamp", "_foreach_clamp")
-_AVERAGING = frozenset({"lerp", "mul", "_foreach_lerp", "_foreach_mul"})
+from fp16doctor.watch.probes.averages import AverageProbe
+from fp16doctor.watch.probes.casts import CastProbe
+from fp16doctor.watch.probes.scaled_values import Scaled, ScaledValues
 
 
 class ScriptTracer(ShadowFp32Mode):
@@ -31,59 +26,71 @@ class ScriptTracer(ShadowFp32Mode):
     def __init__(self, tracker: ModuleTracker) -> None:
         self.causes = NonFiniteCauses()
         super().__init__(tracker, self.causes, live=True)
+        self.scaled, self.casts = ScaledValues(), CastProbe()
         self.saw_fp16 = False
         # While set, ops pass unseen: the scaler's and the optimizer's own work.
         self.paused = False
-        self.scaled_gradients: set[torch.UntypedStorage] = set()
-        self.uses: dict[Site, str] = {}
+        self.weights: WeakSet[torch.UntypedStorage] = WeakSet()
+        # The loop's own writes to those weights, each with whether they were then finite, which stays on the device.
+        self.weight_writes: list[tuple[Site, Tensor]] = []
+        # Where FP16 ops ran that no gradient passes through, as in evaluation.
+        self.sites_without_grad: set[Site] = set()
+        self.faults: list[Signal] = []
         self.averages: list[Signal] = []
+        self._average_probe = AverageProbe()
+
+    def wants(self, op: Op, info: OpInfo) -> bool:
+        return info.computes or info.name == "_local_scalar_dense"
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.paused:
+        written = [one for one in tensors_in(kwargs.get("out", args[:1])) if has_values(one)] if info.mutates else []
+        self.casts.after_write(written)
+        if self.paused or (self.phase == "backward" and not info.computes):
             return op(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in(args) if has_values(tensor)]
-        if self.phase == "forward" and any(storage_key(tensor) in self.scaled_gradients for tensor in inputs):
-            self._note_use(info)
-            return op(*args, **kwargs)
         has_fp16 = kwargs.get("dtype") == torch.float16 or any(tensor.dtype == torch.float16 for tensor in inputs)
         self.saw_fp16 = self.saw_fp16 or has_fp16
-        if (
-            has_fp16
-            and info.mutates
-            and info.name in _AVERAGING
-            and not torch.is_grad_enabled()
-            and self.phase == "forward"
-        ):
-            return self._run_average(op, info, args, kwargs, inputs[0])
-        # Loading and preparing data is no part of a step, and evaluation has no effect on one.
-        if self.phase == "forward" and not torch.is_grad_enabled() and self.tracker.current is None:
-            return op(*args, **kwargs)
-        return super().record(op, info, args, kwargs)
+        if self.phase == "backward":
+            return super().record(op, info, args, kwargs)
+        with_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+        is_scaled = self.scaled.touches(inputs)
+        if has_fp16 and info.computes:
+            self._before_fp16_op(op, info, args, kwargs, inputs, with_grad)
+        # Loading data is no part of a step, and scaled gradients overflow as a matter of course.
+        is_beside = not with_grad and (is_scaled or not (has_fp16 or torch.is_grad_enabled() or self.tracker.depth))
+        result = op(*args, **kwargs) if is_beside or not info.computes else super().record(op, info, args, kwargs)
+        with private.without_modes():
+            self._after_op(info, args, result, inputs, written, is_scaled)
+        return result
 
     def forget_step(self) -> None:
         self.causes.sizes.peaks, self.causes.singular_nodes = {}, set()
         self.node_sites, self.averages = {}, []
+        self.scaled.end_step()
 
-    def _note_use(self, info: OpInfo) -> None:
-        site = self.site(info)._replace(op=None)
-        if _inside_clipping() or (info.mutates and info.name.startswith(_CLAMPS)):
-            self.uses[site] = "clipped"
-        elif not info.mutates and info.name not in _SCALE_FREE:
-            self.uses.setdefault(site, "read")
+    def _before_fp16_op(
+        self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], with_grad: bool
+    ) -> None:
+        if (stale := self.casts.stale_read(inputs)) is not None:
+            self.faults.append(stale)
+        if not with_grad and not (torch.is_grad_enabled() and self.tracker.depth):
+            self.sites_without_grad.add(self.site(info))
+            # Inside a model, an addition that changes nothing is a residual stream's, and no average.
+            if info.mutates or not self.tracker.depth:
+                with private.without_modes():
+                    share = self._average_probe.lost_share(op, info, args, kwargs)
+                self.averages += [] if share is None else [Signal("small-average", self.site(info), {"share": share})]
 
-    def _run_average(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], average: Tensor) -> Any:
-        before = average.clone()
-        result = op(*args, **kwargs)
-        factors = [argument for argument in args if isinstance(argument, float)]
-        # A decay just under 1, or a step just above 0.
-        if factors and 0 < min(factors[0], 1 - factors[0]) < SLOW_AVERAGE_RATE and before.any():
-            share = float((average == before)[before != 0].float().mean())
-            self.averages.append(Signal("small-average", self.site(info), {"share": share}))
-        return result
-
-
-def _inside_clipping() -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frame.f_code.co_name.startswith(("clip_grad", "_clip_grad")):
-        frame = frame.f_back
-    return frame is not None
+    def _after_op(
+        self, info: OpInfo, args: Any, result: Any, inputs: list[Tensor], written: list[Tensor], is_scaled: bool
+    ) -> None:
+        if weights := [tensor for tensor in written if storage_key(tensor) in self.weights]:
+            self.weight_writes += [(self.site(info).whole_line, weight.isfinite().all()) for weight in weights]
+            if is_scaled:
+                self.scaled.stepping(inputs, self.site(info))
+        elif is_scaled:
+            self.scaled.after_op(info, args, result, self.site(info))
+        elif info.name == "_to_copy" and inputs and not self.calls.is_users_cast:
+            self.casts.after_cast(inputs[0], result)
+        elif inputs and self.scaled.multiplies_by_scale(info, args):
+            self.scaled.mark(result, Scaled(1.0, self.site(info).whole_line))

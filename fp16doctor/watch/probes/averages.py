@@ -1,0 +1,62 @@
+"""Sees a running average or total that is kept in FP16 lose its updates, however the update is spelt."""
+
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from fp16doctor.analysis.thresholds import FEW_VALUES
+from fp16doctor.recording.ops import OpInfo
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import has_values, storage_key, widen
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
+
+_UPDATES = frozenset({"add", "sub", "lerp", "mul", "addcmul", "copy"})
+
+
+class AverageProbe:
+    """Ask it before each op that autograd does not record."""
+
+    def __init__(self) -> None:
+        self._read: WeakSet[torch.UntypedStorage] = WeakSet()
+
+    def lost_share(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> float | None:
+        """Of the values of its first argument that this op should move, the share that FP16 leaves where they are."""
+        name = info.name.removeprefix("_foreach_")
+        if name not in _UPDATES or "out" in kwargs:
+            return None
+        # The first of a list stands for all.
+        args = [one[:1] if isinstance(one, (list, tuple)) else one for one in args]
+        average = next(tensors_in(args[0]), None)
+        if not self._may_be_an_average(name, average, args) or average is None:
+            return None
+        copies = map_tensors(lambda tensor: widen(tensor.detach()).clone(), args)
+        result = op(*copies, **kwargs)
+        exact: Tensor = next(tensors_in(copies[0] if info.mutates else result))
+        if exact.shape != average.shape or not (moved := exact != average).any():
+            return None
+        is_lost = (
+            name == "copy"
+            or info.mutates
+            or all(one.dtype == torch.float16 or not one.dim() for one in tensors_in(args))
+        )
+        return float((exact.half() == average)[moved].float().mean()) if is_lost else None
+
+    def _may_be_an_average(self, name: str, average: Tensor | None, args: list[Any]) -> bool:
+        if name != "copy":
+            self._read |= {
+                storage_key(one) for one in tensors_in(args) if has_values(one) and one.dtype == torch.float16
+            }
+        if (
+            average is None
+            or not has_values(average)
+            or average.dtype != torch.float16
+            or average.numel() <= FEW_VALUES
+        ):
+            return False
+        # A copy from FP32 masters loses nothing, unless what is copied was computed from the FP16 values.
+        if name == "copy":
+            return storage_key(average) in self._read
+        # Adding a number is a guard, such as an eps.
+        return name not in ("add", "sub") or any(one.dim() for one in tensors_in(args[1:]))
