@@ -15,7 +15,7 @@ from fp16doctor.reporting.terminal.bench import render
 
 
 def bench(
-    target: Annotated[str, typer.Argument(help=options.TARGET_HELP)],
+    target: Annotated[str, typer.Argument(help=options.MODEL_HELP)],
     map_path: options.Map = None,
     batch_sizes: Annotated[
         str,

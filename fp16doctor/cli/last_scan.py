@@ -1,5 +1,7 @@
-"""The last scan in this folder, which a bare `tune` repeats."""
+"""The last scan or watch in this folder, which a bare `tune` repeats."""
 
+import contextlib
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -20,9 +22,14 @@ def ensure_folder() -> Path:
     return FOLDER
 
 
-def remember(options: dict[str, Any]) -> None:
-    ensure_folder()
-    write_json(_FILE, {"schema": _SCHEMA, **options})
+def remember(*groups: Any, **options: Any) -> None:
+    """Each group is a dataclass of options."""
+    for group in groups:
+        options |= dataclasses.asdict(group)
+    # A read-only checkout can still be scanned.
+    with contextlib.suppress(OSError, InputError):
+        ensure_folder()
+        write_json(_FILE, {"schema": _SCHEMA, **options})
 
 
 def recall() -> dict[str, Any]:

@@ -4,7 +4,7 @@ import enum
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 
 class Format(enum.StrEnum):
@@ -21,7 +21,14 @@ class FailOn(enum.StrEnum):
     WARNING = "warning"
 
 
-TARGET_HELP = "A model file, FILE:ClassName, hf:NAME or a Transformers folder."
+MODEL_HELP = "A model file, FILE:ClassName, hf:NAME or a Transformers folder."
+TARGET_HELP = "A training script, a model file, FILE:ClassName, hf:NAME or a Transformers folder."
+
+ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="A script's own, after --.")]
+OwnArguments = Annotated[list[str] | None, Argument(help="Its own arguments. Ours go before the script.")]
+IsModule = Annotated[bool, Option("-m", "--module", help="The script is a module's name, as for python -m.")]
+IsScript = Annotated[bool, Option("--script", help="Take the file for a script, even if it could be a model file.")]
+Skip = Annotated[int | None, Option(min=0, metavar="N", help="Let a script train for N optimizer steps first.")]
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one HTML page.")]

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fp16doctor.errors import InputError, UserCodeError, is_out_of_memory
+from fp16doctor.errors import CaptureError, InputError, UserCodeError, is_out_of_memory
 from fp16doctor.records.files import check_writable
 from fp16doctor.reporting.terminal.parts import text
 
@@ -40,6 +40,13 @@ def show_users_frames(error: BaseException) -> None:
     Console(stderr=True, highlight=False).print(text(f"Traceback (most recent call last):\n{listed}"), soft_wrap=True)
 
 
+def show_users_traceback(error: BaseException) -> None:
+    show_users_frames(error)
+    Console(stderr=True, highlight=False).print(
+        text("".join(traceback.format_exception_only(error)).rstrip()), soft_wrap=True
+    )
+
+
 def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
     taken = [Path(given).resolve() for given in inputs if given is not None]
     for path in filter(None, outputs):
@@ -59,7 +66,7 @@ def outcomes() -> Iterator[None]:
         complain("No earlier file was changed. A study resumes where it stopped.", "interrupted")
         raise typer.Exit(INTERRUPTED) from None
     except InputError as error:
-        if isinstance(error, UserCodeError) and error.__cause__ is not None:
+        if isinstance(error, (UserCodeError, CaptureError)) and error.__cause__ is not None:
             show_users_frames(error.__cause__)
         complain(str(error))
         raise typer.Exit(BAD_INPUT) from None

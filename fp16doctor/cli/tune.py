@@ -19,7 +19,13 @@ _KEEP = f"Module names or patterns; {LOSS} is the loss code."
 
 
 def tune(
-    target: Annotated[str | None, typer.Argument(help=f"{options.TARGET_HELP} Without one, the last scan's.")] = None,
+    target: Annotated[
+        str | None, typer.Argument(help=f"{options.TARGET_HELP} Without one, that of the last scan or watch.")
+    ] = None,
+    arguments: options.ScriptArguments = None,
+    is_module: options.IsModule = False,
+    is_script: options.IsScript = False,
+    skip: options.Skip = None,
     steps: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Batches for the search, 8 by default. The proof takes as many more."),
@@ -50,15 +56,25 @@ def tune(
     with outcomes():
         of_source = {"target": target, "data": data, "input_shape": input_shape, "input_dtype": input_dtype}
         given = of_source | {"checkpoint": checkpoint, "steps": steps, "seed": seed, "device": device, "mode": mode}
-        chosen = _with_defaults(given, {} if target else last_scan.recall())
+        of_script = {
+            "arguments": arguments or None,
+            "is_module": is_module or None,
+            "is_script": is_script or None,
+            "skip": skip,
+        }
+        chosen = _with_defaults(given | of_script, {} if target else last_scan.recall())
         check_outputs([out, json, html], [chosen["target"], chosen["data"], chosen["checkpoint"], storage])
         with progress() as on_progress:
             from fp16doctor.execution.step_runner import Settings
+            from fp16doctor.scripts import loading
             from fp16doctor.tuning import tuner
             from fp16doctor.workload import sources
 
             settings = Settings(chosen["steps"], chosen["seed"], chosen["device"])
-            workload = sources.load(sources.Source(**{key: chosen[key] for key in (*of_source, "checkpoint")}))
+            source = sources.Source(**{key: chosen[key] for key in (*of_source, "checkpoint")})
+            script = loading.ScriptOptions(**{key: chosen[key] for key in of_script if chosen[key] is not None})
+            # The proof takes as many steps again.
+            workload = loading.load(source, script, 2 * settings.steps, settings.device)
             storage = storage or str(last_scan.ensure_folder() / "studies.log")
             search = tuner.Options(
                 mode_for(None, chosen["mode"]),

@@ -1,11 +1,10 @@
 """`fp16doctor watch`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fp16doctor.cli import options
+from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.publish import publish
 from fp16doctor.cli.session import check_outputs, outcomes, show_users_frames
 from fp16doctor.diagnosis.engine import diagnose
@@ -13,8 +12,9 @@ from fp16doctor.diagnosis.selection import choose
 
 
 def watch(
-    script: Annotated[Path, typer.Argument(help="Your training script, unedited.")],
-    arguments: Annotated[list[str] | None, typer.Argument(help="Its own arguments. Ours go before the script.")] = None,
+    script: Annotated[str, typer.Argument(help="Your training script, unedited.")],
+    arguments: options.OwnArguments = None,
+    is_module: options.IsModule = False,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Stop it after this many optimizer steps.")] = 30,
     json: options.Json = None,
     html: options.Html = None,
@@ -28,9 +28,12 @@ def watch(
     with outcomes():
         check_outputs([json, html], [script])
         selection = choose(rules or (), select or (), ignore or ())
+        from fp16doctor.scripts.loading import ScriptOptions
         from fp16doctor.watch import runner
 
-        watched = runner.watch(script, arguments or [], steps)
+        of_script = ScriptOptions(tuple(arguments or ()), is_module, is_script=True)
+        watched = runner.watch(of_script.script(script), steps)
+        last_scan.remember(of_script, target=script)
         if watched.crash is not None:
             show_users_frames(watched.crash)
         report = diagnose(watched.profile, selection)

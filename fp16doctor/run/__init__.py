@@ -1,0 +1,1 @@
+"""Runs an unedited training script with a precision map in force."""
