@@ -1,5 +1,6 @@
 """`scan` and `tune` for notebooks."""
 
+import contextlib
 import dataclasses
 import html
 import itertools
@@ -10,12 +11,11 @@ import torch
 from torch import nn
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
-from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.errors import InputError
+from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
 from fp16doctor.execution.step_runner import Settings
 from fp16doctor.records.files import StrPath
-from fp16doctor.records.map_file import as_map, mode_for
+from fp16doctor.records.map_file import as_map, dtype_for, mode_for
 from fp16doctor.records.report import Report
 from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting.html import pages
@@ -23,7 +23,7 @@ from fp16doctor.reporting.terminal import report as report_text
 from fp16doctor.reporting.terminal import tuning as tuning_text
 from fp16doctor.reporting.terminal.parts import as_text
 from fp16doctor.runtime.precision import MapSource
-from fp16doctor.scanning.scan import profile
+from fp16doctor.scanning import scan as scanning
 from fp16doctor.scripts.capture import Capture
 from fp16doctor.workload.workload import Workload
 
@@ -78,28 +78,31 @@ def scan(
     mode: str | None = None,
     device: str | None = None,
     build_optimizer: BuildOptimizer = None,
+    dtype: str | None = None,
 ) -> ScanResult:
     """Run a training step in FP32 and in FP16, and name what FP16 breaks. The model is left as it was.
 
     Args:
-        model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+        model: The model, as it is loaded for training or inference. Several go in one `nn.ModuleDict`.
             Or the result of `capture`, which needs no `batches` or `loss`.
         batches: Any iterable of batches, or a function that returns one.
-        loss: `loss(model, batch)` runs the forward pass and returns a scalar.
+        loss: `loss(model, batch)` runs the forward pass and returns a scalar, or in inference mode any tensors.
         steps: How many batches to run.
         seed: For dropout and every other random draw.
         precision_map: A map, its file, or a result of `tune`. The verdict is then about training under it.
-        mode: "autocast", "master" or "memory-efficient". The default is the map's, or else "autocast".
+        mode: "autocast", "master", "memory-efficient" or "inference". The default is the map's, or else "autocast".
         device: "cuda", "cuda:N", or "cpu", where CUDA's numerics are emulated. The default is a GPU if there is one.
         build_optimizer: `build_optimizer(model)` returns an optimizer, so that the weights move between batches.
+        dtype: The format to judge: "fp16" or "bf16". The default is the map's, or else "fp16".
 
     Returns:
         A report with a `verdict` and `findings`, which prints as the command does.
     """
     given = None if precision_map is None else as_map(precision_map)
     workload = _workload(model, batches, loss, build_optimizer)
-    measured = profile(workload, Settings(steps, seed, device), given, mode_for(given, mode))
-    return ScanResult(**vars(diagnose(measured, choose())))
+    settings = Settings(steps, seed, device, dtype_for(given, dtype))
+    with _saying_what_to_lower():
+        return ScanResult(**vars(scanning.scan(workload, settings, given, mode_for(given, mode), choose())))
 
 
 def tune(
@@ -117,17 +120,19 @@ def tune(
     keep_fp16: Sequence[str] = (),
     trials: int = 100,
     verify: int = 0,
+    dtype: str = "fp16",
+    rescale: bool = False,
 ) -> TuneResult:
     """Find the fewest modules to keep in FP32, and the scaler's settings. The model is left as it was.
 
     Args:
-        model: The model, with its trainable weights in FP32. Several go in one `nn.ModuleDict`.
+        model: The model, as it is loaded for training or inference. Several go in one `nn.ModuleDict`.
             Or the result of `capture`, which needs no `batches` or `loss`.
         batches: Any iterable of batches, or a function that returns one. The proof needs `steps` further ones.
-        loss: `loss(model, batch)` runs the forward pass and returns a scalar.
+        loss: `loss(model, batch)` runs the forward pass and returns a scalar, or in inference mode any tensors.
         steps: How many batches each trial runs.
         seed: For dropout and every other random draw, and for the search.
-        mode: "autocast", or "master" or "memory-efficient", in which the weights are stored in FP16.
+        mode: "autocast", or "master", "memory-efficient" or "inference", in which the weights are stored in FP16.
         device: "cuda", "cuda:N", or "cpu", where CUDA's numerics are emulated. The default is a GPU if there is one.
         build_optimizer: `build_optimizer(model)` returns an optimizer, so that the weights move between batches.
         headroom: Every FP16 value must stay this many times below FP16's largest.
@@ -135,6 +140,8 @@ def tune(
         keep_fp16: Names or patterns of modules that must not be.
         trials: The most sets of modules to try.
         verify: Then train for this many steps in FP32, in plain FP16 and under the map, and compare the losses.
+        dtype: The format to tune for: "fp16" or "bf16".
+        rescale: Where a power of two cures a fault and passes the same proof, use that and not FP32.
 
     Returns:
         A result to `save`, or to pass to `apply`.
@@ -142,9 +149,20 @@ def tune(
     from fp16doctor.tuning import tuner
 
     pins = [(names,) if isinstance(names, str) else tuple(names) for names in (keep_fp32, keep_fp16)]
-    options = tuner.Options(mode_for(None, mode), headroom, pins[0], pins[1], trials, verify=verify)
+    options = tuner.Options(mode_for(None, mode), headroom, pins[0], pins[1], trials, verify=verify, rescale=rescale)
     workload = _workload(model, batches, loss, build_optimizer)
-    return TuneResult(**vars(tuner.tune(workload, Settings(steps, seed, device), options)))
+    with _saying_what_to_lower():
+        return TuneResult(**vars(tuner.tune(workload, Settings(steps, seed, device, dtype_for(None, dtype)), options)))
+
+
+@contextlib.contextmanager
+def _saying_what_to_lower() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            error.add_note(OUT_OF_MEMORY)
+        raise
 
 
 def _workload(

@@ -4,6 +4,12 @@ import contextlib
 import difflib
 from collections.abc import Callable, Iterable, Iterator
 
+OUT_OF_MEMORY = (
+    "Out of memory. The FP32 run needs about twice the activations of an FP16 step. Lower the batch size "
+    "(--batch-size) or the sequence length (--max-length), switch gradient checkpointing on, load frozen "
+    "weights in 16 or 4 bits (--load-dtype, --load-in-4bit), or pass --device cpu."
+)
+
 
 class InputError(ValueError):
     """A file, map or option that cannot be used. The message says why."""

@@ -47,7 +47,8 @@ class GradientErrors:
         return math.sqrt(sum(row.error for row in rows) / reference) if reference else None
 
     def whole_error(self) -> float | None:
-        return self.error(name for name in self.norms if not is_output(name))
+        """Of the whole gradient, or in inference of all outputs."""
+        return self.error([name for name in self.norms if not is_output(name)] or self.norms)
 
     def worst_output_error(self) -> float:
         return max((self.error_of(name) for name in self.norms if is_output(name)), default=0.0)

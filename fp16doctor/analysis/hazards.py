@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from fp16doctor.analysis.thresholds import CAUSE_REACH
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import Rounding
 from fp16doctor.records.op_kinds import CLAMPS, SHIFTS, SQUASHES
 from fp16doctor.records.profile import Site
@@ -34,17 +34,17 @@ def find_hazard(site: Site, rounding: Rounding) -> Hazard | None:
         return Hazard("saturated", site, {}) if rounding.flushed_share or rounding.became_one else None
     if site.op in CLAMPS:
         for bound in rounding.constants_in_result:
-            if bound not in (0, 1, -1) and FP16.rounded(bound) in (0, 1, -1):
+            if bound not in (0, 1, -1) and HALF.rounded(bound) in (0, 1, -1):
                 return Hazard("rounded-bound", site, {"constant": bound})
-    if site.op in SHIFTS and rounding.constants and 0 < abs(eps := rounding.constants[0]) < FP16.spacing:
-        if rounding.flushed_share or (FP16.rounded(eps) == 0 and rounding.has_zero):
+    if site.op in SHIFTS and rounding.constants and 0 < abs(eps := rounding.constants[0]) < HALF.spacing:
+        if rounding.flushed_share or (HALF.rounded(eps) == 0 and rounding.has_zero):
             return Hazard("lost-constant", site, {"constant": eps})
         if rounding.has_unchanged:
             return Hazard("absorbed-constant", site, {"constant": eps})
     if site.op in SHIFTS and rounding.constants and rounding.flushed_share:
         # In (1 + 1e-7) - x, the guard is gone before the op begins.
         guard = rounding.constants[0] - round(rounding.constants[0])
-        if 0 < abs(guard) < FP16.spacing:
+        if 0 < abs(guard) < HALF.spacing:
             return Hazard("lost-constant", site, {"constant": float(f"{guard:.1g}")})
     if rounding.flushed_share:
         return Hazard("flushed", site, {"peak": rounding.flushed_peak, "share": rounding.flushed_share})

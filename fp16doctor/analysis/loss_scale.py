@@ -4,7 +4,7 @@ import math
 from collections.abc import Container
 
 from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, RERUN_TOLERANCE, TENSOR_TOLERANCE
-from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.facts import BackwardEvent
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.ranges import Range
@@ -32,7 +32,7 @@ def window_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -
     peaks = (measured.max or 0.0 for kinds in halves for kind, measured in kinds.items() if kind != "activation")
     if not (peak := max(peaks, default=0.0)):
         return None
-    highest = power_of_two_below(FP16.largest / peak)
+    highest = power_of_two_below(HALF.largest / peak)
     return ScaleWindow(min(lowest_scale_from_histograms(ranges, fp16_modules), highest), highest)
 
 

@@ -8,7 +8,7 @@ from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.hazards import Hazard
 from fp16doctor.analysis.non_finite import NonFiniteCauses, hidden_overflows
 from fp16doctor.analysis.rounding_uses import RoundingUses
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import OUTPUT, TOTALS, Operand, OpFact, OpKey, RoundedTensor, TensorId
 from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, SCATTERED_SUMS, is_fused_attention, reads_masks
 from fp16doctor.records.profile import Signal, Site
@@ -56,7 +56,7 @@ class RoundingSurvey:
 
     def with_huge_logits(self, lines: list[Site]) -> list[Site]:
         """Largest first."""
-        huge = [line for line in lines if self._attention_logits.get(line, 0) > thresholds.HUGE_ATTENTION_LOGIT]
+        huge = [line for line in lines if HALF.gap_at(self._attention_logits.get(line, 0)) >= thresholds.COARSE_LOGIT]
         return sorted(huge, key=lambda line: -self._attention_logits[line])
 
     def magnified_on(self, first: Site, lines: list[Site]) -> Site | None:
@@ -88,15 +88,15 @@ class RoundingSurvey:
         # Without the cast, everything on the line but a product would be FP32.
         if line in self._users_casts and cause != "attention" and site.op not in PRODUCTS:
             values, site = values | {"own_cast": True}, site if cause == "stalled-sum" else self._users_casts[line]
-        values |= {"peak": peak, "spacing": FP16.gap_at(peak), "cause": cause}
+        values |= {"peak": peak, "spacing": HALF.gap_at(peak), "cause": cause}
         return Signal("rounding", site, values, related=() if ties is None else (ties,))
 
     def stalled_in_backward(self, worst: Deviation, least_error: float) -> Signal | None:
         """The gradient of `gather` or `index_select` is a scattered sum, and stalls if many rows come from one."""
         for fact in self._backward_sums:
             peak, rounding = fact.extremes.magnitude, fact.gradient_rounding
-            if rounding is not None and rounding.error >= least_error and peak >= FP16.smallest_normal:
-                values = {"peak": peak, "spacing": FP16.gap_at(peak), "cause": "stalled-sum"}
+            if rounding is not None and rounding.error >= least_error and peak >= HALF.smallest_normal:
+                values = {"peak": peak, "spacing": HALF.gap_at(peak), "cause": "stalled-sum"}
                 return Signal("rounding", fact.site, worst.values() | values, "backward")
         return None
 
@@ -118,7 +118,7 @@ class RoundingSurvey:
 
     def _flushes(self, hazard: Hazard, line: Site) -> bool:
         return hazard.kind == "flushed" and (
-            hazard.values["share"] > thresholds.NOTABLE_FLUSHED_SHARE or self._peak_on(line) < FP16.smallest_normal
+            hazard.values["share"] > thresholds.NOTABLE_FLUSHED_SHARE or self._peak_on(line) < HALF.smallest_normal
         )
 
     def _peaks_on(self, line: Site) -> dict[Site, float]:

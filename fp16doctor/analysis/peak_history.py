@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fp16doctor.analysis.peaks import Peak
 from fp16doctor.analysis.thresholds import GROWTH_FEWEST_STEPS, GROWTH_LEAST_FIT, GROWTH_LEAST_RISE
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.profile import Signal, Site
 
 
@@ -63,12 +63,13 @@ class PeakHistory:
         signals = []
         for site, series in self._series.items():
             if (slope := series.steady_slope()) and series.last > series.first:
-                left = math.ceil(math.log2(FP16.largest / series.last) / slope)
+                left = math.ceil(math.log2(HALF.largest / series.last) / slope)
                 values = {"first": series.first, "last": series.last, "steps": series.count, "steps_left": left}
                 signals.append(Signal("growth", site, values))
         return sorted(signals, key=lambda signal: signal.values["steps_left"])[:1]
 
 
 def peak_signal(site: Site, peak: Peak, step: int) -> Signal:
-    values = {"peak": peak.value, "input_peak": peak.input_value, "headroom": FP16.largest / peak.value}
+    values = {"peak": peak.value, "input_peak": peak.input_value, "headroom": HALF.largest / peak.value}
+    values["input_headroom"] = HALF.largest / max(peak.input_value, 1.0)
     return Signal("peak", site, values, step=step)

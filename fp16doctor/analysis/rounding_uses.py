@@ -4,7 +4,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from fp16doctor.analysis.thresholds import CANCELLED_FACTOR, CAUSE_REACH, COARSE_ANGLE
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import Extremes, OpFact, TensorId
 from fp16doctor.records.op_kinds import SHIFTS
 from fp16doctor.records.profile import Site
@@ -50,7 +50,7 @@ class RoundingUses:
 def _magnifying_use(fact: OpFact, inputs: list[Extremes]) -> str | None:
     finite = [extremes for extremes in inputs if extremes.are_finite]
     largest = max((extremes.magnitude for extremes in finite), default=0.0)
-    if fact.op in ("sin", "cos") and FP16.gap_at(largest) >= COARSE_ANGLE:
+    if fact.op in ("sin", "cos") and HALF.gap_at(largest) >= COARSE_ANGLE:
         return "positions"
     if fact.op in SHIFTS and largest > CANCELLED_FACTOR * fact.extremes.magnitude:
         return "cancellation"

@@ -31,11 +31,13 @@ FEW_VALUES = 16
 # Two FP32 runs of one step differ only by the order of a GPU's atomic sums, which stays far below this.
 RERUN_TOLERANCE = TOLERANCE / 10
 
+# Rounding alone leaves a next-token distribution within about 0.001 nats of FP32's, and 4-bit weights within 0.1.
+GENERATION_DIVERGENCE = 0.05
+
 # --- Large values.
 
 # Peaks on unseen batches reach two to three times those of a short sample.
 DEFAULT_HEADROOM = 4.0
-LITTLE_HEADROOM_PEAK = FP16.largest / DEFAULT_HEADROOM
 # An FP16 peak within this factor of an FP32 one is the same value, rounded.
 SAME_PEAK = 1.01
 # An attention mask is at least this negative; the mildest in common use is -10,000.
@@ -57,8 +59,8 @@ GROWTH_MOST_STEPS_LEFT = 500
 CAUSE_REACH = 8
 # A second rounding of the same values errs differently, so this share of an error counts as reproducing it.
 REPRODUCED_SHARE = 0.4
-# From here, rounding the queries and keys moves a logit by 1/4, and its attention weight by 28%.
-HUGE_ATTENTION_LOGIT = 512.0
+# With logits where the format's steps are this wide (from 512 in FP16), rounding moves an attention weight by 28%.
+COARSE_LOGIT = 0.5
 # With steps this many radians wide, a sine is off by a percent or more.
 COARSE_ANGLE = 2.0**-5
 # A difference this many times smaller than its terms has lost three of FP16's eleven bits.

@@ -11,7 +11,7 @@ from fp16doctor.analysis.thresholds import (
     STARVED_PEAK,
     TOLERANCE,
 )
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import GradientEdge, OpFact, is_output
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import Signal, Site
@@ -68,7 +68,7 @@ def cut_off_modules(edges: list[GradientEdge], parameters: Mapping[str, Iterable
 def room_to_scale_up(edges: Iterable[GradientEdge]) -> float:
     """How many times larger the loss scale could be before a gradient overflows; infinite if all are zero."""
     peak = max((edge.peak for edge in edges if edge.is_half and math.isfinite(edge.peak)), default=0.0)
-    return FP16.largest / peak if peak else math.inf
+    return HALF.largest / peak if peak else math.inf
 
 
 def lost_on_the_way_back(

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fp16doctor.records.timing import Facts, Misalignment
-from fp16doctor.runtime.hardware import slow_fp16_reason
+from fp16doctor.runtime.hardware import has_bf16, slow_fp16_reason
 
 # Rounding the result to FP16 errs by under 0.1%. Cards with this fault give NaN or nonsense.
 _WRONG = 0.02
@@ -35,8 +35,15 @@ def examine(device: torch.device, model: nn.Module) -> Facts:
     )
 
 
-def has_bf16(device: torch.device) -> bool:
-    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+def lacks_kernels(device: torch.device) -> str | None:
+    """Asked before anything runs, since every kernel would raise."""
+    problems = _cuda_build_problems(device) if device.type == "cuda" else ()
+    # A build with PTX for an older card still compiles kernels for this one.
+    can_compile = any(
+        name.startswith("compute_") and int(name[8:].rstrip("af")) // 10 <= torch.cuda.get_device_capability(device)[0]
+        for name in (torch.cuda.get_arch_list() if problems else ())
+    )
+    return next((problem for problem in problems if "no kernels" in problem and not can_compile), None)
 
 
 def has_tf32(device: torch.device) -> bool:

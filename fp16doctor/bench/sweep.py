@@ -14,12 +14,16 @@ from fp16doctor.bench.advice import recommend
 from fp16doctor.bench.timed_step import ModeSwitcher
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.errors import InputError, is_out_of_memory, user_code
+from fp16doctor.execution.opening import open_runner
+from fp16doctor.execution.placement import choose_device
 from fp16doctor.execution.progress import OnProgress, quietly
-from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
+from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.execution.summaries import describe_run
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.timing import BENCH_MODES, FP16_MODES, Bench, Facts, Timing
-from fp16doctor.runtime.names import names_for
+from fp16doctor.runtime.hardware import has_bf16
+from fp16doctor.runtime.names import named_modules_for
+from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.workload.workload import Workload
 
 # Modes take turns this many times, so that a drift in the machine's speed falls on all alike.
@@ -61,10 +65,14 @@ def bench(
 ) -> Bench:
     if is_emulating():
         raise InputError("bench times the device's own kernels. Remove emulate_cuda from the model file.")
+    if given is not None and given.mode == "inference":
+        raise InputError("bench times training steps, and this map is for inference.")
+    if problem := device.lacks_kernels(choose_device(settings.device)):
+        raise InputError(problem)
     started = time.perf_counter()
     on_progress("Building the model", 0, None)
-    with open_runner(workload, settings, emulate=False) as runner:
-        names_for(runner.model, given.modules if given else {})
+    with open_runner(workload, settings, emulate=False, trains=True) as runner:
+        factors_by_module(given.rescale if given else {}, named_modules_for(runner.model, given or PrecisionMap()))
         sweep = _Sweep(runner, given, device.examine(runner.device, runner.model), started + timeout)
         sizes = sorted(set(sizes)) or _default_sizes(runner)
         for done, size in enumerate(sizes):
@@ -92,7 +100,7 @@ class _Sweep:
         self.facts = facts
         self._runner, self._deadline, self._switcher = runner, deadline, ModeSwitcher(runner, given)
         self._modes = [mode for mode in BENCH_MODES if mode != "map" or given is not None]
-        self._supported = {"tf32": device.has_tf32(runner.device), "bf16": device.has_bf16(runner.device)}
+        self._supported = {"tf32": device.has_tf32(runner.device), "bf16": has_bf16(runner.device)}
 
     def time_size(self, size: int, sizes_left: int) -> None:
         cells = [

@@ -17,6 +17,7 @@ from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support.full_precision import tf32_products
 from fp16doctor.torch_support.trees import tensors_in
 
 # Low enough not to overflow: a skipped step leaves out the optimizer, and would look fast.
@@ -74,17 +75,21 @@ class ModeSwitcher:
         runner, precision_map = self._runner, self._map_for(mode)
         with contextlib.ExitStack() as undo:
             undo.callback(self._restore)
-            undo.enter_context(_tf32(mode == "tf32"))
+            undo.enter_context(tf32_products(runner.device, mode == "tf32"))
             region, optimizer = undo.enter_context(runner.training(precision_map, _LEARNING_RATE))
             if mode == "bf16":
                 region = functools.partial(torch.autocast, runner.device.type, torch.bfloat16)
+            is_scaled = precision_map is not None and precision_map.scales_loss and mode not in ("fp32", "tf32")
             settings = ScalerSettings(init_scale=_SCALE)
-            yield TimedStep(runner, region, optimizer, Scaler(settings, runner.device.type, precision_map is not None))
+            yield TimedStep(runner, region, optimizer, Scaler(settings, runner.device.type, is_scaled))
 
     def _map_for(self, mode: str) -> PrecisionMap | None:
         given = self._given or PrecisionMap()
         if mode in ("master", "memory-efficient"):
-            return PrecisionMap(mode, modules=given.modules)
+            return PrecisionMap(mode, modules=given.modules, rescale=given.rescale)
+        if mode in ("fp32", "tf32") and any(weight.element_size() < 4 for weight in self._runner.model.parameters()):
+            # Frozen 16-bit or quantised weights must be widened as they are used.
+            return PrecisionMap(loss="fp32", modules={"": "fp32"})
         return {"autocast": PrecisionMap(), "map": dataclasses.replace(given, mode="autocast")}.get(mode)
 
     def _restore(self) -> None:
@@ -92,14 +97,3 @@ class ModeSwitcher:
         self._state.restore()
         for weight, values in self._weights:
             weight.data.copy_(values)
-
-
-@contextlib.contextmanager
-def _tf32(enabled: bool) -> Iterator[None]:
-    """Only for matrix products. Convolutions use TF32 by default, so that is part of what people call FP32."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high" if enabled else "highest")
-    try:
-        yield
-    finally:
-        torch.set_float32_matmul_precision(before)

@@ -1,12 +1,13 @@
 """`fp16doctor bench`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
 
 from fp16doctor.cli import options
 from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, progress, show
+from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.map_file import load
@@ -14,6 +15,7 @@ from fp16doctor.reporting.html import pages
 from fp16doctor.reporting.terminal.bench import render
 
 
+@with_source_options
 def bench(
     target: Annotated[str, typer.Argument(help=options.MODEL_HELP)],
     map_path: options.Map = None,
@@ -27,21 +29,19 @@ def bench(
     json: options.Json = None,
     html: options.Html = None,
     device: options.Device = None,
-    data: options.Data = None,
-    input_shape: options.InputShape = None,
-    input_dtype: options.InputDtype = None,
-    checkpoint: options.Checkpoint = None,
+    *,
+    loading: dict[str, Any],
 ) -> None:
     """Time real training steps, and say whether FP16 pays here."""
     with outcomes():
-        check_outputs([json, html], [target, map_path, data, checkpoint])
+        check_outputs([json, html], [target, map_path, loading["data"], loading["checkpoint"]])
         sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
         with progress() as on_progress:
             from fp16doctor.bench import sweep
             from fp16doctor.execution.step_runner import Settings
             from fp16doctor.workload import sources
 
-            workload = sources.load(sources.Source(target, data, input_shape, input_dtype, checkpoint))
+            workload = sources.load(sources.Source(target, **loading))
             result = sweep.bench(workload, Settings(device=device), given, sizes, timeout, on_progress)
         if json:
             write_json(json, result.to_dict())

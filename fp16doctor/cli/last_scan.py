@@ -15,11 +15,10 @@ _SCHEMA = 1
 _MOST_BYTES = 2**16
 
 
-def ensure_folder() -> Path:
-    if not FOLDER.is_dir():
-        FOLDER.mkdir(exist_ok=True)
-        (FOLDER / ".gitignore").write_text("*\n", encoding="utf-8")
-    return FOLDER
+def ensure_folder(folder: Path = FOLDER) -> None:
+    if not folder.is_dir():
+        folder.mkdir(exist_ok=True)
+        (folder / ".gitignore").write_text("*\n", encoding="utf-8")
 
 
 def remember(*groups: Any, **options: Any) -> None:

@@ -34,12 +34,9 @@ Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write 
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one HTML page.")]
 Map = Annotated[Path | None, Option("--map", metavar="FILE", help="Run under this precision map.")]
 Device = Annotated[str | None, Option(metavar="D", help="cpu, cuda or cuda:N. The default is a GPU if there is one.")]
-Mode = Annotated[str | None, Option(metavar="M", help="autocast (the default), master or memory-efficient.")]
+Mode = Annotated[str | None, Option(metavar="M", help="autocast (the default), master, memory-efficient or inference.")]
 
-Data = Annotated[str | None, Option(metavar="FILE", help="Your own text for a Transformers model, one example a line.")]
-InputShape = Annotated[str | None, Option(metavar="SHAPE", help="For a bare class, such as 8,3,224,224.")]
-InputDtype = Annotated[str | None, Option(metavar="DTYPE", help="For a bare class: float32 (the default) or int64.")]
-Checkpoint = Annotated[str | None, Option(metavar="FILE", help="Trained weights: safetensors, or a torch state dict.")]
+Dtype = Annotated[str | None, Option(metavar="D", help="The 16-bit format to judge: fp16 (the default) or bf16.")]
 
 Rules = Annotated[list[Path] | None, Option("--rules", metavar="DIR", help="A folder of your own rules.")]
 Select = Annotated[list[str] | None, Option(metavar="CODES", help="Show only these rules: codes, prefixes or names.")]

@@ -11,7 +11,7 @@ import typer
 from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fp16doctor.errors import CaptureError, InputError, UserCodeError, is_out_of_memory
+from fp16doctor.errors import OUT_OF_MEMORY, CaptureError, InputError, UserCodeError, is_out_of_memory
 from fp16doctor.records.files import check_writable
 from fp16doctor.reporting.terminal.parts import text
 
@@ -72,7 +72,7 @@ def outcomes() -> Iterator[None]:
         raise typer.Exit(BAD_INPUT) from None
     except Exception as error:
         if is_out_of_memory(error):
-            complain("Out of memory. Try a smaller batch, or --device cpu. No earlier file was changed.")
+            complain(OUT_OF_MEMORY + " No earlier file was changed.")
         elif isinstance(error, OSError):
             complain(str(error))
         else:
@@ -96,5 +96,10 @@ def progress() -> Iterator[Callable[[str, int, int | None], None]]:
             console.print(text(f"{stage}…"))
         bar.update(task, description=stage, completed=done, total=total)
 
-    with contextlib.redirect_stdout(sys.stderr), bar if console.is_terminal else contextlib.nullcontext():
+    # The user's code may change the folder, and the outputs must go where they were asked for.
+    with (
+        contextlib.chdir("."),
+        contextlib.redirect_stdout(sys.stderr),
+        bar if console.is_terminal else contextlib.nullcontext(),
+    ):
         yield update

@@ -9,8 +9,9 @@ from typer import Option
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.session import check_outputs, outcomes, progress, show
+from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.records.files import write_json, write_text
-from fp16doctor.records.map_file import mode_for
+from fp16doctor.records.map_file import dtype_for, mode_for
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.reporting.html import pages
 from fp16doctor.reporting.terminal.tuning import render
@@ -18,6 +19,7 @@ from fp16doctor.reporting.terminal.tuning import render
 _KEEP = f"Module names or patterns; {LOSS} is the loss code."
 
 
+@with_source_options
 def tune(
     target: Annotated[
         str | None, typer.Argument(help=f"{options.TARGET_HELP} Without one, that of the last scan or watch.")
@@ -45,17 +47,19 @@ def tune(
     ] = DEFAULT_HEADROOM,
     keep_fp32: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,
     keep_fp16: Annotated[list[str] | None, Option(metavar="NAMES", help=_KEEP)] = None,
+    rescale: Annotated[
+        bool, Option("--rescale", help="Where a power of two cures a fault, use that and not FP32.")
+    ] = False,
     device: options.Device = None,
     mode: options.Mode = None,
-    data: options.Data = None,
-    input_shape: options.InputShape = None,
-    input_dtype: options.InputDtype = None,
-    checkpoint: options.Checkpoint = None,
+    dtype: options.Dtype = None,
+    *,
+    loading: dict[str, Any],
 ) -> None:
     """Find the fewest modules to keep in FP32, and the scaler's settings."""
     with outcomes():
-        of_source = {"target": target, "data": data, "input_shape": input_shape, "input_dtype": input_dtype}
-        given = of_source | {"checkpoint": checkpoint, "steps": steps, "seed": seed, "device": device, "mode": mode}
+        of_source = {"target": target} | loading
+        given = of_source | {"dtype": dtype, "steps": steps, "seed": seed, "device": device, "mode": mode}
         of_script = {
             "arguments": arguments or None,
             "is_module": is_module or None,
@@ -64,20 +68,26 @@ def tune(
         }
         chosen = _with_defaults(given | of_script, {} if target else last_scan.recall())
         check_outputs([out, json, html], [chosen["target"], chosen["data"], chosen["checkpoint"], storage])
+        mode = mode_for(None, chosen["mode"])
+        if "://" not in (storage := storage or str(last_scan.FOLDER / "studies.log")):
+            # The user's file may change the folder.
+            storage = str(Path(storage).absolute())
+        folder = last_scan.FOLDER.absolute()
         with progress() as on_progress:
             from fp16doctor.execution.step_runner import Settings
-            from fp16doctor.scripts import loading
+            from fp16doctor.scripts.loading import ScriptOptions, load_workload
             from fp16doctor.tuning import tuner
             from fp16doctor.workload import sources
 
-            settings = Settings(chosen["steps"], chosen["seed"], chosen["device"])
-            source = sources.Source(**{key: chosen[key] for key in (*of_source, "checkpoint")})
-            script = loading.ScriptOptions(**{key: chosen[key] for key in of_script if chosen[key] is not None})
+            settings = Settings(chosen["steps"], chosen["seed"], chosen["device"], dtype_for(None, chosen["dtype"]))
+            source = sources.Source(**{key: chosen[key] for key in of_source})
+            script = ScriptOptions(**{key: chosen[key] for key in of_script if chosen[key] is not None})
             # The proof takes as many steps again.
-            workload = loading.load(source, script, 2 * settings.steps, settings.device)
-            storage = storage or str(last_scan.ensure_folder() / "studies.log")
+            workload = load_workload(source, script, 2 * settings.steps, settings.device, mode)
+            if Path(storage).parent == folder:
+                last_scan.ensure_folder(folder)
             search = tuner.Options(
-                mode_for(None, chosen["mode"]),
+                mode,
                 headroom,
                 _names(keep_fp32),
                 _names(keep_fp16),
@@ -85,6 +95,7 @@ def tune(
                 timeout,
                 storage,
                 verify,
+                rescale=rescale,
             )
             tuning = tuner.tune(workload, settings, search, on_progress)
         if tuning.map is not None:

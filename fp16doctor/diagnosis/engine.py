@@ -10,11 +10,17 @@ from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
 from fp16doctor.diagnosis.verdict import headline, is_fault, verdict
+from fp16doctor.formats import judging, reworded
 from fp16doctor.records.profile import Profile, Signal
 from fp16doctor.records.report import SEVERITIES, Finding, Report
 
 
 def diagnose(profile: Profile, selection: Selection) -> Report:
+    with judging(profile.run.dtype):
+        return _diagnosed(profile, selection)
+
+
+def _diagnosed(profile: Profile, selection: Selection) -> Report:
     matched = match(profile.signals, selection.rules)
     findings = [(rule, finding(rule, signal)) for rule, signal in matched]
     shown = tuple(found for rule, found in findings if selection.shows(rule, found.source or ""))
@@ -29,7 +35,9 @@ def diagnose(profile: Profile, selection: Selection) -> Report:
         gradient_error=profile.gradient_error,
         map=profile.map,
         noise_floor=profile.noise_floor,
-        headline=headline(judged, matched),
+        headline=reworded(headline(judged, matched, profile.run)),
+        output_error=profile.output_error,
+        generation=profile.generation,
     )
 
 
@@ -50,14 +58,14 @@ def match(signals: Iterable[Signal], rules: list[Rule]) -> list[Match]:
 
 
 def finding(rule: Rule, signal: Signal) -> Finding:
-    site = signal.site
+    site, worded = signal.site, reworded if rule.built_in else str
     if site.file:
         linecache.checkcache(site.file)
     source = linecache.getline(site.file, site.line).strip() if site.file and site.line else ""
     return Finding(
         code=rule.code,
         name=rule.name,
-        title=rule.title,
+        title=worded(rule.title),
         severity=rule.severity,
         phase=signal.phase,
         op=site.op,
@@ -65,8 +73,8 @@ def finding(rule: Rule, signal: Signal) -> Finding:
         file=_short_path(site.file) if site.file else None,
         line=site.line,
         source=source or None,
-        message=fill(rule.message, signal),
-        fix=fill(fix_for(rule, signal), signal),
+        message=fill(worded(rule.message), signal),
+        fix=fill(worded(fix_for(rule, signal)), signal),
         step=signal.step,
         values=signal.values,
     )

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.quantities import number, percent, scale
 from fp16doctor.records.resolution import matches
@@ -13,7 +13,10 @@ from fp16doctor.records.resolution import matches
 PLACEHOLDER = re.compile(r"\{(\w+)(?::(percent|scale))?\}")
 _OP_WORDS = {None: "op", "_to_copy": "cast"}
 SITE_VALUES = ("op", "module", "step")
-FORMAT_VALUES = {"largest": FP16.largest, "smallest": float(f"{FP16.smallest_subnormal:.0e}")}
+
+
+def format_values() -> dict[str, float]:
+    return {"largest": HALF.largest, "smallest": float(f"{HALF.smallest_subnormal:.0e}")}
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,7 @@ def fill(template: str, signal: Signal) -> str:
         "module": signal.site.module or "",
         "step": signal.step,
     }
-    values = FORMAT_VALUES | signal.values | place
+    values = format_values() | signal.values | place
 
     def show(found: re.Match[str]) -> str:
         value = values.get(found[1], "")

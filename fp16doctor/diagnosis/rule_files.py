@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fp16doctor.analysis import thresholds
-from fp16doctor.diagnosis.rule import FORMAT_VALUES, PLACEHOLDER, SITE_VALUES, Condition, Example, Rule
+from fp16doctor.diagnosis.rule import PLACEHOLDER, SITE_VALUES, Condition, Example, Rule, format_values
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.records.files import StrPath, nesting, read_text
 from fp16doctor.records.report import SEVERITIES
@@ -89,7 +89,7 @@ def _parse(data: dict[str, Any], built_in: bool) -> Rule:
     tables = data["when"] if isinstance(data["when"], list) else [data["when"]]
     when = tuple(_condition(_with_thresholds(table) if built_in else table) for table in tables)
     for condition in when:
-        known = (*SIGNALS[condition.signal].values, *SITE_VALUES, *FORMAT_VALUES)
+        known = (*SIGNALS[condition.signal].values, *SITE_VALUES, *format_values())
         for name, _ in PLACEHOLDER.findall(data["message"] + data["fix"]):
             _one_of(name, known, f"the placeholder for a {condition.signal!r} signal")
     if "example" in data:

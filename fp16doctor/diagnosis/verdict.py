@@ -1,7 +1,7 @@
 """The one verdict on a run. `scan` and `watch` print it, and `tune` searches until nothing stands in its way."""
 
 from fp16doctor.diagnosis.rule import Match, Rule
-from fp16doctor.records.profile import Signal
+from fp16doctor.records.profile import Run, Signal
 from fp16doctor.records.report import VERDICTS
 
 _HEADLINES = {
@@ -12,6 +12,8 @@ _HEADLINES = {
     "at-risk": "FP16 works on these batches, with little margin.",
     "safe": "FP16 training works on these batches.",
 }
+_WITHOUT_SCALER = {"broken": "FP16 training fails."}
+_IN_INFERENCE = {"broken": "FP16 inference fails.", "safe": "FP16 inference works on these batches."}
 # With one of these signals, finding no fault does not show that FP16 works.
 _UNCHECKED = {
     "crash": "The script raised. No FP16 fault was seen up to then.",
@@ -43,15 +45,18 @@ def verdict(matches: list[Match], steps: int) -> str:
     return next((name for name in VERDICTS if name in called_for), "safe")
 
 
-def headline(judged: str, matches: list[Match]) -> str:
+def headline(judged: str, matches: list[Match], run: Run) -> str:
     """The verdict as a sentence, which claims no more than was checked."""
     kinds = {signal.kind for _, signal in matches}
+    headlines = _HEADLINES | (
+        _IN_INFERENCE if run.mode == "inference" else _WITHOUT_SCALER if run.dtype != "fp16" else {}
+    )
     if judged in ("safe", "at-risk"):
-        return next((sentence for kind, sentence in _UNCHECKED.items() if kind in kinds), _HEADLINES[judged])
+        return next((sentence for kind, sentence in _UNCHECKED.items() if kind in kinds), headlines[judged])
     if judged == "inconclusive":
         return "The script raised before its first training step." if "crash" in kinds else _HEADLINES[judged]
     cause = next(signal for rule, signal in matches if is_fault(rule, signal))
-    sentence = _HEADLINES[judged]
+    sentence = headlines[judged]
     if judged == "broken" and (cause.phase == "optimizer" or "no-training" in kinds):
         sentence = "A forward pass in FP16 fails." if "no-training" in kinds else "The training loop is at fault."
     return f"{sentence} The script then raised." if "crash" in kinds else sentence

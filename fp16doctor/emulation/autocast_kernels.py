@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from fp16doctor.emulation import cuda_policy
+from fp16doctor.emulation.dtypes import is_emulated
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 Rule = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
@@ -33,11 +34,11 @@ def kernel(op: Op, rule: Rule | None, stock: Any) -> Callable[..., Any]:
     """`rule` is None for an op that CUDA leaves alone, and `stock` for one that the CPU does."""
 
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
-        is_fp16 = torch.get_autocast_dtype("cpu") == torch.float16
-        if is_fp16 and rule is not None:
+        is_ours = is_emulated(torch.get_autocast_dtype("cpu"))
+        if is_ours and rule is not None:
             with private.cpu_autocast_excluded():
                 return rule(op, args, kwargs)
-        if not is_fp16 and stock is not None:
+        if not is_ours and stock is not None:
             return stock.call_boxed(keys, *args, **kwargs)
         # Autocast stays on for the ops that this one is made of.
         if (result := private.run_as_parts(op, args, kwargs)) is not NotImplemented:
@@ -57,7 +58,8 @@ def _cast(dtype: torch.dtype, value: Any) -> Any:
 
 
 def _narrowed(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return op(*_cast(torch.float16, args), **_cast(torch.float16, kwargs))
+    dtype = torch.get_autocast_dtype("cpu")
+    return op(*_cast(dtype, args), **_cast(dtype, kwargs))
 
 
 def _widened(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -82,7 +84,8 @@ def _refused(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _recurrent(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return map_tensors(narrow, op(*map_tensors(widen, _cast(torch.float16, args)), **kwargs))
+    dtype = torch.get_autocast_dtype("cpu")
+    return _cast(dtype, op(*map_tensors(widen, _cast(dtype, args)), **kwargs))
 
 
 def _fourier(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from fp16doctor.emulation import cuda_policy
+from fp16doctor.emulation.dtypes import is_emulated
 from fp16doctor.formats import FP16
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
+from fp16doctor.torch_support.wide_products import product_by_slices
 
 Kernel = Callable[..., Any]
 
@@ -43,6 +45,9 @@ def _fp32_inside(op: Op, stock: Any) -> Kernel:
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
         if not _is_half(name, args):
             return stock.call_boxed(keys, *args, **kwargs)
+        narrow = _like(args[0])
+        if (result := product_by_slices(name, args, kwargs)) is not None:
+            return narrow(result)
         widened = map_tensors(widen, args)
         result = stock.call_boxed(keys, *widened, **map_tensors(widen, kwargs))
         if "out" in kwargs:
@@ -68,7 +73,7 @@ def _norm_with_fp32_statistics(op: Op, stock: Any) -> Kernel:
         for running, updated in zip(args[3:5], widened[3:5], strict=True):
             if running is not None:
                 running.copy_(updated)
-        return narrow(output), *statistics
+        return _like(args[0])(output), *statistics
 
     return run
 
@@ -78,7 +83,7 @@ def _norm_backward(op: Op, stock: Any) -> Kernel:
         # The weight and the running statistics come after the gradient and the input.
         if not _is_half("", args[:5]):
             return stock.call_boxed(keys, *args)
-        return map_tensors(narrow, stock.call_boxed(keys, *map_tensors(widen, args)))
+        return map_tensors(_like(args[0]), stock.call_boxed(keys, *map_tensors(widen, args)))
 
     return run
 
@@ -145,10 +150,10 @@ def _casting_zero_dim(op: Op, stock: Any) -> Kernel:
             first = torch.scalar_tensor(first, dtype=torch.result_type(first, second))
         if not isinstance(second, Tensor):
             return with_number(first, second, **kwargs)
-        is_mixed = first.dtype != second.dtype and torch.float16 in (first.dtype, second.dtype)
-        if is_mixed and 0 in (first.dim(), second.dim()) and torch.result_type(first, second) == torch.float16:
-            second = second if second.dim() else second.half()
-            first = first if first.dim() or private.mutates(op) else first.half()
+        is_mixed = first.dtype != second.dtype and 0 in (first.dim(), second.dim())
+        if is_mixed and is_emulated(dtype := torch.result_type(first, second)):
+            second = second if second.dim() else second.to(dtype)
+            first = first if first.dim() or private.mutates(op) else first.to(dtype)
         return stock.call_boxed(keys, first, second, **kwargs)
 
     return run
@@ -163,9 +168,15 @@ def _missing(op: Op, stock: Any) -> Kernel:
     return run
 
 
+def _like(operand: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda result: result.to(operand.dtype) if result.dtype == torch.float32 else result
+
+
 def _is_half(name: str, args: tuple[Any, ...]) -> bool:
-    if args[0].dtype != torch.float16:
+    if not is_emulated(args[0].dtype):
         return False
     # Mixed types go to the stock kernel, which refuses them as CUDA does.
     operands = args[:3] if name.startswith(_ATTENTION) else args
-    return not any(isinstance(value, Tensor) and value.dtype == torch.float32 for value in operands)
+    return not any(
+        isinstance(value, Tensor) and value.is_floating_point() and value.dtype != args[0].dtype for value in operands
+    )

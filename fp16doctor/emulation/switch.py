@@ -14,15 +14,16 @@ from fp16doctor.emulation import (
     cuda_trainers,
     device_kernels,
 )
+from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.patching import SharedPatch
 
 # Compiled code is cached on disk under a key that knows nothing of replaced kernels.
-_CACHE_TAG = "+fp16doctor-cuda-numerics-2"
+_CACHE_TAG = "+fp16doctor-cuda-numerics-3"
 
 
 @contextlib.contextmanager
-def cuda_numerics(device: str | None = None) -> Iterator[None]:
+def cuda_numerics(device: str | None = None, dtype: torch.dtype = torch.float16) -> Iterator[None]:
     """Give the CPU the FP16 numerics of CUDA, unless `device`, where the model is known to run, is another.
 
     Code that names CUDA acts on the CPU too, if there is no GPU that it could mean.
@@ -30,6 +31,7 @@ def cuda_numerics(device: str | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         if device in (None, "cpu"):
             undo.enter_context(_kernels)
+            undo.enter_context(also_emulating(dtype))
             undo.enter_context(cuda_means_cpu(device))
         yield
 

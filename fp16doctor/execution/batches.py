@@ -1,18 +1,23 @@
 """Moves and copies a batch, whatever holds its tensors."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fp16doctor.torch_support.trees import parts_of
+from fp16doctor.torch_support.trees import parts_of, tensors_in
 
 
-def on_device(batch: Any, device: torch.device) -> Any:
-    return _map_movable(lambda movable: movable.to(device), batch)
+def on_device(batch: Any, device: torch.device, left: Container[int] = ()) -> Any:
+    """Apart from the tensors at the positions `left`. A batch that is partly on the device stays as it is."""
+    tensors = list(tensors_in(batch))
+    if any(tensor.device.type == device.type != "cpu" for tensor in tensors):
+        return batch
+    staying = {id(tensor) for position, tensor in enumerate(tensors) if position in left}
+    return _map_movable(lambda movable: movable if id(movable) in staying else movable.to(device), batch)
 
 
 def fresh(batch: Any) -> Any:

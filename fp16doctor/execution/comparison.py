@@ -19,9 +19,9 @@ from fp16doctor.execution.scale_check import ignored_scale
 from fp16doctor.execution.scale_window import find_window
 from fp16doctor.execution.stale_casts import stale_cast
 from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import Signal, Site
+from fp16doctor.records.profile import Generation, Signal, Site
 from fp16doctor.records.scaling import DEFAULT_SCALE, ScaleWindow
 
 # Each batch starts at a scale that this many before it allowed, so it seldom has to be run twice.
@@ -44,7 +44,9 @@ class PrecisionComparison:
     """
 
     def __init__(self, reference: Reference, precision_map: PrecisionMap, start: float = DEFAULT_SCALE) -> None:
+        start = start if precision_map.scales_loss else 1.0
         self.reference, self.map, self.start = reference, precision_map, start
+        self.generations: list[Generation] = []
         self.half_runner = HalfRunner(reference.runner, precision_map)
         self.tally = ErrorTally(reference, self.half_runner, start)
         self.history = PeakHistory()
@@ -73,7 +75,12 @@ class PrecisionComparison:
         placed = {signal.site for signal in signals}
         signals += [signal for signal in self._harmless.signals if signal.site not in placed]
         is_ruined = any(deviation.error >= RUINOUS_ERROR for deviation in deviations)
-        if not self.faults and not is_ruined and (typical := self.tally.worst or self._latest) is not None:
+        if (
+            self.map.scales_loss
+            and not self.faults
+            and not is_ruined
+            and (typical := self.tally.worst or self._latest) is not None
+        ):
             snapshot, ceiling = typical.snapshot, min(self.ceilings)
             with self.reference.at(snapshot):
                 window = find_window(self.reference, self.half_runner, snapshot, typical.run, ceiling, self.start)
@@ -84,6 +91,7 @@ class PrecisionComparison:
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
         run = self.half_runner.backing_off(snapshot, self._first_scale())
         forward, sizes = list[Signal](), run.sizes
+        self.generations += filter(None, [run.generation])
         if run.errors is None or run.poisoned or not run.sizes.all_finite:
             causes = tracing.fp16_causes(self._runner, snapshot, self.map)
             forward, sizes = causes.forward_faults(), causes.sizes
@@ -103,12 +111,14 @@ class PrecisionComparison:
         return hidden_overflows(forward, worst.error, worst.parameter) if worst and is_ruined else []
 
     def _first_scale(self) -> float:
+        if not self.map.scales_loss:
+            return self.start
         if self.ceilings:
             return min(self.start, min(self.ceilings[-_RECENT_BATCHES:]) / 2)
         # Weight gradients are usually the largest, and FP32 has just measured them.
         ranges = (kinds.get("weight_gradient") for kinds in self.reference.ranges.ranges().values())
         peak = max((measured.max or 0.0 for measured in ranges if measured), default=0.0)
-        return min(self.start, max(power_of_two_below(FP16.largest / peak) / 2, 1.0)) if peak else self.start
+        return min(self.start, max(power_of_two_below(HALF.largest / peak) / 2, 1.0)) if peak else self.start
 
     def _why_non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
         """`forward` has the faults that tracing the forward pass found."""
@@ -118,7 +128,7 @@ class PrecisionComparison:
             forward = [next(iter(hidden_overflows([signal], math.inf)), signal) for signal in forward]
         if (not forward or forward[0].kind == "non-finite") and not self.faults and snapshot.finite:
             # Such as the root of a variance that cancellation has made negative.
-            everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients]
+            everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients or snapshot.outputs]
             forward = RoundingBisector(self._runner, snapshot, everything, math.inf).explain(self.map, None) + forward
         return forward or ([] if self.faults else [Signal("non-finite")])
 
@@ -128,7 +138,11 @@ class PrecisionComparison:
         snapshot, scale = worst.snapshot, worst.run.scale
         observed = worst.errors.typical_error([deviation.parameter for deviation in deviations])
         with self.reference.at(snapshot):
-            named = ignored_scale(self._runner, snapshot, min(scale, self.start), deviations[0])
+            named = (
+                ignored_scale(self._runner, snapshot, min(scale, self.start), deviations[0])
+                if self.map.scales_loss
+                else None
+            )
             named = named or stale_cast(self.half_runner, snapshot, scale, deviations[0])
             bisector = RoundingBisector(self._runner, snapshot, deviations, observed)
             signals = [named] if named else bisector.explain(self.map, scale)

@@ -40,6 +40,6 @@ def _scripted(snapshot: StepSnapshot, choices: Choices, harmful: list[ChangedCho
 
 def _forward(half_runner: HalfRunner, snapshot: StepSnapshot) -> tuple[float, OutputSamples]:
     runner = half_runner.runner
-    sampler = OutputSampler(runner.tracker, inner=True)
+    sampler = OutputSampler(runner.tracker, inner=True, needs_grad=runner.has_gradients)
     with runner.step(snapshot, half_runner.map, OpRecorder(runner.tracker), [sampler.on_output]) as step:
         return float(step.forward().detach()), sampler.samples

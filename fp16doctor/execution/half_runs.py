@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
 from torch import nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
@@ -13,11 +12,11 @@ from fp16doctor.analysis.peaks import PeakTracker
 from fp16doctor.errors import InternalError, reraise_unless_the_steps
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.formats import FP16, HALF, power_of_two_below
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.facts import ChangedChoice
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import Signal
+from fp16doctor.records.profile import Generation, Signal
 from fp16doctor.torch_support.trees import tensors_in
 
 # Each try costs a run, so backing off divides the scale by 8, 32, 128 and so on, and not by 2.
@@ -41,6 +40,7 @@ class HalfRun:
     exception: Exception | None = None
     poisoned: list[Signal] = field(default_factory=list)
     changed_choices: list[ChangedChoice] = field(default_factory=list)
+    generation: Generation | None = None
     # The lowest scale seen to overflow on this batch.
     overflowed_at: float = 2 * HIGHEST_SCALE
 
@@ -48,7 +48,7 @@ class HalfRun:
     def ceiling(self) -> float:
         """The largest scale that would not overflow. Scaling by a power of two only shifts every value."""
         peak = self.gradient_peak
-        reach = self.scale * FP16.largest / peak if peak else HIGHEST_SCALE
+        reach = self.scale * HALF.largest / peak if peak else HIGHEST_SCALE
         return max(self.scale, power_of_two_below(min(reach, self.overflowed_at / 2, HIGHEST_SCALE)))
 
 
@@ -77,6 +77,7 @@ class HalfRunner:
                 run.exception = error
             if run.loss_finite and run.exception is None:
                 run.errors = runner.errors_from(snapshot, scale)
+            run.generation = runner.generation_from(snapshot)
         readings, run.changed_choices = recorder.read(), step.changed_choices
         run.sizes, run.gradient_peak = PeakTracker(readings.forward), readings.gradient_peak
         self.saw_fp16 |= bool(readings.forward)
@@ -88,7 +89,8 @@ class HalfRunner:
     def backing_off(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
         """Lower the scale, in growing strides, until the gradients are finite."""
         run, stride = self.run(snapshot, scale), _FIRST_STRIDE
-        while run.loss_finite and run.exception is None and run.errors is None and run.scale > LOWEST_SCALE:
+        lowest = LOWEST_SCALE if self.map.scales_loss else scale
+        while run.loss_finite and run.exception is None and run.errors is None and run.scale > lowest:
             overflowed_at = run.scale
             run = self.run(snapshot, max(run.scale / stride, LOWEST_SCALE))
             run.overflowed_at, stride = overflowed_at, stride * _STRIDE_GROWTH
@@ -96,9 +98,9 @@ class HalfRunner:
 
     def climbing(self, snapshot: StepSnapshot, run: HalfRun) -> HalfRun:
         """The same batch at the largest scale that it allows."""
-        while run.ceiling > run.scale:
+        while self.map.scales_loss and run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
-            blind = run.gradient_peak < FP16.smallest_normal
+            blind = run.gradient_peak < HALF.smallest_normal
             higher = self.backing_off(snapshot, min(run.ceiling, run.scale * _BLIND_LEAP) if blind else run.ceiling)
             if higher.errors is None or higher.scale <= run.scale:
                 run.overflowed_at = min(run.ceiling, higher.overflowed_at)
@@ -109,5 +111,5 @@ class HalfRunner:
 
     def _note_dtype(self, name: str, module: nn.Module, output: Any) -> None:
         # An FP16 module called from FP32 code is seen before its result is widened.
-        if any(tensor.dtype == torch.float16 for tensor in tensors_in(output)):
+        if any(tensor.dtype == HALF.dtype for tensor in tensors_in(output)):
             self.returns_fp16.add(name)

@@ -10,9 +10,10 @@ from fp16doctor.analysis.peaks import peak_without_masks
 from fp16doctor.analysis.repeats import median_signals
 from fp16doctor.analysis.thresholds import TOLERANCE
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.op_measurements import extremes_of
+from fp16doctor.recording.ranges import MOST_COUNTED, even_stride
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.runtime.half_buffers import stays_fp32
@@ -22,19 +23,22 @@ from fp16doctor.torch_support.tensors import has_values
 _SAMPLE = 4096
 
 
-def bad_casts(modules: Mapping[nn.Module, str]) -> list[Signal]:
+def bad_casts(modules: Mapping[nn.Module, str], mode: str) -> list[Signal]:
     signals = []
     for module, name in modules.items():
         buffers = [
-            (key, buffer) for key, buffer in module.named_buffers(recurse=False) if not stays_fp32(module, buffer)
+            (key, buffer)
+            for key, buffer in module.named_buffers(recurse=False)
+            if mode == "inference" or not stays_fp32(module, buffer)
         ]
         for key, tensor in (*module.named_parameters(recurse=False), *buffers):
-            if not has_values(tensor) or tensor.dtype != torch.float32:
+            if not has_values(tensor) or tensor.dtype not in (torch.float32, torch.bfloat16):
                 continue
             values = tensor.detach()
             peak = peak_without_masks(None, extremes_of(values))
-            kept = values[values.abs() <= peak].double()
-            error = 1.0 if peak > FP16.largest else float((kept.half() - kept).norm() / kept.norm())
+            sample = values.reshape(-1)[:: even_stride(values.numel(), MOST_COUNTED)]
+            kept = sample[sample.abs() <= peak].double()
+            error = 1.0 if peak > HALF.largest else float((kept.to(HALF.dtype) - kept).norm() / kept.norm())
             if error > TOLERANCE:
                 signals.append(
                     Signal("bad-cast", Site("_to_copy", name), {"tensor": key, "peak": peak, "error": error})
@@ -44,7 +48,7 @@ def bad_casts(modules: Mapping[nn.Module, str]) -> list[Signal]:
 
 def lost_share(before: Tensor, change: Tensor, moving: Tensor) -> float | None:
     """Of the values that should move, the share that FP16 would leave where they are."""
-    stuck = (before.half().float() + change).half() == before.half()
+    stuck = (before.to(HALF.dtype).float() + change).to(HALF.dtype) == before.to(HALF.dtype)
     return float(stuck[moving].float().mean()) if moving.any() else None
 
 
@@ -68,7 +72,7 @@ def watching_step(optimizer: torch.optim.Optimizer, weights: list[Tensor], templ
     if eps is not None and moving.any():
         group = optimizer.param_groups[0]
         weight_of_new = 1 - float(group["betas"][1] if "betas" in group else group.get("alpha", 0.0))
-        share = float((gradients[moving].square() * weight_of_new < FP16.flushes_to_zero).float().mean())
+        share = float((gradients[moving].square() * weight_of_new < HALF.flushes_to_zero).float().mean())
         signals.append(signal("optimizer-range", eps=eps, share=share))
     stuck = lost_share(before, _sampled(weights) - before, moving)
     # A warm-up starts from a rate of zero.
@@ -103,12 +107,20 @@ class HalfModeWatch:
 
 def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[nn.Module, str]:
     names = runner.tracker.names
-    fp32_modules = with_tied_owners(runner.fp32_modules(precision_map), list(names))
+    fp32_modules = runner.fp32_modules(precision_map)
+    if precision_map.mode != "inference":
+        fp32_modules = with_tied_owners(fp32_modules, list(names))
     halves = ((module, name) for module, name in names.items() if module not in fp32_modules)
     return IdentityDict(halves if precision_map.half_weights else ())
 
 
+def mode_for_weights(runner: StepRunner, mode: str) -> str:
+    """Trainable weights that were loaded in FP16 call for master weights, where autocast's scaler would refuse them."""
+    is_fp16 = HALF.dtype == torch.float16 and torch.float16 in runner.trainable_in_half.values()
+    return "master" if mode == "autocast" and is_fp16 else mode
+
+
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
     """An infinite weight is the cause of whatever is non-finite after it."""
-    infinite = any(signal.values["peak"] > FP16.largest for signal in casts)
+    infinite = any(signal.values["peak"] > HALF.largest for signal in casts)
     return casts + [signal for signal in signals if not (infinite and signal.kind in ("non-finite", "rounding"))]

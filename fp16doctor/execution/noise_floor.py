@@ -13,14 +13,14 @@ from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import user_code
 from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.execution.step_runner import StepRunner
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import SquaredNorms
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import measurable_in
 
 
 def noise_floors(runner: StepRunner, snapshot: StepSnapshot, runs: int = 1) -> GradientErrors:
-    """The errors of an FP32 run in which each weight moves by one FP16 step, up or down: the worst of `runs`."""
+    """The errors of an FP32 run in which each weight moves up or down by one 16-bit step: the worst of `runs`."""
     while len(snapshot.noise_floors) < runs:
         seed = hash((snapshot.step, len(snapshot.noise_floors))) % 2**32
         snapshot.noise_floors.append(_nudged_run(runner, snapshot, seed))
@@ -43,12 +43,13 @@ def swapped(weights: list[nn.Parameter], values: list[Tensor]) -> Iterator[None]
 
 
 def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[str, SquaredNorms]:
-    generator = torch.Generator(runner.device).manual_seed(seed)
+    generator = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
     shift = random.Random(seed).uniform(1, 2)
-    weights = [weight for weight in runner.model.parameters() if has_values(weight)]
+    weights = [weight for weight in runner.weights.values() if has_values(weight)]
     with (
         runner.step(snapshot, listeners=[functools.partial(_round_gradients, shift)]) as step,
-        swapped(weights, [_nudged(weight.data, generator) for weight in weights]),
+        swapped(weights, [_nudged(weight.data, generator(weight.device)) for weight in weights]),
+        _frozen_outputs_nudged(runner, seed),
         user_code("loss()"),
     ):
         step.run()
@@ -56,9 +57,29 @@ def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[s
     return errors.norms if errors else {}
 
 
+@contextlib.contextmanager
+def _frozen_outputs_nudged(runner: StepRunner, seed: int) -> Iterator[None]:
+    """Nudging frozen weights would take a copy of them. Moving what their layers return by as much does the same."""
+
+    def nudge(number: int, module: nn.Module, args: Any, output: Any) -> Any:
+        if not has_values(output):
+            return output
+        # Seeded anew, so that a checkpoint's recomputation is nudged alike.
+        generator = torch.Generator(output.device).manual_seed(seed + number)
+        return output * _nudged(torch.ones_like(output), generator)
+
+    trained = set(runner.weights.values())
+    with contextlib.ExitStack() as undo:
+        for number, module in enumerate(runner.tracker.names):
+            own = set(module.parameters(recurse=False))
+            if own and own.isdisjoint(trained) and not isinstance(module, torch.jit.ScriptModule):
+                undo.enter_context(module.register_forward_hook(functools.partial(nudge, number)))
+        yield
+
+
 def _nudged(values: Tensor, generator: torch.Generator) -> Tensor:
     factors = torch.empty_like(values).bernoulli_(0.5, generator=generator)
-    return factors.mul_(2 * FP16.spacing).add_(1 - FP16.spacing).mul_(values)
+    return factors.mul_(2 * HALF.spacing).add_(1 - HALF.spacing).mul_(values)
 
 
 def _round_gradients(shift: float, name: str, module: nn.Module, output: Any) -> None:
@@ -73,7 +94,7 @@ def _round_gradients(shift: float, name: str, module: nn.Module, output: Any) ->
             return gradient
         # Veltkamp's splitting: the low bits are lost in a much larger number, which is then taken away again.
         shifted = gradient * shift
-        large = shifted * (FP16.spacing / torch.finfo(gradient.dtype).eps + 1)
+        large = shifted * (HALF.spacing / torch.finfo(gradient.dtype).eps + 1)
         return (large - (large - shifted)) / shift
 
     if next(module.parameters(recurse=False), None) is not None:

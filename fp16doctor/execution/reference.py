@@ -4,7 +4,8 @@ import contextlib
 import math
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,9 +34,10 @@ class Reference:
         self._irreproducible: Signal | None = None
         self._choices: dict[int, Choices] = {}
         self._optimizer = runner.optimizer()
-        # The step whose weights the model holds now, and those of earlier steps that were asked for, on disk.
+        # The step whose weights the model holds now, and on disk the trainable ones of steps that were kept.
         self._current_step: int | None = None
-        self._kept_weights: dict[int, IO[bytes]] = {}
+        self._kept_weights: dict[int, Path] = {}
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
 
     @property
     def is_fp32(self) -> bool:
@@ -71,7 +73,8 @@ class Reference:
     def keep(self, snapshot: StepSnapshot) -> StepSnapshot:
         """Call this on the latest snapshot, to come back to it with `at` once the optimizer has moved on."""
         if self._optimizer is not None and snapshot.step not in self._kept_weights:
-            file = self._kept_weights[snapshot.step] = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as we do)
+            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="fp16doctor-")
+            file = self._kept_weights[snapshot.step] = Path(self._folder.name, f"{snapshot.step}.pt")
             torch.save([weight.data for weight in self.runner.weights.values()], file)
         return snapshot
 
@@ -82,7 +85,6 @@ class Reference:
         if file is None or snapshot.step == self._current_step:
             yield
             return
-        file.seek(0)
         with swapped(list(self.runner.weights.values()), torch.load(file, weights_only=True)):
             yield
 
@@ -110,7 +112,7 @@ class Reference:
         except UserCodeError as error:
             loss = self._run_another_way(snapshot, error)
         gradients = sketch.of_gradients(runner.weights)
-        if not gradients and number == 0:
+        if not gradients and number == 0 and runner.has_gradients:
             raise InputError("loss() gives no gradient to any parameter of the model.")
         self.ranges.add_weight_gradients(runner.tracker.names)
         self.ranges.flush()

@@ -8,7 +8,7 @@ from fp16doctor.execution.half_runs import HalfRun, HalfRunner
 from fp16doctor.execution.noise_floor import noise_floors
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.formats import FP16, power_of_two_below
+from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.scaling import ScaleWindow
 
 
@@ -33,7 +33,7 @@ def _measure(half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun) -> 
     regardless = deviating(good) or set()
     # Whatever is faithful at one scale has flushed a whole range below it.
     high = int(math.log2(power_of_two_below(good.scale)))
-    low = max(high - FP16.octaves, int(math.log2(LOWEST_SCALE)) - 1)
+    low = max(high - HALF.octaves, int(math.log2(LOWEST_SCALE)) - 1)
     while high - low > 1:
         middle = (low + high) // 2
         found = deviating(half_runner.run(snapshot, 2.0**middle))

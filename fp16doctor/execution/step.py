@@ -31,6 +31,8 @@ class StepSnapshot:
     loss: float = math.nan
     gradients: Sketches = field(default_factory=dict)
     outputs: OutputSamples = field(default_factory=dict)
+    # In inference, the tokens that FP32 generated from this batch, and the logits that it chose them from.
+    generated: tuple[Tensor, Tensor] | None = None
     # Whether the loss and every gradient are.
     finite: bool = False
     non_finite_buffers: list[BufferName] = field(default_factory=list)
@@ -68,6 +70,9 @@ class Step:
             return self._loss()
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
+        if not loss.requires_grad:
+            # Inference.
+            return
         scaled = loss.float() * scale
         for recorder in self._recorders:
             recorder.phase = "backward"

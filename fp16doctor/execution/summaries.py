@@ -7,10 +7,11 @@ import time
 import torch
 
 import fp16doctor
-from fp16doctor.analysis.thresholds import LITTLE_HEADROOM_PEAK, SAME_PEAK
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM, SAME_PEAK
 from fp16doctor.emulation.switch import describe
 from fp16doctor.execution.comparison import PrecisionComparison
 from fp16doctor.execution.step_runner import Settings, StepRunner
+from fp16doctor.formats import HALF
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import ModuleProfile, Run, Signal
 from fp16doctor.records.ranges import Range
@@ -32,6 +33,7 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
         seconds=round(time.perf_counter() - started, 2),
         versions=versions(),
         caveats=runner.workload.caveats,
+        dtype=settings.dtype,
         script=runner.workload.script,
     )
 
@@ -64,7 +66,7 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
     """Large values inside a module's own code, which its output does not show."""
     peaks: dict[str | None, float] = {}
     for signal in signals:
-        large = signal.values.get("peak", 0.0) > LITTLE_HEADROOM_PEAK
+        large = signal.values.get("peak", 0.0) > HALF.largest / DEFAULT_HEADROOM
         own = signal.site.op not in CASTS and "dropout" not in signal.values
         if large and own and signal.kind in ("peak", "overflow", "hidden-overflow"):
             peaks[signal.site.module] = max(signal.values["peak"], peaks.get(signal.site.module, 0.0))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.precision import (
@@ -37,8 +38,9 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
     """
     from accelerate.optimizer import AcceleratedOptimizer
 
-    _check(accelerator)
-    precision = apply(model, _with_scaler_kwargs(accelerator) if precision_map is None else precision_map, **options)
+    wanted = _with_scaler_kwargs(accelerator) if precision_map is None else as_map(precision_map)
+    _check(accelerator, wanted.dtype)
+    precision = apply(model, wanted, **options)
 
     @contextlib.contextmanager
     def autocast(autocast_handler: Any = None) -> Iterator[None]:
@@ -115,10 +117,12 @@ def _with_scaler_kwargs(accelerator: Any) -> PrecisionMap:
     return PrecisionMap(scaler=ScalerSettings(**given))
 
 
-def _check(accelerator: Any) -> None:
+def _check(accelerator: Any, dtype: str) -> None:
     if accelerator._optimizers or accelerator._models:
         raise InputError("Call attach() before accelerator.prepare(), or before trainer.train().")
-    if accelerator.mixed_precision not in ("no", "fp16"):
-        raise InputError(f"Mixed precision is set to {accelerator.mixed_precision}, and a precision map is for FP16.")
+    if accelerator.mixed_precision not in ("no", "fp16", dtype):
+        raise InputError(
+            f"Mixed precision is set to {accelerator.mixed_precision}, and this precision map is for FP16."
+        )
     if accelerator.distributed_type.name in _OWN_SCALING:
         raise InputError(f"{accelerator.distributed_type.name} has its own loss scaling, and is not supported.")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp16doctor.formats import HALF
 from fp16doctor.recording.ops import OpInfo, OpRecorder, float_inputs
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import ChangedChoice
@@ -212,5 +213,5 @@ def _changed_selection(site: Site, scores: Tensor, indices: Tensor, choice: Choi
 def _relative_error(values: Tensor, reference: Tensor) -> float:
     """Over the values that are finite in both, since a masked score is as negative as its dtype allows."""
     values, reference = values.detach().double(), reference.double()
-    usable = values.isfinite() & reference.half().isfinite()
+    usable = values.isfinite() & reference.to(HALF.dtype).isfinite()
     return float(((values - reference)[usable].norm() / reference[usable].norm()).nan_to_num(0.0))

@@ -12,10 +12,12 @@ from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import is_plain, storage_key
+from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain, storage_key, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
+from fp16doctor.torch_support.wide_products import product_by_slices
 
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
+# They pick a few rows of a table, which is cheaper to widen after than before.
+_LOOKUPS = ("embedding", "index_select")
 
 
 class Fp32Guard(OpRecorder):
@@ -47,11 +49,15 @@ class Fp32Guard(OpRecorder):
         if info.mutates:
             self._warn_of_write(kwargs.get("out", args[0] if args else None), info)
         elif self._widens:
-            if kwargs.get("dtype") in _HALF_DTYPES:
+            if kwargs.get("dtype") in HALF_DTYPES:
                 kwargs = kwargs | {"dtype": torch.float32}
             if _has_half(args):
                 with private.without_modes():
-                    args = map_tensors(_widened, args)
+                    if info.name in _LOOKUPS:
+                        return widen(op(*args, **kwargs))
+                    if (product := product_by_slices(info.name, args, kwargs)) is not None:
+                        return product
+                    args = map_tensors(widen, args)
         result = op(*args, **kwargs)
         if info.computes and _has_half((result,)):
             self.half_sites.append(self.site(info))
@@ -67,10 +73,6 @@ class Fp32Guard(OpRecorder):
 def _has_half(values: Iterable[Any]) -> bool:
     """An op's arguments nest no deeper than a list, and this runs for every op."""
     return any(
-        _has_half(value) if isinstance(value, (list, tuple)) else getattr(value, "dtype", None) in _HALF_DTYPES
+        _has_half(value) if isinstance(value, (list, tuple)) else getattr(value, "dtype", None) in HALF_DTYPES
         for value in values
     )
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF_DTYPES else tensor

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.errors import errors_to
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import FirstNonFinite, GradientEdge
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values
@@ -56,7 +57,7 @@ class GradientFlowProbe:
         with private.without_modes():
             incoming = max(map(peak_of, given), default=0.0)
             for gradient, (target, _) in zip(made, node.next_functions, strict=False):
-                peak, is_half = peak_of(gradient), gradient is not None and gradient.dtype == torch.float16
+                peak, is_half = peak_of(gradient), gradient is not None and gradient.dtype == HALF.dtype
                 if math.isinf(peak) and math.isfinite(incoming) and self.first_non_finite is None:
                     self.first_non_finite = FirstNonFinite(number, self._fails_at_min_scale(node, given))
                 if target is not None:

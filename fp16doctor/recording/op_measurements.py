@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import Extremes, GradientRounding, NonFiniteInput, NonFiniteResult, Rounding
 from fp16doctor.records.op_kinds import CLAMPS, SCATTERED_SUMS, SHIFTS, is_fused_attention
 from fp16doctor.torch_support.tensors import has_values, min_and_max
@@ -25,7 +25,7 @@ def measure_rounding(op: str, args: Any, result: Tensor, fp32: Tensor, extremes:
     became_one = extremes.magnitude == 1 and bool(((result.abs() == 1) & (fp32.abs() != 1)).any())
     constants = _constants(args[1:]) if op in CLAMPS | SHIFTS else ()
     if op in CLAMPS:
-        reached = tuple(bound for bound in constants if (result == FP16.rounded(bound)).any())
+        reached = tuple(bound for bound in constants if (result == HALF.rounded(bound)).any())
         return Rounding(share, peak, became_one, constants, reached)
     if op in SCATTERED_SUMS:
         return Rounding(share, peak, became_one, sum_error=float((result - fp32).norm() / fp32.norm()))
@@ -55,7 +55,7 @@ def measure_non_finite(args: Any, recorded: list[bool], result: Tensor, fp32: Te
 
 
 def measure_attention_logit(op: str, inputs: list[Tensor]) -> float | None:
-    if is_fused_attention(op) and inputs[0].dtype == torch.float16:
+    if is_fused_attention(op) and inputs[0].dtype == HALF.dtype:
         queries, keys = inputs[0].float(), inputs[1].float()
         keys = keys.repeat_interleave(queries.shape[-3] // keys.shape[-3], -3)
         logits = queries @ keys.mT / math.sqrt(queries.shape[-1])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private, random_draws
 from fp16doctor.torch_support.patching import wrapped
@@ -38,7 +39,8 @@ class OpInfo(NamedTuple):
 def describe(op: Op) -> OpInfo:
     name = op.overloadpacket.__name__
     is_view = op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view"
-    computes = op.namespace == "aten" and not (is_view or name.startswith(_NO_VALUES))
+    is_known = op.namespace == "aten" or (op.namespace == "bitsandbytes" and name in PRODUCTS)
+    computes = is_known and not (is_view or name.startswith(_NO_VALUES))
     once_only = torch.Tag.nondeterministic_seeded in op.tags or "batch_norm" in name
     return OpInfo(
         name.removesuffix("_"), computes, is_view, private.mutates(op), name in random_draws.SAMPLERS, once_only

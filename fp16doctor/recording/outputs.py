@@ -1,6 +1,8 @@
 """Samples of what modules return, small enough to keep for every batch."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -30,24 +32,26 @@ OutputSamples = dict[str, OutputSample]
 class OutputSampler:
     """A ModuleTracker's listener. It samples the outermost modules' outputs, or with `inner` every module's.
 
-    Outputs with no gradient are left out: those are metrics and predictions, which one flipped choice can reorder.
+    In training, outputs with no gradient are left out: those are predictions, which one flipped choice can reorder.
     """
 
-    def __init__(self, tracker: ModuleTracker, inner: bool = False) -> None:
+    def __init__(self, tracker: ModuleTracker, inner: bool = False, needs_grad: bool = True) -> None:
         self.samples: OutputSamples = {}
-        self._tracker, self._inner = tracker, inner
+        self._tracker, self._inner, self._needs_grad = tracker, inner, needs_grad
         self._counts: Counter[str] = Counter()
 
     def on_output(self, name: str, module: nn.Module, output: Any) -> None:
         if private.running_node() is not None or not (self._inner or self._tracker.depth == 1):
             return
-        for tensor in measurable_in(output):
-            if tensor.requires_grad and self._counts[name] < _MOST_OUTPUTS:
-                with private.without_modes():
-                    values = tensor.detach().reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE_SIZE)]
-                    sample = OutputSample(tuple(tensor.shape), values.to(torch.float64, copy=True))
-                self.samples[output_name(name, self._counts[name])] = sample
-                self._counts[name] += 1
+        self.add(name, (tensor for tensor in measurable_in(output) if tensor.requires_grad or not self._needs_grad))
+
+    def add(self, name: str, tensors: Iterable[Tensor]) -> None:
+        for tensor in islice(tensors, _MOST_OUTPUTS - self._counts[name]):
+            with private.without_modes():
+                values = tensor.detach().reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE_SIZE)]
+                sample = OutputSample(tuple(tensor.shape), values.to(torch.float64, copy=True))
+            self.samples[output_name(name, self._counts[name])] = sample
+            self._counts[name] += 1
 
 
 def compare(result: OutputSamples, reference: OutputSamples, mask_below: float) -> dict[str, SquaredNorms]:

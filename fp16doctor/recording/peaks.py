@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp16doctor.formats import HALF
 from fp16doctor.recording.ops import OpInfo, OpRecorder, float_inputs
 from fp16doctor.recording.provenance import TensorProvenance
 from fp16doctor.recording.tracker import ModuleTracker
@@ -38,7 +39,7 @@ class PeakRecorder(OpRecorder):
         outputs = result if isinstance(result, (tuple, list)) else (result,)
         # Of a forward op's results, those after the first are for its own backward.
         for output in outputs if self.phase == "backward" else outputs[:1]:
-            if has_values(output) and output.dtype == torch.float16:
+            if has_values(output) and output.dtype == HALF.dtype:
                 self._extremes[self.phase] += min_and_max(output)
                 if self.phase == "forward":
                     operands = self._provenance.operands(float_inputs(args, kwargs))

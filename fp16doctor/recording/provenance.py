@@ -5,6 +5,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.formats import HALF
 from fp16doctor.records.facts import Operand, TensorId
 from fp16doctor.torch_support.tensors import has_values, storage_key
 
@@ -22,7 +23,7 @@ class TensorProvenance:
         return tuple(
             Operand(
                 source=self._ids.get(storage_key(tensor)),
-                is_half=tensor.dtype == torch.float16,
+                is_half=tensor.dtype == HALF.dtype,
                 is_parameter=isinstance(tensor, nn.Parameter),
                 shape=tensor.shape,
             )

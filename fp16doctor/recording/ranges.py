@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records.ranges import Range
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, in_memory_order, min_and_max
@@ -32,7 +32,7 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
     values = _sample(tensor).float().abs() / scale
     counts = torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=_BINS)
     finite = values.nan_to_num(0.0, 0.0)
-    overflowed = (finite >= FP16.rounds_to_infinity).sum()
+    overflowed = (finite >= HALF.rounds_to_infinity).sum()
     smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()
     if len(values) < tensor.numel():
         ends = torch.stack(min_and_max(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
@@ -49,7 +49,7 @@ def to_range(row: np.ndarray) -> Range:
     # A sample may miss the one value that matters most.
     if largest and largest >= 2.0 ** (1 - _BIAS):
         counts.setdefault(math.floor(math.log2(largest)), 1)
-    overflowed = max(round(row[_OVERFLOWED]), int((largest or 0) >= FP16.rounds_to_infinity))
+    overflowed = max(round(row[_OVERFLOWED]), int((largest or 0) >= HALF.rounds_to_infinity))
     smallest = float(row[_MIN]) if math.isfinite(row[_MIN]) else largest
     return Range(smallest, largest, counts, round(row[0]), round(row[_BINS - 1]), overflowed)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fp16doctor.formats import HALF
 from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output, float_inputs
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import OUTPUT, TOTALS, OpKey, RoundedTensor
@@ -29,7 +30,7 @@ class RoundingInjector(OpRecorder):
         inputs = float_inputs(args, kwargs)
         positions = self._positions.get(OpKey(self.site(info), tuple(tensor.shape for tensor in inputs)), set())
         if TOTALS in positions:
-            totals = op(*map_tensors(narrow, args), **kwargs)
+            totals = op(*map_tensors(lambda tensor: narrow(tensor, HALF.dtype), args), **kwargs)
             return args[0].copy_(totals) if info.mutates else totals.to(args[0].dtype)
         # An in-place op must still write to the caller's tensor.
         chosen = {id(inputs[at]) for at in positions if at != OUTPUT and not (info.mutates and at == 0)}
@@ -41,4 +42,4 @@ class RoundingInjector(OpRecorder):
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    return tensor.half().to(tensor.dtype)
+    return tensor.to(HALF.dtype).to(tensor.dtype)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.errors import errors_to
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.recording import op_measurements as measure
 from fp16doctor.recording.calls import CallTracker
 from fp16doctor.recording.ops import OpInfo, OpRecorder, describe, first_output, float_inputs
@@ -20,6 +20,7 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values, widen
 from fp16doctor.torch_support.trees import map_tensors
+from fp16doctor.torch_support.wide_products import product_by_slices
 
 
 class ShadowFp32Mode(OpRecorder):
@@ -102,7 +103,7 @@ class ShadowFp32Mode(OpRecorder):
             phase=self.phase,
             inputs=operands,
             output=self.provenance.written(output),
-            is_half=output.dtype == torch.float16,
+            is_half=output.dtype == HALF.dtype,
             extremes=extremes,
             op=info.name,
             node=private.latest_node_number(),
@@ -124,13 +125,13 @@ class ShadowFp32Mode(OpRecorder):
         if repair is Repair.USE_ZEROS or fp32 is None:
             output.nan_to_num_(0.0, 0.0, 0.0)
         elif info.mutates:
-            output.copy_(fp32.clamp(-FP16.largest, FP16.largest))
+            output.copy_(fp32.clamp(-HALF.largest, HALF.largest))
         else:
             output, self._has_widened = fp32, True
         self._observer.observe(
             fact._replace(
                 output=self.provenance.written(output),
-                is_half=output.dtype == torch.float16,
+                is_half=output.dtype == HALF.dtype,
                 extremes=measure.extremes_of(output),
                 non_finite=None,
             )
@@ -148,13 +149,18 @@ def _args_before(info: OpInfo, args: Any) -> Any:
 
 def _in_fp32(op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> Tensor | None:
     """What an op that gave FP16 gives for the same inputs in FP32, or None if that cannot be had."""
-    if first_output(result).dtype != torch.float16:
+    if first_output(result).dtype != HALF.dtype:
         return None
     if info.once_only:
         # A GPU's fused dropout returns its mask, so it need not draw again.
         return args[0].float() * result[1] / (1 - args[1]) if info.name == "native_dropout" else None
+    if (product := product_by_slices(info.name, args, kwargs)) is not None:
+        return product
+    if info.name == "embedding":
+        # It copies rows of a table that may be huge, and rounds nothing.
+        return widen(result)
     widened = map_tensors(lambda tensor: widen(tensor).clone() if info.mutates else widen(tensor), args)
-    options = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") == torch.float16 else kwargs
+    options = kwargs | {"dtype": torch.float32} if kwargs.get("dtype") == HALF.dtype else kwargs
     if info.mutates and op.overloadpacket.__name__[-1] != "_":
         # It writes to an argument other than its first.
         return None

@@ -25,7 +25,10 @@ def sketch(gradient: Tensor) -> Tensor:
 
 
 def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> Sketches:
-    return {name: sketch(weight.grad) / scale for name, weight in weights.items() if weight.grad is not None}
+    """All on one device, though the model may be spread over several."""
+    gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
+    home = next((gradient.device for gradient in gradients.values()), None)
+    return {name: sketch(gradient).to(home) / scale for name, gradient in gradients.items()}
 
 
 def without_zero_biases(sketches: Sketches, weights: dict[str, torch.nn.Parameter], ratio: float) -> Sketches:

@@ -1,15 +1,19 @@
 """Whatever a forward pass may change in a model, kept so that it can be put back."""
 
 import operator
+import weakref
 from collections import deque
 from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.identity import IdentityDict
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.random_draws import GENERATORS, RandomState
 from fp16doctor.torch_support.tensors import is_plain
 
@@ -18,7 +22,11 @@ _TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {
     "_fp16doctor_role",
     "_fp16doctor_entry",
     "_fp16doctor_anchor",
+    "_fp16doctor_factors",
 }
+# Copies of a larger tensor, such as a mask or a frozen weight, are shared between states while it is unchanged.
+_FEWEST_SHARED_VALUES = 2**18
+_latest_copies = WeakIdKeyDictionary()
 # A longer container is a vocabulary or a dataset. It is put back, but its items are not looked into.
 _MOST_ITEMS = 1024
 
@@ -32,9 +40,9 @@ class ModelState:
     """
 
     def __init__(self, model: nn.Module, weights: Iterable[Tensor] = ()) -> None:
-        self._modules = [
-            (module, _attributes(module), dict(private.own_buffers(module).items())) for module in model.modules()
-        ]
+        # A quantised layer's attributes are its weights, which it also moves about on its first call.
+        modules = (module for module in model.modules() if not is_quantised(module))
+        self._modules = [(module, _attributes(module), dict(private.own_buffers(module).items())) for module in modules]
         self._values: IdentityDict[Tensor, Tensor] = IdentityDict()
         self._containers: IdentityDict[_Container, list[Any]] = IdentityDict()
         self._generators: list[Any] = []
@@ -51,7 +59,7 @@ class ModelState:
     def keep(self, tensor: Tensor, values: Tensor) -> None:
         """Have `restore` write a copy of `values` to `tensor`, unless it already has something to write there."""
         if tensor not in self._values:
-            self._values[tensor] = values.detach().clone()
+            self._values[tensor] = _copy_of(tensor, values.detach())
 
     def restore(self) -> None:
         for module, attributes, buffers in self._modules:
@@ -86,6 +94,17 @@ class ModelState:
             self._containers[value] = items = _items(value)
             for item in items if len(items) <= _MOST_ITEMS else ():
                 self._look_into(item)
+
+
+def _copy_of(tensor: Tensor, values: Tensor) -> Tensor:
+    if values.numel() < _FEWEST_SHARED_VALUES:
+        return values.clone()
+    reference = _latest_copies.get(tensor)
+    copy: Tensor | None = reference and reference()
+    if copy is None or (copy.dtype, copy.device) != (values.dtype, values.device) or not torch.equal(copy, values):
+        copy = values.clone()
+        _latest_copies[tensor] = weakref.ref(copy)
+    return copy
 
 
 def _attributes(module: nn.Module) -> dict[str, object]:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from fp16doctor.errors import InputError, suggestion
+from fp16doctor.formats import power_of_two_below
 from fp16doctor.records.files import StrPath, nesting, read_text
 from fp16doctor.records.precision_map import MODES, SCHEMA, PrecisionMap, default_loss
 from fp16doctor.records.scaling import LARGEST_SCALE, ScalerSettings
@@ -15,8 +16,11 @@ from fp16doctor.records.tuning import Tuning
 MOST_BYTES = 4 * 2**20
 MOST_NESTING = 8
 
-_KEYS = ("schema", "$schema", "mode", "loss", "modules", "scaler", "reasons", "measured")
+_KEYS = ("schema", "$schema", "mode", "dtype", "loss", "modules", "rescale", "scaler", "reasons", "measured")
 _PRECISIONS = {"fp32": "fp32", "float32": "fp32", "float": "fp32", "fp16": "fp16", "float16": "fp16", "half": "fp16"}
+_DTYPES = {"fp16": "fp16", "float16": "fp16", "half": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
+# Scaled values must stay well inside FP32's range.
+_LARGEST_FACTOR = 2.0**64
 
 _SCALE: tuple[str, Callable[[float], bool]] = ("between 2^-126 and 2^127", lambda x: 2.0**-126 <= x <= LARGEST_SCALE)
 _COUNT: tuple[str, Callable[[float], bool]] = ("a whole number from 1", lambda x: 1 <= x < 2**31 and x == int(x))
@@ -64,10 +68,13 @@ def parse(data: Any) -> PrecisionMap:
     reasons = _object(data.get("reasons", {}), '"reasons"')
     if not all(isinstance(reason, str) for reason in reasons.values()):
         raise InputError('each of "reasons" must be text.')
+    dtype = parse_dtype(data.get("dtype", "fp16"))
     return PrecisionMap(
         mode=mode,
-        loss=_precision(data.get("loss", default_loss(mode)), '"loss"'),
-        modules={name: _precision(value, f"module {name!r}") for name, value in entries.items()},
+        dtype=dtype,
+        rescale={name: _factors(name, value) for name, value in _object(data.get("rescale", {}), '"rescale"').items()},
+        loss=_precision(data.get("loss", default_loss(mode)), '"loss"', dtype),
+        modules={name: _precision(value, f"module {name!r}", dtype) for name, value in entries.items()},
         scaler=parse_scaler(data.get("scaler", {})),
         reasons=dict(reasons),
         measured=dict(_object(data.get("measured", {}), '"measured"')),
@@ -88,6 +95,21 @@ def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
             f'The map is for mode {given.mode!r}, not {mode!r}. Tune again in that mode, or edit its "mode".'
         )
     return mode
+
+
+def parse_dtype(value: Any) -> str:
+    if _spelt(value) not in _DTYPES:
+        raise InputError(f'the dtype is {value!r}, but must be "fp16" or "bf16".')
+    return _DTYPES[_spelt(value)]
+
+
+def dtype_for(given: PrecisionMap | None, asked: str | None) -> str:
+    dtype = parse_dtype(asked) if asked is not None else given.dtype if given else "fp16"
+    if given is not None and given.dtype != dtype:
+        raise InputError(
+            f'The map is for {given.dtype}, not {dtype}. Tune again with that --dtype, or edit its "dtype".'
+        )
+    return dtype
 
 
 def parse_scaler(data: Any) -> ScalerSettings:
@@ -112,9 +134,9 @@ def _check_schema(data: dict[str, Any]) -> None:
     version = data.get("schema")
     if version is None:
         _check_keys(data, _KEYS, "the map")
-        raise InputError(f'"schema" is missing. Add "schema": {SCHEMA}.')
-    if type(version) not in (int, float) or version < SCHEMA:
-        raise InputError(f'"schema" is {version!r}, but must be the number {SCHEMA}.')
+        raise InputError('"schema" is missing. Add "schema": 1.')
+    if type(version) not in (int, float) or not version >= 1 or (version < SCHEMA and version != 1):
+        raise InputError(f'"schema" is {version!r}, but must be the number 1 or {SCHEMA}.')
     if version > SCHEMA:
         raise InputError(f"this map has schema {version}, and this release reads up to {SCHEMA}. Upgrade fp16doctor.")
 
@@ -131,8 +153,25 @@ def _object(value: Any, what: str) -> dict[str, Any]:
     return value
 
 
-def _precision(value: Any, what: str) -> str:
-    spelt = str(value).strip().lower().removeprefix("torch.")
+def _factors(name: str, value: Any) -> dict[str, float]:
+    where = f"the rescale entry {name!r}"
+    _check_keys(_object(value, where), ("output", "gradient"), where)
+    for kind, factor in value.items():
+        if isinstance(factor, bool) or not isinstance(factor, (int, float)):
+            raise InputError(f"{kind} in {where} is {factor!r}, but must be a number, without quotes.")
+        if not 1 / _LARGEST_FACTOR <= factor <= _LARGEST_FACTOR or power_of_two_below(factor) != factor:
+            raise InputError(f"{kind} in {where} is {factor!r}, but must be a power of two from 2^-64 to 2^64.")
+    if not value:
+        raise InputError(f'{where} needs "output" or "gradient".')
+    return {kind: float(factor) for kind, factor in value.items()}
+
+
+def _spelt(value: Any) -> str:
+    return str(value).strip().lower().removeprefix("torch.")
+
+
+def _precision(value: Any, what: str, dtype: str) -> str:
+    spelt = "fp16" if _DTYPES.get(_spelt(value)) == dtype else _spelt(value)
     if spelt not in _PRECISIONS:
         raise InputError(f'{what} is {value!r}, but must be "fp16" or "fp32".')
     return _PRECISIONS[spelt]

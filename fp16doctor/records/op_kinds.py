@@ -2,6 +2,8 @@
 
 CASTS = frozenset({"_to_copy", "copy"})
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "addbmm", "mv", "addmv", "dot", "convolution"})
+# Those of bitsandbytes' quantised layers.
+PRODUCTS |= {"gemm_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm"}
 # Their results approach 0 or ±1 and never reach it, unless they are rounded.
 SQUASHES = frozenset({"sigmoid", "tanh", "_softmax", "_safe_softmax", "erf"})
 CLAMPS = frozenset({"clamp", "clamp_min", "clamp_max", "hardtanh", "maximum", "minimum"})

@@ -80,6 +80,18 @@ class Run:
     caveats: tuple[str, ...] = ()
     # If the source is a script: it and its arguments, as a shell takes them.
     script: str | None = None
+    # The 16-bit format that was judged.
+    dtype: str = "fp16"
+
+
+@dataclass(frozen=True)
+class Generation:
+    """How a generator's next token compares with FP32's, given FP32's own tokens so far and a KV cache."""
+
+    tokens: int
+    agreement: float
+    # The mean KL divergence from FP32's distribution, in nats. Infinite if any logit was not finite.
+    kl_divergence: float
 
 
 @dataclass(frozen=True)
@@ -95,3 +107,6 @@ class Profile:
     map: PrecisionMap | None = None
     # What moving each weight by one FP16 step does to that gradient. Measured only if some error called for it.
     noise_floor: float | None = None
+    # In inference mode, the largest relative error of an output.
+    output_error: float | None = None
+    generation: Generation | None = None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Range:
             square = 2 * (2.0**exponent * scale) ** 2
             energy += count * square
             # Rounding to a grid of step s leaves a mean squared error of s^2 / 12.
-            lost += count * min(square, FP16.smallest_subnormal**2 / 12)
+            lost += count * min(square, HALF.smallest_subnormal**2 / 12)
         return math.sqrt(lost / energy) if energy else 0.0
 
     def to_dict(self) -> dict[str, Any]:
-        flushed = self.share_below(FP16.flushes_to_zero)
+        flushed = self.share_below(HALF.flushes_to_zero)
         return {
             "min": self.min,
             "max": self.max,
@@ -46,7 +46,7 @@ class Range:
             "zeros": self.zeros,
             "non_finite": self.non_finite,
             "overflowed": self.overflowed / max(self.count, 1),
-            "subnormal": self.share_below(FP16.smallest_normal) - flushed,
+            "subnormal": self.share_below(HALF.smallest_normal) - flushed,
             "flushed": flushed,
             "histogram": {str(exponent): count for exponent, count in sorted(self.histogram.items())},
         }

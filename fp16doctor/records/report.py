@@ -4,9 +4,10 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp16doctor.formats import judging
 from fp16doctor.records.files import plain
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import ModuleProfile, Run
+from fp16doctor.records.profile import Generation, ModuleProfile, Run
 from fp16doctor.records.scaling import ScaleWindow
 
 SCHEMA = 1
@@ -50,6 +51,10 @@ class Report:
     noise_floor: float | None = None
     # The verdict as a sentence.
     headline: str = ""
+    output_error: float | None = None
+    generation: Generation | None = None
+    # If FP16 is broken, the verdict on the same steps in bfloat16.
+    bfloat16: str | None = None
 
     def exit_status(self, fail_on: str = "error") -> int:
         if self.verdict == "inconclusive":
@@ -58,6 +63,8 @@ class Report:
         return int(any(finding.severity in failing for finding in self.findings))
 
     def to_dict(self) -> dict[str, Any]:
+        with judging(self.run.dtype):
+            modules = [_module_dict(module) for module in self.modules]
         data: dict[str, Any] = plain(
             {
                 "schema": SCHEMA,
@@ -68,8 +75,11 @@ class Report:
                 "loss_scale": self.loss_scale.to_dict() if self.loss_scale else None,
                 "gradient_error": self.gradient_error,
                 "noise_floor": self.noise_floor,
+                "output_error": self.output_error,
+                "generation": dataclasses.asdict(self.generation) if self.generation else None,
+                "bfloat16": self.bfloat16,
                 "run": dataclasses.asdict(self.run),
-                "modules": [_module_dict(module) for module in self.modules],
+                "modules": modules,
             }
         )
         return data

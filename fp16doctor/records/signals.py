@@ -14,7 +14,7 @@ _ERROR = ("error", "floor", "parameter", "quantity", "effect")
 _SCALES = ("lowest", "highest", "suggested")
 
 SIGNALS = {
-    "peak": Kind("the largest value that an FP16 op gave", ("peak", "input_peak", "headroom")),
+    "peak": Kind("the largest value that an FP16 op gave", ("peak", "input_peak", "headroom", "input_headroom")),
     "growth": Kind("an FP16 op's peak rises steadily", ("first", "last", "steps", "steps_left")),
     "overflow": Kind("a finite FP32 result became infinite in FP16", ("peak", "activations", "when")),
     "hidden-overflow": Kind("an overflow that left the loss finite", ("peak", "error", "effect")),
@@ -42,6 +42,7 @@ SIGNALS = {
     "half-in-fp32": Kind("the FP32 run could not do without a half-precision op", ()),
     "irreproducible": Kind("a second FP32 run of a step gave other results", ("error",)),
     "fp16-unused": Kind("no op ran in FP16 under autocast", ("products",)),
+    "generation": Kind("how generated tokens compare with FP32's", ("tokens", "agreement", "kl_divergence")),
     "unused-entry": Kind("a map entry governs no module that was called", ("entry",)),
     "bad-cast": Kind("a weight or buffer changes when cast to FP16", ("tensor", "peak", "error")),
     "optimizer-range": Kind("eps or squared gradients are below FP16's range", ("eps", "share", "optimizer")),

@@ -1,7 +1,7 @@
 """What `tune` found."""
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fp16doctor.records.files import plain
@@ -23,6 +23,16 @@ class TrialRow:
     fp32_flop_share: float
     passed: bool
     failure: str | None
+    rescale: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TimeEstimate:
+    """The time of the products and casts on a T4, over that of plain FP16. It is computed, and not measured."""
+
+    fp32_entries: float
+    # None if no factor could replace an entry.
+    with_factors: float | None
 
 
 @dataclass(frozen=True)
@@ -57,11 +67,14 @@ class Tuning:
     curves: tuple[Curve, ...] = ()
     # False if the batches ran out, so that the proof had to use some of the search's.
     proof_was_unseen: bool = True
+    # How many of the history's rows came from a stored study. The proof is always run again.
+    reused_trials: int = 0
+    estimated_time: TimeEstimate | None = None
 
     @property
     def trials(self) -> int:
-        """How many different sets of modules were run on the model."""
-        return len({row.fp32 for row in self.history})
+        """How many different maps were run on the model."""
+        return len({(row.fp32, str(row.rescale)) for row in self.history})
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = plain(
@@ -70,6 +83,8 @@ class Tuning:
                 "map": self.map.to_dict() if self.map else None,
                 "failure": self.failure,
                 "trials": self.trials,
+                "reused_trials": self.reused_trials,
+                "estimated_time": dataclasses.asdict(self.estimated_time) if self.estimated_time else None,
                 "fp32_flop_share": self.fp32_flop_share,
                 "loss_scale": self.loss_scale.to_dict() if self.loss_scale else None,
                 "warnings": self.warnings,

@@ -4,14 +4,19 @@ import re
 import shlex
 from pathlib import PurePath
 
-from fp16doctor.records.precision_map import LOSS
+from fp16doctor.formats import FORMATS
+from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
-from fp16doctor.records.quantities import counted, percent, scale
+from fp16doctor.records.quantities import counted, number, percent, scale
 from fp16doctor.records.report import SEVERITIES, Finding, Report
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
 from fp16doctor.records.tuning import Tuning
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_IN_BFLOAT16 = {
+    "safe": "is safe on the same batches. It needs a card from Ampere on.",
+    "at-risk": "works on the same batches, with a warning: see --dtype bf16.",
+}
 CURVE_NAMES = {"fp32": "FP32", "fp16": "plain FP16", "map": "with the map"}
 
 
@@ -37,7 +42,11 @@ def short_path(file: str) -> str:
 
 
 def circumstances(run: Run) -> str:
-    mode = [f"{run.mode} mode"] if run.command in ("scan", "tune") else []
+    mode = (
+        [f"{run.mode} mode", *[FORMATS[run.dtype].name] * (run.dtype != "fp16")]
+        if run.command in ("scan", "tune")
+        else []
+    )
     return " · ".join([run.source, counted(run.steps, "step"), *mode, run.numerics, f"{run.seconds:.1f} s"])
 
 
@@ -55,7 +64,38 @@ def gradient_error(report: Report) -> str:
     error = f"differ from FP32's by {percent(report.gradient_error or 0.0)}"
     if report.noise_floor is None:
         return f"{error}."
-    return f"{error}; moving each weight by one FP16 step changes them by {percent(report.noise_floor)}."
+    step = f"one {FORMATS[report.run.dtype].name} step"
+    return f"{error}; moving each weight by {step} changes them by {percent(report.noise_floor)}."
+
+
+def measurements(report: Report) -> list[tuple[str, str]]:
+    """Each under the label that it has wherever it is shown."""
+    found = [("Loss scales", window(report.loss_scale))] if report.loss_scale else []
+    if report.gradient_error is not None:
+        found.append(("Gradients", gradient_error(report)))
+    if report.output_error is not None:
+        found.append(("Outputs", f"differ from FP32's by at most {percent(report.output_error)}."))
+    if (generation := report.generation) is not None:
+        agreement = f"agrees with FP32 on {percent(generation.agreement)} of {generation.tokens} tokens"
+        found.append(("Generation", f"{agreement}; the KL divergence is {number(generation.kl_divergence)}."))
+    if report.bfloat16 is not None:
+        found.append(("bfloat16", _IN_BFLOAT16.get(report.bfloat16, f"is {report.bfloat16} too: see --dtype bf16.")))
+    return found
+
+
+def time_estimate(tuning: Tuning) -> str | None:
+    if tuning.map is None or (estimate := tuning.estimated_time) is None:
+        return None
+    used = estimate.with_factors if tuning.map.rescale else estimate.fp32_entries
+    sentence = f"for a T4: the products and casts take {used:.2f}× as long as with no map."
+    if tuning.map.rescale:
+        return f"{sentence} With FP32 entries alone it is {estimate.fp32_entries:.2f}×."
+    return sentence + (f" With --rescale it could be {estimate.with_factors:.2f}×." if estimate.with_factors else "")
+
+
+def cure_of(precision_map: PrecisionMap, name: str) -> str:
+    factors = [f"{kind} factor {scale(factor)}" for kind, factor in precision_map.rescale.get(name, {}).items()]
+    return ", ".join(factors) or precision_map.modules.get(name, "fp32")
 
 
 def scaler(settings: ScalerSettings) -> str:
@@ -70,13 +110,22 @@ def scaler(settings: ScalerSettings) -> str:
 def tuning_summary(tuning: Tuning) -> str:
     if tuning.map is None:
         return tuning.failure or ""
-    proof = "unseen batches" if tuning.proof_was_unseen else "the same batches, with new random draws"
-    effort = f"{counted(tuning.trials, 'trial')}, proved on {proof}."
+    proof = "unseen batches" if tuning.proof_was_unseen else "the same batches again"
+    reused = (
+        " (reused from a stored study)"
+        if tuning.reused_trials >= len(tuning.history)
+        else " (some reused from a stored study)"
+        if tuning.reused_trials
+        else ""
+    )
+    effort = f"{counted(tuning.trials, 'trial')}{reused}, proved {'anew ' if reused else ''}on {proof}."
+    rescaled = f"Rescale {counted(len(tuning.map.rescale), 'module')}. " if tuning.map.rescale else ""
     fp32_modules = sum(precision == "fp32" for precision in tuning.map.modules.values())
     parts = [counted(fp32_modules, "module")] * bool(fp32_modules) + ["the loss code"] * (tuning.map.loss == "fp32")
     if not parts:
-        return f"Nothing needs FP32. {effort}"
-    return f"Keep {' and '.join(parts)} in FP32: {percent(tuning.fp32_flop_share or 0.0)} of matrix FLOPs. {effort}"
+        return f"{rescaled}Nothing needs FP32. {effort}"
+    share = f"{percent(tuning.fp32_flop_share or 0.0)} of matrix FLOPs"
+    return f"{rescaled}Keep {' and '.join(parts)} in FP32: {share}. {effort}"
 
 
 def next_step(report: Report) -> tuple[str, str | None]:
@@ -87,6 +136,8 @@ def next_step(report: Report) -> tuple[str, str | None]:
         return "Fix the line above, then scan again.", None
     if report.run.command == "watch":
         return _after_watch(report)
+    if report.verdict == "safe" and report.run.mode == "inference":
+        return "Nothing to cure. Run it as it is, under the map if you gave one.", None
     if report.verdict == "safe" and report.run.script:
         return "Check the loop around the step:", f"fp16doctor watch {report.run.script}"
     if report.verdict == "safe":
@@ -98,9 +149,11 @@ def next_step(report: Report) -> tuple[str, str | None]:
 
 def how_to_use(run: Run, path: str) -> tuple[str, str]:
     """What to do with a map that has been written to `path`."""
+    if run.mode == "inference":
+        return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
     if run.script and run.mode == "autocast":
         return "Train under it:", f"fp16doctor run --map {shlex.quote(path)} --catch {run.script}"
-    if run.source.startswith("hf:") and run.mode != "inference":
+    if run.source.startswith("hf:"):
         return (
             "Before trainer.train():",
             f"from fp16doctor.integrations.transformers import attach; attach(trainer, {path!r})",

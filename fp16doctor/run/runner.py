@@ -7,8 +7,10 @@ from pathlib import Path
 
 import torch
 
+from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.errors import InputError
+from fp16doctor.formats import FORMATS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.run.probes.governor import Governor
 from fp16doctor.run.probes.plain_pickles import plain_pickles
@@ -19,7 +21,7 @@ from fp16doctor.scripts.script import Script
 
 def run(script: Script, given: PrecisionMap | None, catch: bool, save_to: Path | None) -> BaseException | None:
     """Gives the script's own exception, if it had one."""
-    if given is not None and given.half_weights:
+    if given is not None and given.mode in ("master", "memory-efficient"):
         raise InputError(
             f"In mode {given.mode!r} the optimizer must be replaced, which run cannot do. Call fp16doctor.apply() and "
             "precision.prepare() in the script, or tune in autocast mode."
@@ -36,7 +38,13 @@ def run(script: Script, given: PrecisionMap | None, catch: bool, save_to: Path |
     takeover = Takeover(governor, keeps_scaler_settings=given is None)
     # With a GPU, a model on the CPU keeps the CPU's own kernels.
     surroundings = contextlib.nullcontext() if torch.cuda.device_count() else as_on_a_gpu(None, script.package)
-    with surroundings, plain_pickles(), takeover.installed(), contextlib.closing(governor):
+    with (
+        surroundings,
+        also_emulating(FORMATS[governor.given.dtype].dtype),
+        plain_pickles(),
+        takeover.installed(),
+        contextlib.closing(governor),
+    ):
         crash = script.execute().crash
         if takeover.refusal is not None:
             raise InputError(takeover.refusal)

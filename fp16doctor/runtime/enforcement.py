@@ -7,33 +7,42 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import regions, roles
 from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
-from fp16doctor.runtime.names import first_names, is_wrapper, names_for
+from fp16doctor.runtime.inference_weights import InferenceWeights
+from fp16doctor.runtime.names import first_names, is_wrapper, named_modules_for, weighted_children
+from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.torch_support.full_precision import autocast_left_off
 
 
 class Enforcement:
     """Gives each module of a model the role that a map asks for, until `remove()`."""
 
-    def __init__(self, model: nn.Module, precision_map: PrecisionMap) -> None:
+    def __init__(self, model: nn.Module, precision_map: PrecisionMap, is_trial: bool = False) -> None:
+        """After a trial, `remove()` must give back every digit of the weights."""
         prepare_for_compiling()
-        self.named = names_for(model, precision_map.modules)
+        self.named = named_modules_for(model, precision_map)
         self.names = first_names([(name, module) for name, module in self.named if not is_wrapper(module)])
         self.map = precision_map
         self.fp32_modules: IdentitySet[nn.Module] = IdentitySet()
         self.weights: HalfWeights | None = None
         self.on_change: Callable[[], None] | None = None
+        self._inference: InferenceWeights | None = None
         # Moving a model keeps its parameter objects, so this one always knows the device.
         self._witness = next(model.parameters(), torch.empty(0))
-        if precision_map.half_weights:
+        factors, kept = factors_by_module(precision_map.rescale, self.named), self._fp32_modules_under(precision_map)
+        if precision_map.mode == "inference":
+            self._inference = InferenceWeights(list(self.names), kept, FORMATS[precision_map.dtype].dtype, is_trial)
+        elif precision_map.half_weights:
             refuse_if_wrapped(model, precision_map.mode)
-            kept = self._fp32_modules_under(precision_map)
-            self.weights = HalfWeights([module for module in self.names if module not in kept])
+            # A gradient that needs a factor would flush in an FP16 `.grad`.
+            rescaled = IdentitySet(module for module, own in factors.items() if own.keys() & {"gradient", "enclosing"})
+            self.weights = HalfWeights([module for module in self.names if module not in kept], rescaled)
         self.change(precision_map)
 
     @property
@@ -45,8 +54,17 @@ class Enforcement:
         children = (child for module in self.fp32_modules for child in module.children())
         pinned = (child for child in children if child not in self.fp32_modules)
         inside_fp32 = IdentitySet(inner for child in pinned for inner in child.modules())
+        factors = factors_by_module(precision_map.rescale, self.named)
+        called_from_fp32 = IdentitySet(child for module in self.fp32_modules for child in weighted_children(module))
         for module in self.names:
-            roles.assign(module, self._role(module, module in inside_fp32))
+            from_fp32 = module in (called_from_fp32 if self._inference else inside_fp32)
+            roles.assign(module, self._role(module, from_fp32), precision_map.dtype)
+            narrows = (
+                self.weights is not None and module in self.weights.left_in_fp32 and module not in self.fp32_modules
+            )
+            roles.set_factors(
+                module, factors[module] | ({"narrows": 1.0} if narrows else {}) if module in factors else None
+            )
             if self.weights is not None and module in self.fp32_modules:
                 self.weights.buffers.restore(module)
         if self.on_change is not None:
@@ -58,7 +76,7 @@ class Enforcement:
             return regions.half_region() if self.map.loss == "fp16" else regions.fp32_region("cpu")
         if self.map.loss == "fp32":
             return (regions.fp32_region if torch.compiler.is_compiling() else regions.fp32_loss_region)(self.device)
-        return torch.autocast(self.device, dtype=torch.float16)
+        return torch.autocast(self.device, dtype=FORMATS[self.map.dtype].dtype)
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
@@ -77,14 +95,22 @@ class Enforcement:
         self.on_change = None
         for module in self.names:
             roles.assign(module, None)
+            roles.set_factors(module, None)
+        if self._inference is not None:
+            self._inference.restore()
         if self.weights is not None:
             self.weights.restore()
 
     def _fp32_modules_under(self, precision_map: PrecisionMap) -> IdentitySet[nn.Module]:
         fp32_modules = modules_in_fp32(precision_map.modules, self.named)
-        return with_tied_owners(fp32_modules, list(self.names)) if precision_map.half_weights else fp32_modules
+        trains_half_weights = precision_map.half_weights and precision_map.mode != "inference"
+        return with_tied_owners(fp32_modules, list(self.names)) if trains_half_weights else fp32_modules
 
     def _role(self, module: nn.Module, inside_fp32: bool) -> str | None:
+        if self._inference is not None:
+            is_owner = next(module.parameters(recurse=False), None) is not None
+            is_entered = inside_fp32 or (self.map.loss == "fp32" and not self.names[module])
+            return "fp32-weights" if module in self.fp32_modules else "narrowing" if is_owner or is_entered else None
         if self.weights is not None:
             owner = module in self.weights.owners
             if module in self.fp32_modules:

@@ -179,6 +179,8 @@ class HalfOptimizer(Optimizer):
 
 
 def prepared(optimizer: Optimizer, weights: HalfWeights | None, mode: str) -> Optimizer:
+    if mode == "inference":
+        raise InputError("This map is for inference. To train, tune in another mode.")
     # A trainer may set the same optimizer up twice.
     if weights is None or isinstance(optimizer, HalfOptimizer):
         return optimizer

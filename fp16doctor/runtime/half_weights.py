@@ -9,6 +9,7 @@ from fp16doctor.runtime.half_buffers import HalfBuffers
 from fp16doctor.runtime.names import is_wrapper
 from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.tensors import widest_known
 
 
@@ -33,26 +34,41 @@ def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Modu
 
 
 class HalfWeights:
-    """Stores the given modules' weights and constant buffers in FP16, until `restore()`."""
+    """Stores the given modules' weights and constant buffers in FP16, until `restore()`.
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        # The FP32 values as they were, until an optimizer takes or drops them.
+    The trainable weights of those `left_in_fp32` are not converted. They are narrowed at each call instead.
+    """
+
+    def __init__(self, modules: list[nn.Module], left_in_fp32: IdentitySet[nn.Module]) -> None:
+        # The values as they were, until an optimizer takes or drops them.
         self.originals: dict[Tensor, Tensor] = {}
+        self.left_in_fp32 = left_in_fp32
         self.buffers = HalfBuffers(modules)
         # The modules that hold something in FP16, and so need FP16 arguments.
         self.owners: IdentitySet[nn.Module] = IdentitySet(self.buffers.owners())
-        self._weights: list[Tensor] = []
+        self._dtypes: dict[Tensor, torch.dtype] = {}
         for module in modules:
             for weight in module.parameters(recurse=False):
-                if weight.dtype == torch.float32:
-                    self.originals[weight] = weight.data
-                    self._weights.append(weight)
+                is_wide = weight.dtype in (torch.float32, torch.bfloat16) and not is_quantised(module)
+                if is_wide and not (module in left_in_fp32 and weight.requires_grad):
+                    self.originals[weight], self._dtypes[weight] = weight.data, weight.dtype
                     weight.grad, weight.data = None, weight.data.half()
-                if weight.dtype == torch.float16:
+                if is_wide or weight.dtype == torch.float16:
                     self.owners.add(module)
 
     def restore(self) -> None:
-        for weight in self._weights:
-            weight.grad, weight.data = None, widest_known(weight.data, self.originals.pop(weight, None))
-        self._weights = []
+        for weight, dtype in self._dtypes.items():
+            original = self.originals.pop(weight, None)
+            values = widest_known(weight.data, original)
+            # Into the old memory, which whoever lent us the model may still be holding.
+            fits = original is not None and (original.dtype, original.device, original.shape) == (
+                dtype,
+                values.device,
+                values.shape,
+            )
+            weight.grad, weight.data = (
+                None,
+                original.copy_(values) if fits and original is not None else values.to(dtype),
+            )
+        self._dtypes = {}
         self.buffers.restore()

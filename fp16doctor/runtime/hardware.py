@@ -14,3 +14,7 @@ def slow_fp16_reason(device: torch.device) -> str | None:
         if not any(features.get(feature) for feature in ("avx512_fp16", "amx_fp16", "fp16_arith")):
             return "This CPU has no FP16 arithmetic"
     return None
+
+
+def has_bf16(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.errors import InputError
 from fp16doctor.identity import IdentityDict
+from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import resolve
 from fp16doctor.torch_support import private
 
@@ -26,6 +27,11 @@ def names_for(model: nn.Module, entries: dict[str, str]) -> Named:
             raise error from None
         return wrapped
     return bare
+
+
+def named_modules_for(model: nn.Module, precision_map: PrecisionMap) -> Named:
+    """The names that fit the map's `rescale` entries too."""
+    return names_for(model, precision_map.modules or dict.fromkeys(precision_map.rescale, "fp16"))
 
 
 def first_names(named: Named) -> IdentityDict[nn.Module, str]:
@@ -61,3 +67,14 @@ def _bare_names(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]
         for key, child in private.children(module).items():
             if child is not None:
                 yield from _bare_names(child, f"{name}.{key}" if name else key)
+
+
+def weighted_children(module: nn.Module) -> Iterator[nn.Module]:
+    """The children that are called and have weights. The others are cheap, and would only add casts."""
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from weighted_children(child)
+        elif isinstance(child, (nn.ParameterList, nn.ParameterDict)) or isinstance(module, nn.MultiheadAttention):
+            continue
+        elif next(child.parameters(), None) is not None:
+            yield child

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from fp16doctor.emulation.switch import cuda_numerics, is_emulating
 from fp16doctor.errors import InputError
+from fp16doctor.formats import FORMATS
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
@@ -28,7 +29,8 @@ from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import slow_fp16_reason
-from fp16doctor.runtime.names import names_for, without_wrappers
+from fp16doctor.runtime.names import named_modules_for, names_for, without_wrappers
+from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.runtime.scaler import Scaler, Stateful
 from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
 
@@ -36,6 +38,10 @@ MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
 CatchOption = bool | Literal["warn", "raise"]
 
 STATE_SCHEMA = 1
+_HALVED_MODEL = (
+    "The model's trainable weights are FP16, and this map is for FP32 weights under autocast. To generate or evaluate, "
+    "use a map from `tune --mode inference`. To train, use one from `tune --mode master`, or load the weights in FP32."
+)
 
 
 def apply(
@@ -50,7 +56,7 @@ def apply(
     """Enforce a precision map on `model`, in place of any applied before.
 
     Args:
-        model: The model to train.
+        model: The model to train, or under a map for inference, to run.
         precision_map: A map, its file, or a result of `tune`. With none, everything runs under plain autocast.
         catch: True moves a part that fails in FP16 to FP32, "warn" only logs it, and "raise" stops at the first.
         on_promote: Called with each Promotion that catch makes.
@@ -68,11 +74,20 @@ def apply(
         raise InputError(f"patience is {patience}, but must be at least 1.")
     wanted = PrecisionMap() if precision_map is None else as_map(precision_map)
     # A map that does not fit must leave the earlier one in force.
-    names_for(model, wanted.modules)
+    factors_by_module(wanted.rescale, named_modules_for(model, wanted))
+    _warn_of_misuse(model, wanted, catch)
     if (earlier := anchor.of(without_wrappers(model))) is not None:
         earlier.precision.remove()
     policy = Policy("promote" if catch is True else str(catch), patience, on_promote) if catch else None
     return Precision(model, wanted, policy, emulate_cuda)
+
+
+def _warn_of_misuse(model: nn.Module, wanted: PrecisionMap, catch: CatchOption) -> None:
+    if catch and not wanted.scales_loss:
+        warnings.warn("catch works through the scaler, and does nothing in bfloat16 or in inference.", stacklevel=3)
+    trainable = [weight for weight in model.parameters() if weight.requires_grad]
+    if wanted.mode == "autocast" and wanted.scales_loss and any(weight.dtype == torch.float16 for weight in trainable):
+        warnings.warn(_HALVED_MODEL, stacklevel=3)
 
 
 def is_switched_off() -> bool:
@@ -96,7 +111,7 @@ class Precision:
         self._catcher: Catcher | None = None
         self._undo = contextlib.ExitStack()
         self._active = not is_switched_off()
-        self._scaler = scaler or Scaler(precision_map.scaler, device.type, enabled=self._active)
+        self._scaler = scaler or Scaler(precision_map.scaler, device.type, self._active and precision_map.scales_loss)
         if not self._active:
             return
         self._enforcement = Enforcement(model, precision_map)
@@ -109,10 +124,10 @@ class Precision:
         if emulate:
             _emulating.add(self)
             self._undo.callback(_emulating.discard, self)
-            self._undo.enter_context(cuda_numerics())
-        elif not is_emulating():
+            self._undo.enter_context(cuda_numerics(dtype=FORMATS[precision_map.dtype].dtype))
+        elif not is_emulating() and precision_map.dtype == "fp16":
             _warn_if_slow(device)
-        if policy is not None:
+        if policy is not None and precision_map.scales_loss:
             self._catcher = Catcher(model, self._enforcement, self._scaler, policy)
             self._undo.callback(self._catcher.remove)
         self._scaler.watcher = StepWatcher(self._scaler, self._catcher)
@@ -171,7 +186,7 @@ class Precision:
             self._scaler.load_state_dict(state["scaler"])
 
     def remove(self) -> None:
-        """Put the model back as it was, with FP32 weights."""
+        """Put the model back as it was. After inference its weights have their old dtypes, but stay rounded."""
         self._active = False
         self._scaler.watcher = None
         self._undo.close()
@@ -254,8 +269,10 @@ class _Progress:
             raise InputError(f"This state was saved in mode {saved.mode!r}, and the run is in mode {now.mode!r}.")
         loss = "fp32" if "fp32" in (saved.loss, now.loss) else "fp16"
         modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
+        # In a half-weight mode, factors decide how weights are stored, and cannot be added later.
+        rescale = now.rescale if now.half_weights else saved.rescale | now.rescale
         if enforcement is not None:
-            enforcement.change(dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons))
+            enforcement.change(dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons, rescale=rescale))
             if enforcement.weights is not None:
                 enforcement.weights.buffers.load(progress.get("buffers", {}), enforcement.names)
         if catcher is not None and progress["catch"] is not None:

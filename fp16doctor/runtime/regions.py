@@ -5,16 +5,17 @@ restores that state, and `torch.compile` follows it, so no state of our own is n
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.half_buffers import has_widened_buffer, noting_writes
-from fp16doctor.runtime.parallel import is_fsdp2_unit
+from fp16doctor.runtime.swaps import call_widened, weights_widened
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors
@@ -41,19 +42,19 @@ def run_unchanged(call: Call, module: nn.Module, arguments: Arguments) -> Any:
     return call(module, *arguments[0], **arguments[1])
 
 
-def run_fp32(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+def run_fp32(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
     for device in _DEVICES:
         enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-        if dtype == (torch.float16 if enabled else torch.float32):
+        if dtype == (half if enabled else torch.float32):
             with fp32_region(device):
-                return _call_widened(call, module, arguments)
+                return call_widened(call, module, arguments)
     return call(module, *arguments[0], **arguments[1])
 
 
-def run_fp16(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+def run_fp16(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
     for device in _DEVICES:
         if not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float32:
-            with torch.autocast(device, dtype=torch.float16):
+            with torch.autocast(device, dtype=half):
                 result = call(module, *arguments[0], **arguments[1])
             return map_tensors(widen, result)
     return call(module, *arguments[0], **arguments[1])
@@ -62,7 +63,7 @@ def run_fp16(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 def run_fp32_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
     """A module that was promoted mid-run keeps its FP16 storage, as DDP and the optimizer know it."""
     with fp32_region("cpu"):
-        return _call_widened(call, module, arguments)
+        return call_widened(call, module, arguments)
 
 
 def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
@@ -82,10 +83,22 @@ def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any
         from_half = torch.get_autocast_dtype("cpu") == torch.float16
         return map_tensors(narrow if from_half else widen, run_fp32_weights(call, module, arguments))
     with (
-        _weights_widened(module) if has_fp32_statistics else contextlib.nullcontext(),
+        weights_widened(module) if has_fp32_statistics else contextlib.nullcontext(),
         noting_writes(module) if has_buffers else contextlib.nullcontext(),
     ):
         return run_half(lambda *_: call_converted(call, module, arguments, narrow), module, ((), {}))
+
+
+def run_narrowing(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
+    """For inference. Only FP32 code gets FP32 back, so the caller of a halved model gets what it always got."""
+    convert = functools.partial(narrow, dtype=half)
+    if torch.get_autocast_dtype("cpu") == torch.float32:
+        with half_region():
+            return map_tensors(widen, call_converted(call, module, arguments, convert))
+    # Generation makes thousands of calls a second, nearly all with one tensor that needs nothing.
+    if not arguments[1] and len(arguments[0]) == 1 and getattr(arguments[0][0], "dtype", None) in (half, torch.int64):
+        return call(module, *arguments[0])
+    return call_converted(call, module, arguments, convert)
 
 
 @contextlib.contextmanager
@@ -121,49 +134,3 @@ def on_replica_thread() -> Iterator[None]:
             yield
     finally:
         _this_thread.is_in_replica = False
-
-
-def _call_widened(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    if not is_fsdp2_unit(module):
-        with _weights_widened(module):
-            return call_converted(call, module, arguments, widen)
-    # FSDP's own hooks gather the weights in FP16 and narrow the arguments, so ours must come inside them.
-    forward, replaced = module.forward, vars(module).get("forward")
-
-    def widened_forward(*args: Any, **kwargs: Any) -> Any:
-        with _weights_widened(module):
-            return call_converted(lambda _, *given, **named: forward(*given, **named), module, (args, kwargs), widen)
-
-    vars(module)["forward"] = widened_forward
-    try:
-        return call(module, *arguments[0], **arguments[1])
-    finally:
-        del vars(module)["forward"]
-        if replaced is not None:
-            vars(module)["forward"] = replaced
-
-
-@contextlib.contextmanager
-def _weights_widened(module: nn.Module) -> Iterator[None]:
-    """Put FP32 copies in place of the module's own FP16 weights, for one call."""
-    # These children's weights are used without a call to the child.
-    uncalled = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
-    owners = [module, *(child for child in module.children() if isinstance(child, uncalled))]
-    tables = [table for owner in owners for table in private.weight_tables(owner)]
-    halves = [
-        (table, name, weight)
-        for table in tables
-        for name, weight in table.items()
-        if isinstance(weight, Tensor) and weight.dtype == torch.float16
-    ]
-    try:
-        for table, name, weight in halves:
-            table[name] = weight.float()
-        yield
-        for table, name, weight in () if torch.compiler.is_compiling() else halves:
-            if type(weight) is nn.Parameter and weight.requires_grad and isinstance(table[name], Tensor):
-                # The call may have edited its copy, as a max-norm constraint does.
-                weight.data.copy_(table[name].data)
-    finally:
-        for table, name, weight in halves:
-            table[name] = weight

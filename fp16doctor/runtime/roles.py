@@ -6,18 +6,21 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fp16doctor.runtime import regions
-from fp16doctor.runtime.arguments import prepare_for_compiling
+from fp16doctor.runtime import regions, rescaling
+from fp16doctor.runtime.arguments import Arguments, Call, prepare_for_compiling
+from fp16doctor.runtime.swaps import Runner
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors
 
 _KEY = "_fp16doctor_role"
 _ENTRY = "_fp16doctor_entry"
-_RUNNERS = {
+_FACTORS = rescaling.ATTRIBUTE
+_RUNNERS: dict[str | None, Runner] = {
     None: regions.run_unchanged,
     "fp32": regions.run_fp32,
     "fp16": regions.run_fp16,
@@ -26,15 +29,28 @@ _RUNNERS = {
     "widened-weights": regions.run_fp32_weights,
     "half": regions.run_half,
     "half-weights": regions.run_half_weights,
+    "narrowing": regions.run_narrowing,
+    "fp32-in-bf16": functools.partial(regions.run_fp32, half=torch.bfloat16),
+    "bf16": functools.partial(regions.run_fp16, half=torch.bfloat16),
+    "narrowing-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16),
 }
+_IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16", "narrowing": "narrowing-to-bf16"}
 
 
 def role_of(module: nn.Module) -> str | None:
     return vars(module).get(_KEY)
 
 
-def assign(module: nn.Module, role: str | None) -> None:
-    _set(module, _KEY, role)
+def is_governed(module: nn.Module) -> bool:
+    return _KEY in vars(module) or _FACTORS in vars(module)
+
+
+def assign(module: nn.Module, role: str | None, dtype: str = "fp16") -> None:
+    _set(module, _KEY, _IN_BF16.get(role or "", role) if dtype == "bf16" else role)
+
+
+def set_factors(module: nn.Module, factors: rescaling.Factors | None) -> None:
+    _set(module, _FACTORS, factors)
 
 
 class Entry:
@@ -66,7 +82,7 @@ def _set(module: nn.Module, key: str, value: object) -> None:
         return
     attributes.pop(key, None)
     # Beneath a class of FSDP's or of a parametrization's, ours stays, and does nothing.
-    if _KEY in vars(cls) and _KEY not in attributes and _ENTRY not in attributes:
+    if _KEY in vars(cls) and attributes.keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
         object.__setattr__(module, "__class__", cls.__bases__[0])
 
 
@@ -74,14 +90,14 @@ def _set(module: nn.Module, key: str, value: object) -> None:
 def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     # `__call__`, not `forward`: trainers read forward's signature, and Accelerate replaces it on the instance.
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        role, context = getattr(self, _KEY), _entry_context(self)
+        context = _entry_context(self)
         if context is None and not private.is_replica(self):
-            return _RUNNERS[role](base.__call__, self, (args, kwargs))
+            return _run(base.__call__, self, (args, kwargs))
         with (
             regions.on_replica_thread() if private.is_replica(self) else contextlib.nullcontext(),
             context() if context else contextlib.nullcontext(),
         ):
-            result = _RUNNERS[role](base.__call__, self, (args, kwargs))
+            result = _run(base.__call__, self, (args, kwargs))
         return map_tensors(widen, result) if context else result
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
@@ -89,7 +105,13 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
 
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    members: dict[str, Any] = {"__call__": __call__, "__reduce_ex__": __reduce_ex__, _KEY: None, _ENTRY: None}
+    members: dict[str, Any] = {
+        "__call__": __call__,
+        "__reduce_ex__": __reduce_ex__,
+        _KEY: None,
+        _ENTRY: None,
+        _FACTORS: None,
+    }
     if inspect.isfunction(generate := getattr(base, "generate", None)):
         members["generate"] = _under_entry(generate)
     # A lazy layer changes its own class after its first call.
@@ -98,6 +120,13 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     metaclass: Any = type(base)
     subclass: type[nn.Module] = metaclass(base.__name__, (base,), looks | members)
     return subclass
+
+
+def _run(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    runner, factors = _RUNNERS[getattr(module, _KEY)], getattr(module, _FACTORS)
+    return (
+        runner(call, module, arguments) if factors is None else rescaling.run(factors, runner, call, module, arguments)
+    )
 
 
 def _entry_context(module: nn.Module) -> Callable[[], Any] | None:

@@ -1,73 +1,138 @@
-"""Workload → Profile."""
+"""Workload → Report."""
 
 import dataclasses
 import itertools
 import time
 
+from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.diagnosis.selection import Selection
+from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
-from fp16doctor.execution.half_storage import HalfModeWatch, bad_casts, stored_in_fp16, with_casts_first
+from fp16doctor.execution.generation import pooled
+from fp16doctor.execution.half_storage import (
+    HalfModeWatch,
+    bad_casts,
+    mode_for_weights,
+    stored_in_fp16,
+    with_casts_first,
+)
+from fp16doctor.execution.opening import open_runner
 from fp16doctor.execution.progress import OnProgress, quietly
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.scaler_step import refused_by_stock_scaler
-from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
+from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.execution.summaries import describe_run, module_profiles
+from fp16doctor.formats import BF16, judging
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Profile, Signal, Site
+from fp16doctor.records.report import Report
 from fp16doctor.records.resolution import is_within, matches
 from fp16doctor.records.scaling import DEFAULT_SCALE
-from fp16doctor.runtime.names import names_for
+from fp16doctor.runtime.hardware import has_bf16
+from fp16doctor.runtime.names import named_modules_for
 from fp16doctor.workload.workload import Workload
 
 
-def profile(
-    workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress = quietly
-) -> Profile:
-    """Run the workload's steps in FP32 and under the `given` map, or in plain FP16 in `mode` if there is none."""
-    precision_map = given or PrecisionMap(mode=mode)
+def scan(
+    workload: Workload,
+    settings: Settings,
+    given: PrecisionMap | None,
+    mode: str,
+    selection: Selection,
+    on_progress: OnProgress = quietly,
+) -> Report:
+    """Where plain FP16 is broken, the same steps are then tried in bfloat16."""
     on_progress("Building the model", 0, None)
-    with open_runner(workload, settings) as runner:
-        started, steps = time.perf_counter(), 0
-        halves = stored_in_fp16(runner, precision_map)
-        reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)
-        comparison = PrecisionComparison(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
-        casts, refusals = bad_casts(halves), list[Signal]()
-        for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
-            on_progress("Scanning", steps - 1, settings.steps)
-            if steps == 1:
-                reference.rerun(snapshot)
-                # Autocast's gradients have the same dtypes. Under a map the scaler is ours, which takes any.
-                if given is None and not precision_map.half_weights:
-                    refusals = refused_by_stock_scaler(runner)
-            comparison.examine(snapshot)
-        on_progress("Weighing the evidence", steps, settings.steps)
-        conclusion = comparison.conclude()
-        signals = with_casts_first(casts, conclusion.signals) + refusals
-        signals += reference.half_modes.typical() if reference.half_modes else []
-        signals += reference.doubts() + _map_signals(runner, given, conclusion)
-        if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
-            signals.append(Signal("fp16-unused", Site(module=""), {"products": runner.has_products}))
-        giver = "The loop" if workload.is_captured else "batches()"
-        short = (f"{giver} ended after {steps} of {settings.steps} steps.",) if steps < settings.steps else ()
-        run = describe_run("scan", runner, settings, precision_map.mode, started)
-        is_measured = not comparison.faults and not reference.doubts()
-        return Profile(
-            run=dataclasses.replace(run, steps=steps, caveats=run.caveats + short),
-            signals=tuple(signals),
-            modules=module_profiles(comparison, conclusion.signals),
-            window=conclusion.window,
-            gradient_error=comparison.tally.errors.whole_error() if is_measured else None,
-            noise_floor=comparison.tally.noise_floors.whole_error() if is_measured else None,
-            map=given,
-        )
+    with open_runner(workload, settings, mode) as runner:
+        start = runner.save_state()
+        report = diagnose(_measured(runner, settings, given, mode, on_progress), selection)
+        is_plain_fp16 = given is None and settings.dtype == "fp16" and report.run.mode in ("autocast", "inference")
+        if report.verdict != "broken" or not is_plain_fp16 or not has_bf16(runner.device):
+            return report
+        start.restore()
+        with judging("bf16"), also_emulating(BF16.dtype):
+            in_bf16 = _measured(
+                runner,
+                dataclasses.replace(settings, dtype="bf16"),
+                None,
+                mode,
+                lambda _, *counts: on_progress("Trying bfloat16", *counts),
+            )
+    run = dataclasses.replace(report.run, seconds=round(report.run.seconds + in_bf16.run.seconds, 2))
+    return dataclasses.replace(report, run=run, bfloat16=diagnose(in_bf16, selection).verdict)
+
+
+def profile(workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str) -> Profile:
+    """Run the workload's steps in FP32 and under the `given` map, or plainly in `mode` if there is none."""
+    with open_runner(workload, settings, mode) as runner:
+        return _measured(runner, settings, given, mode, quietly)
+
+
+def _measured(
+    runner: StepRunner, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress
+) -> Profile:
+    precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
+    started, steps = time.perf_counter(), 0
+    halves = stored_in_fp16(runner, precision_map)
+    reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)
+    comparison = PrecisionComparison(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
+    casts, refusals = bad_casts(halves, precision_map.mode), _half_parameters(runner, mode)
+    for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
+        on_progress("Scanning", steps - 1, settings.steps)
+        if steps == 1:
+            reference.rerun(snapshot)
+            # Autocast's gradients have the same dtypes. Under a map the scaler is ours, which takes any.
+            if given is None and precision_map.scales_loss and not precision_map.half_weights:
+                refusals += refused_by_stock_scaler(runner)
+        comparison.examine(snapshot)
+    on_progress("Weighing the evidence", steps, settings.steps)
+    conclusion, generation = comparison.conclude(), pooled(comparison.generations)
+    signals = with_casts_first(casts, conclusion.signals) + refusals
+    signals += reference.half_modes.typical() if reference.half_modes else []
+    signals += reference.doubts() + _map_signals(runner, given, conclusion)
+    if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
+        signals.append(Signal("fp16-unused", Site(module=""), {"products": runner.has_products}))
+    is_measured = not comparison.faults and not reference.doubts()
+    if generation is not None and is_measured:
+        signals.append(Signal("generation", Site(module=""), dataclasses.asdict(generation)))
+    run = describe_run("scan", runner, settings, precision_map.mode, started)
+    errors, has_gradients = comparison.tally.errors, is_measured and runner.has_gradients
+    return Profile(
+        run=dataclasses.replace(run, steps=steps, caveats=run.caveats + _caveats(runner, steps, settings.steps)),
+        signals=tuple(signals),
+        modules=module_profiles(comparison, conclusion.signals),
+        window=conclusion.window,
+        gradient_error=errors.whole_error() if has_gradients else None,
+        noise_floor=comparison.tally.noise_floors.whole_error() if is_measured else None,
+        map=given,
+        output_error=errors.worst_output_error() if is_measured and not has_gradients else None,
+        generation=generation,
+    )
+
+
+def _half_parameters(runner: StepRunner, mode: str) -> list[Signal]:
+    if mode_for_weights(runner, mode) == mode:
+        return []
+    owner = next(iter(runner.trainable_in_half)).rpartition(".")[0]
+    return [Signal("half-parameters", Site(module=owner), {"count": len(runner.trainable_in_half)})]
+
+
+def _caveats(runner: StepRunner, steps: int, wanted: int) -> tuple[str, ...]:
+    giver = "The loop" if runner.workload.is_captured else "batches()"
+    short = (f"{giver} ended after {steps} of {wanted} steps.",) if steps < wanted else ()
+    was_widened = runner.trainable_in_half and mode_for_weights(runner, "autocast") == "autocast"
+    return short + (
+        ("The trainable weights are 16-bit, and were widened to FP32. Load them so to train.",) if was_widened else ()
+    )
 
 
 def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:
     if given is None:
         return []
-    named = names_for(runner.model, given.modules)
+    named = named_modules_for(runner.model, given)
     called = [name for name, module in named if runner.tracker.names[module] in runner.tracker.called]
     signals = []
-    for entry in given.modules:
+    for entry in (*given.modules, *given.rescale):
         listed = [name for name, _ in named if matches(entry, name)]
         if not any(is_within(name, owner) for owner in listed for name in called):
             signals.append(Signal("unused-entry", Site(module=listed[0]), {"entry": entry}))

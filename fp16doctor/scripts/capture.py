@@ -18,6 +18,7 @@ from fp16doctor.recording.ops import OpInfo, eager
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.names import without_wrappers
+from fp16doctor.runtime.swaps import widening_layers
 from fp16doctor.scripts.held_weights import HeldWeights
 from fp16doctor.scripts.models import Prefixes, as_one_model, owner_of
 from fp16doctor.scripts.script import Stop
@@ -74,6 +75,7 @@ class Capture:
         with contextlib.ExitStack() as undo:
             for context in (self._surroundings(), eager(), self._held.installed(), self._guard):
                 undo.enter_context(context)
+            undo.enter_context(widening_layers(lambda: self._guard.is_on))
             undo.enter_context(Taper(self).installed())
             self._undo = undo.pop_all()
         return self
@@ -138,7 +140,7 @@ class Capture:
             raise Stop
         failure = mismatch(tape, loss, backward)
         weights = [weight for model in tape.models for weight in model.parameters() if weight.grad is not None]
-        if any(roles.role_of(module) for model in tape.models for module in model.modules()):
+        if any(roles.is_governed(module) for model in tape.models for module in model.modules()):
             failure = "it applies a precision map of its own"
         if failure is not None:
             self._failure = failure

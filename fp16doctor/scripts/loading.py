@@ -31,7 +31,9 @@ class ScriptOptions:
         return Script(target, tuple(self.arguments), self.is_module)
 
 
-def load(source: sources.Source, options: ScriptOptions, steps: int, device: str | None) -> Workload:
+def load_workload(
+    source: sources.Source, options: ScriptOptions, steps: int, device: str | None, mode: str
+) -> Workload:
     """`steps` is how many to capture. Raises CaptureError if a script's cannot be."""
     is_certain = options.is_module or options.is_script
     if not is_certain and not source.may_be_a_script():
@@ -39,7 +41,7 @@ def load(source: sources.Source, options: ScriptOptions, steps: int, device: str
             raise InputError(
                 f"{source.target} is no script, so it takes no arguments or --skip. If it is, pass --script."
             )
-        return sources.load(source)
+        return sources.load(source, mode == "inference")
     script = options.script(source.target)
     with Capture(steps, options.skip, device, script.package) as capture:
         ending = script.execute()

@@ -22,12 +22,12 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import autocast_left_off
 from fp16doctor.torch_support.patching import replaced, wrapped
 from fp16doctor.torch_support.random_draws import RandomState
+from fp16doctor.torch_support.tensors import HALF_DTYPES
 
 Function = Callable[..., Any]
 
 # With more calls than this in a row under `no_grad`, the script is evaluating, and their batches are not worth keeping.
 _MOST_CALLS_WITHOUT_GRAD = 64
-_HALF_DTYPES = (torch.float16, torch.bfloat16)
 # They give no tensor, and are called far more often than all the rest.
 _QUESTIONS = frozenset({"size", "dim", "numel", "item", "tolist", "__len__", "__bool__", "__repr__", "__format__"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
@@ -135,7 +135,7 @@ class Taper(TorchFunctionMode):
         if any(self._sources.is_computed(one) or (with_grad and isinstance(one, nn.Parameter)) for one in tensors):
             return True
         is_narrowing = name in ("half", "bfloat16") or any(
-            one is dtype for one in (*args, *kwargs.values()) for dtype in _HALF_DTYPES
+            one is dtype for one in (*args, *kwargs.values()) for dtype in HALF_DTYPES
         )
         return self._step_has_begun or self._block() is not None or (is_narrowing and with_grad)
 

@@ -113,6 +113,16 @@ def was_told_to_skip(optimizer: Any) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The pack and unpack hooks that are in force."""
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks or None
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def ops_with_kernel(dispatch_key: str) -> list[str]:
     names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fp16doctor.formats import HALF
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import narrow, widen
@@ -55,11 +56,13 @@ def _restorer(generator: Any) -> Callable[[], None]:
 def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run one of SAMPLERS so that it draws what the FP32 run drew, rounded."""
     asked = kwargs.get("dtype")
-    is_half = asked == torch.float16 if asked else any(tensor.dtype == torch.float16 for tensor in tensors_in(args))
+    is_half = asked == HALF.dtype if asked else any(tensor.dtype == HALF.dtype for tensor in tensors_in(args))
     if not is_half:
         return op(*args, **kwargs)
     result = op(*map_tensors(widen, args), **(kwargs | {"dtype": torch.float32} if asked else kwargs))
-    return args[0].copy_(result) if private.mutates(op) else map_tensors(narrow, result)
+    return (
+        args[0].copy_(result) if private.mutates(op) else map_tensors(lambda drawn: narrow(drawn, HALF.dtype), result)
+    )
 
 
 @contextlib.contextmanager

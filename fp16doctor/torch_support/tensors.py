@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fp16doctor.torch_support import private
 
+HALF_DTYPES = (torch.float16, torch.bfloat16)
+
 
 def is_plain(value: Any) -> bool:
     """Whether this is a dense tensor that holds its own values. MONAI's MetaTensor is; a DTensor is not."""
@@ -42,16 +44,16 @@ def min_and_max(tensor: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
+    return tensor.float() if tensor.dtype in HALF_DTYPES else tensor
 
 
-def narrow(tensor: Tensor) -> Tensor:
-    return tensor.half() if tensor.dtype == torch.float32 else tensor
+def narrow(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
+    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
 
 
 def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
     """In FP32: each original where the value is still its rounding, and the value itself where it has been changed."""
     if originals is None or originals.shape != values.shape or values.dtype != torch.float16:
         return values.float()
-    originals = originals.to(values.device)
+    originals = originals.to(values.device, torch.float32)
     return torch.where(originals.half() == values, originals, values)

@@ -1,5 +1,6 @@
 """Runs one candidate on the model, and says whether it trains like FP32."""
 
+import dataclasses
 import itertools
 import math
 from collections import Counter
@@ -10,16 +11,17 @@ from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.diagnosis.verdict import objections
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
+from fp16doctor.execution.generation import pooled
 from fp16doctor.execution.half_storage import bad_casts, stored_in_fp16, with_casts_first
 from fp16doctor.execution.progress import OnProgress
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.recording.flops import FlopRecorder
-from fp16doctor.records.profile import Signal
+from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.quantities import number
 from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
-from fp16doctor.tuning.search_space import SearchSpace
+from fp16doctor.tuning.search_space import SearchSpace, Switches
 from fp16doctor.tuning.suggestions import suggestions_for
 
 # `tune` holds these to bounds of its own: peaks to --headroom, and the window when it tunes the scaler.
@@ -31,15 +33,19 @@ _FLOP_BATCHES = 4
 class TrialEvaluator:
     """Holds the FP32 run, which is made once a batch however many trials read it."""
 
-    def __init__(self, reference: Reference, mode: str, steps: int, headroom: float, on_progress: OnProgress) -> None:
+    def __init__(
+        self, reference: Reference, mode: str, steps: int, headroom: float, on_progress: OnProgress, dtype: str = "fp16"
+    ) -> None:
         self.reference, self._steps, self._headroom = reference, steps, headroom
         # Called between batches, so that a time limit can end a trial.
         self.checkpoint: Callable[[], None] = lambda: None
         self.gives_suggestions = True
+        # The trials that this process has run itself.
+        self.evaluated: set[tuple[Switches, int, bool]] = set()
         self._on_progress, self._rules = on_progress, load_rules()
         self._stream = reference.snapshots(again=True)
         self._snapshots: list[StepSnapshot] = []
-        self.space = self._measure_space(mode)
+        self.space = self._measure_space(mode, dtype)
 
     def snapshots(self, count: int) -> list[StepSnapshot]:
         for snapshot in itertools.islice(self._stream, max(count - len(self._snapshots), 0)):
@@ -47,13 +53,16 @@ class TrialEvaluator:
             self._on_progress("Running FP32", len(self._snapshots), count)
         return self._snapshots[:count]
 
-    def __call__(self, candidate: Candidate) -> Outcome:
+    def __call__(self, candidate: Candidate, rescale: dict[str, dict[str, float]] | None = None) -> Outcome:
+        self.evaluated.add(candidate.key)
         seen, is_proof = (candidate.round + 1) * self._steps, candidate.stage == "proof"
         snapshots = self.snapshots(seen + self._steps)[seen:] if is_proof else self.snapshots(seen)
         # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
-        limit = FP16.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
-        comparison = PrecisionComparison(self.reference, self.space.to_map(candidate.switches))
-        casts = bad_casts(stored_in_fp16(self.reference.runner, comparison.map))
+        limit = HALF.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
+        comparison = PrecisionComparison(
+            self.reference, dataclasses.replace(self.space.to_map(candidate.switches), rescale=rescale or {})
+        )
+        casts = bad_casts(stored_in_fp16(self.reference.runner, comparison.map), comparison.map.mode)
         for done, snapshot in enumerate(snapshots):
             self.checkpoint()
             self._on_progress(
@@ -68,6 +77,8 @@ class TrialEvaluator:
             return Outcome(failure, hopeless=not all(snapshot.finite for snapshot in snapshots))
         conclusion = comparison.conclude()
         signals = with_casts_first(casts, conclusion.signals)
+        if (generation := pooled(comparison.generations)) is not None and not comparison.faults:
+            signals.append(Signal("generation", Site(), dataclasses.asdict(generation)))
         matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
         faults = [signal for _, signal in objections(matches)]
         faults += [signal for signal in signals if signal.kind == "peak" and signal.values["peak"] > limit]
@@ -87,11 +98,11 @@ class TrialEvaluator:
 
     def reason(self, signal: Signal) -> str:
         if signal.kind == "peak":
-            return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below FP16's limit."
+            return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below {HALF.name}'s limit."
         findings = (engine.finding(*match) for match in engine.match([signal], self._rules))
         return next((f"{finding.code} {finding.title}. {finding.message}" for finding in findings), signal.kind)
 
-    def _measure_space(self, mode: str) -> SearchSpace:
+    def _measure_space(self, mode: str, dtype: str) -> SearchSpace:
         runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
         recorder = FlopRecorder(runner.tracker)
         for snapshot in snapshots[:_FLOP_BATCHES]:
@@ -100,7 +111,7 @@ class TrialEvaluator:
         outputs = {name: kinds.get("activation") for name, kinds in self.reference.ranges.ranges().items()}
         traffic = Counter[str | None]({name: measured.count for name, measured in outputs.items() if measured})
         traffic[None] = traffic[""]
-        return SearchSpace(runner.model, mode, runner.tracker.called, recorder.flops, traffic)
+        return SearchSpace(runner.model, mode, runner.tracker.called, recorder.flops, traffic, dtype)
 
 
 def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
@@ -122,10 +133,10 @@ def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
 
 def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> Outcome:
     window = conclusion.window
-    if window is None or window.width < NARROWEST_WINDOW:
+    if comparison.map.scales_loss and (window is None or window.width < NARROWEST_WINDOW):
         return Outcome(f"The window of loss scales is narrower than {NARROWEST_WINDOW:g}×.")
     measured = {
-        "window": [window.min, window.max],
+        "window": window and [window.min, window.max],
         "ceilings": comparison.ceilings,
         "peak": comparison.history.largest(),
         "gradient_error": comparison.tally.errors.whole_error(),

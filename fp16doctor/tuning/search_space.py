@@ -25,8 +25,9 @@ class SearchSpace:
         called: Iterable[str],
         flops: Counter[str | None],
         traffic: Counter[str | None],
+        dtype: str = "fp16",
     ) -> None:
-        self.mode = mode
+        self.mode, self.dtype = mode, dtype
         self.modules = dict(model.named_modules())
         self.switches = (*called, LOSS)
         self._named = list(model.named_modules(remove_duplicate=False))
@@ -91,7 +92,7 @@ class SearchSpace:
                 entries[name] = wanted
         # A shared module also inherits through its other names.
         entries |= dict.fromkeys(sorted(self._resolved_fp32(entries) & needs_fp16), "fp16")
-        return PrecisionMap(self.mode, "fp32" if LOSS in chosen else "fp16", entries)
+        return PrecisionMap(self.mode, "fp32" if LOSS in chosen else "fp16", entries, dtype=self.dtype)
 
     def _worth_fp16(self, chosen: Switches) -> set[str]:
         """Under an FP32 parent, a dropout or an activation gains nothing from an entry of its own."""

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.execution.batches import fresh
+from fp16doctor.execution.opening import open_runner
 from fp16doctor.execution.progress import OnProgress
 from fp16doctor.execution.step import Step
-from fp16doctor.execution.step_runner import Settings, StepRunner, open_runner
+from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
@@ -28,12 +29,15 @@ _STOCK_SCALER = ScalerSettings(min_scale=2.0**-126)
 def verify(
     workload: Workload, settings: Settings, found: PrecisionMap, steps: int, on_progress: OnProgress
 ) -> tuple[Curve, ...]:
-    maps = {"fp32": None, "fp16": PrecisionMap(found.mode, scaler=_STOCK_SCALER), "map": found}
+    maps = {"fp32": None, "fp16": PrecisionMap(found.mode, scaler=_STOCK_SCALER, dtype=found.dtype), "map": found}
     curves = []
     for name, precision_map in maps.items():
         losses: list[float] = []
-        scaler, exception = Scaler((precision_map or found).scaler, "cpu", enabled=precision_map is not None), None
-        with open_runner(workload, settings) as runner:
+        scaler, exception = (
+            Scaler((precision_map or found).scaler, "cpu", precision_map is not None and found.scales_loss),
+            None,
+        )
+        with open_runner(workload, settings, trains=True) as runner:
             try:
                 for loss in _train(runner, precision_map, scaler, steps, settings.seed):
                     losses.append(loss)

@@ -49,14 +49,8 @@ def load(module: ModuleType, source: str, class_name: str, shape_text: str | Non
             top = 2 if dtype == torch.bool else min(vocabulary)
             yield torch.randn(size, dtype=dtype) if dtype.is_floating_point else torch.randint(top, size).to(dtype)
 
-    return Workload(
-        source,
-        build_model,
-        batches,
-        _loss,
-        caveats=(*_MADE_UP, UNTRAINED),
-        files=local_files(Path(str(module.__file__)).parent),
-    )
+    files = local_files(Path(str(module.__file__)).parent)
+    return Workload(source, build_model, batches, _loss, caveats=(*_MADE_UP, UNTRAINED), files=files, infer=_outputs)
 
 
 def _choose(module: ModuleType, source: str, name: str) -> Any:
@@ -88,6 +82,10 @@ def _parse_dtype(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype) or (dtype.is_floating_point and dtype.itemsize < 4):
         raise InputError(f"--input-dtype is {name!r}, but must be one such as float32 or int64. Autocast narrows it.")
     return dtype
+
+
+def _outputs(model: nn.Module, batch: Tensor) -> Any:
+    return model(batch)
 
 
 def _loss(model: nn.Module, batch: Tensor) -> Tensor:

@@ -2,18 +2,28 @@
 
 import ast
 import inspect
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from fp16doctor.emulation.switch import cuda_means_cpu
 from fp16doctor.errors import InputError, suggestion, user_code
 from fp16doctor.workload.workload import Workload
 
-_MODULE_NAME = "fp16doctor_model"
+# A DataLoader's spawned worker finds the file's classes by importing this name, and the file through this variable.
+_MODULE_NAME = "fp16doctor.workload.users_file"
+PATH_VARIABLE = "FP16DOCTOR_MODEL_FILE"
 REQUIRED = ("build_model", "batches", "loss")
-_SIGNATURES = {"build_model": (), "batches": (), "loss": ("model", "batch"), "build_optimizer": ("model",)}
+_SIGNATURES = {
+    "build_model": (),
+    "batches": (),
+    "loss": ("model", "batch"),
+    "build_optimizer": ("model",),
+    "infer": ("model", "batch"),
+}
 
 
 def read_code(path: Path) -> bytes:
@@ -36,7 +46,7 @@ def read_code(path: Path) -> bytes:
 def execute(path: Path) -> ModuleType:
     code, path = read_code(path), path.resolve()
     module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
-    module.__file__ = str(path)
+    module.__file__ = os.environ[PATH_VARIABLE] = str(path)
     # It stays there, as the file's functions may import their neighbours later.
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
@@ -51,9 +61,13 @@ def execute(path: Path) -> ModuleType:
 
 
 def describe(module: ModuleType, source: str) -> Workload:
+    infer = module.infer if _fits(getattr(module, "infer", None), _SIGNATURES["infer"]) else None
     for name, parameters in _SIGNATURES.items():
         function, wanted = getattr(module, name, None), f"{name}({', '.join(parameters)})"
-        if function is None and name == "build_optimizer":
+        if (name == "infer" and not _fits(function, parameters)) or (function is None and name == "build_optimizer"):
+            # A file may well have an `infer` that is not meant for us.
+            continue
+        if function is None and name == "loss" and infer is not None:
             continue
         if not callable(function):
             others = (other for other, value in vars(module).items() if inspect.isfunction(value))
@@ -64,14 +78,21 @@ def describe(module: ModuleType, source: str) -> Workload:
         except TypeError as error:
             raise InputError(f"{source}: {name} must be callable as {wanted}: {error}.") from None
     optimizer = getattr(module, "build_optimizer", None)
-    return Workload(
-        source,
-        module.build_model,
-        module.batches,
-        module.loss,
-        optimizer,
-        files=local_files(Path(str(module.__file__)).parent),
-    )
+    files = local_files(Path(str(module.__file__)).parent)
+    loss = getattr(module, "loss", _no_loss)
+    return Workload(source, module.build_model, module.batches, loss, optimizer, files=files, infer=infer)
+
+
+def _fits(function: Any, parameters: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _no_loss(model: Any, batch: Any) -> Any:
+    raise InputError("The file has infer() but no function loss(model, batch). Add one, or pass --mode inference.")
 
 
 def local_files(folder: Path) -> tuple[Path, ...]:
@@ -92,7 +113,7 @@ def gives_the_functions(code: bytes) -> bool:
             given |= {alias.asname or alias.name for alias in statement.names}
         elif isinstance(statement, ast.Assign) and isinstance(statement.value, (ast.Lambda, ast.Name, ast.Attribute)):
             given |= {target.id for target in statement.targets if isinstance(target, ast.Name)}
-    return given >= set(REQUIRED)
+    return given >= set(REQUIRED) or given >= {"build_model", "batches", "infer"}
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from fp16doctor.errors import InputError
 from fp16doctor.workload import checkpoints, hub, model_class, model_file
+from fp16doctor.workload.hub_options import HubOptions
 from fp16doctor.workload.workload import Workload
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(HubOptions):
     """What the user named on the command line: a file, a class, a folder or a hub model, and its options."""
 
     target: str
-    data: str | None = None
     input_shape: str | None = None
     input_dtype: str | None = None
     checkpoint: str | None = None
@@ -28,19 +28,24 @@ class Source:
         return not model_file.gives_the_functions(model_file.read_code(Path(self.target)))
 
 
-def load(source: Source) -> Workload:
+def load(source: Source, is_inference: bool = False) -> Workload:
+    # The file may change the folder.
+    checkpoint = source.checkpoint and Path(source.checkpoint).absolute()
     if source.is_hub_model():
         if source.input_shape or source.input_dtype:
             raise InputError("--input-shape and --input-dtype are for a bare nn.Module class.")
-        workload = hub.load(source.target, source.data)
-    elif source.data:
-        raise InputError("--data is for hf:NAME or a Transformers folder. A model file has its own batches().")
+        workload = hub.load(source.target, source, is_inference)
+    elif given := [field.name for field in dataclasses.fields(HubOptions) if getattr(source, field.name)]:
+        option = "--" + given[0].replace("_", "-")
+        raise InputError(
+            f"{option} is for hf:NAME or a Transformers folder. A model file loads its own model and data."
+        )
     else:
         workload = _from_python(source)
-    if source.checkpoint is None:
+    if not checkpoint:
         return workload
     caveats = tuple(caveat for caveat in workload.caveats if caveat != model_class.UNTRAINED)
-    build_model = checkpoints.with_weights(workload.build_model, Path(source.checkpoint))
+    build_model = checkpoints.with_weights(workload.build_model, checkpoint)
     return dataclasses.replace(workload, build_model=build_model, caveats=caveats)
 
 

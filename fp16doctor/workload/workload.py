@@ -25,6 +25,8 @@ class Workload:
     files: tuple[Path, ...] = ()
     # The caller keeps the model, so its weights must be put back.
     borrowed: bool = False
+    # In inference mode it takes the place of `loss`, and returns the tensors to compare.
+    infer: Callable[[Any, Any], Any] | None = None
     # The rest is for steps captured from a loop, which run only on the loop's own device and in its surroundings.
     is_captured: bool = False
     device: str | None = None

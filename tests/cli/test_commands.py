@@ -79,7 +79,6 @@ def test_fail_on_warning_and_github_annotations(cli):
         (GOOD.replace(RETURN, RETURN + ".item()"), [], "not float"),
         (GOOD.replace(RETURN, RETURN + ".detach()"), [], "no gradient"),
         (GOOD.replace("while True", "while False"), [], "gave no batch"),
-        (GOOD.replace("10))", "10)).half()"), [], "must be in FP32"),
         (GOOD, ["--map", "bad.json"], "Did you mean '2'?"),
         (GOOD, ["--map", "model.py"], "not valid JSON"),
         (GOOD, ["--map", "bad.json", "--mode", "master"], "The map is for mode 'autocast'"),

@@ -61,7 +61,7 @@ def findings(cli, snippet, command):
 
 
 @pytest.mark.filterwarnings("ignore:.*FP16 will be slower")
-@pytest.mark.parametrize("code", RULES)
+@pytest.mark.parametrize("code", [code for code, rule in RULES.items() if rule.example])
 def test_the_failing_snippet_gets_the_finding_and_the_corrected_one_is_clean(cli, code):
     example = RULES[code].example
     found = findings(cli, example.failing, example.command)

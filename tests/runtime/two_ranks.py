@@ -50,6 +50,7 @@ def run(wrapper, mode, wrapped_first):
 
     def apply(target):
         given = {"schema": 1, "mode": mode, "modules": {"4": "fp32"}, "scaler": {"init_scale": 64}}
+        given["rescale"] = {"1": {"output": 4}, "0": {"gradient": 2}}
         return fp16doctor.apply(target, given, catch=True, on_promote=promotions.append, emulate_cuda=True)
 
     precision = None if wrapped_first else apply(model)

@@ -9,7 +9,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
 from fp16doctor import InputError
-from fp16doctor.workload.hub_batches import read_texts
+from fp16doctor.workload import sources
+from fp16doctor.workload.examples import Example, read_examples
 from tests.zoo import CASES
 
 CLASS = """
@@ -129,12 +130,83 @@ def test_a_transformers_folder_is_scanned_with_a_loss_for_its_task(cli, architec
     [
         ("a.txt", "\ufeffone, two\r\n\r\nthré\r\n"),
         ("a.csv", 'id,text\r\n1,"one, two"\r\n2,thré\r\n'),
+        ("a.CSV", "\ufeff\nid; Text \n1;one, two\n\n2;thré\n;\n"),
+        ("a.tsv", "text\tid\none, two\t1\nthré\t2"),
         ("a.jsonl", '{"text": "one, two"}\n{"text": "thré"}'),
     ],
 )
 def test_text_files_as_people_save_them(name, content):
     Path(name).write_bytes(content.encode())
-    assert read_texts(Path(name)) == ["one, two", "thré"]
+    assert read_examples(Path(name)) == [Example("one, two"), Example("thré")]
     Path(name).write_bytes(content.encode("utf-16"))
     with pytest.raises(InputError, match="not UTF-8"):
-        read_texts(Path(name))
+        read_examples(Path(name))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", 'id,text\n1,"he said\n2,more\n', "a.csv:2 cannot be read"),
+        ("a.csv", 'id,text\n1,"he said\n2,"she said\n', "Close any quote"),
+        ("a.csv", "text\none, two\n", "a.csv:2 has 2 fields"),
+        ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
+        ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
+        ("a.csv", "text\na\0b\n", "null character"),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}', "a.jsonl:2 has an empty or null"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "each message needs"),
+    ],
+)
+def test_no_row_vanishes(name, content, cause):
+    Path(name).write_text(content)
+    with pytest.raises(InputError, match=cause):
+        read_examples(Path(name))
+
+
+@pytest.fixture
+def chat_model():
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**SMALL | {"hidden_size": 64})).save_pretrained("folder")
+    words = Tokenizer(
+        models.WordLevel({word: at for at, word in enumerate(["[PAD]", "user", "assistant", "a", "b"])}, "a")
+    )
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    template = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="[PAD]", chat_template=template
+    ).save_pretrained("folder")
+    return "folder"
+
+
+def test_chats_go_through_the_template_and_the_report_says_what_was_cut(chat_model):
+    chats = [[("user", "a"), ("assistant", "b b b b b")], [("user", "b")]]
+    rows = ({"messages": [{"role": role, "content": text} for role, text in chat]} for chat in chats)
+    Path("chats.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    workload = sources.load(
+        sources.Source(chat_model, data="chats.jsonl", max_length=5, batch_size=2, padding_side="left")
+    )
+    assert next(workload.batches())["input_ids"].tolist() == [[1, 3, 2, 4, 4], [0, 0, 0, 1, 4]]
+    assert workload.caveats == ("1 of 2 texts were cut to 5 tokens; the longest has 8. Pass --max-length.",)
+
+
+def test_only_the_target_column_is_learnt(chat_model):
+    Path("pairs.csv").write_text("Question,Answer\na a,b\n")
+    source = sources.Source(
+        chat_model, data="pairs.csv", source_column="question", target_column="answer", batch_size=1
+    )
+    assert next(sources.load(source).batches())["labels"].tolist() == [[-100, -100, 4]]
+
+
+@pytest.mark.parametrize(
+    ("options", "verdict", "mode"),
+    [
+        (["--load-dtype", "fp16", "--lora"], "safe", "autocast"),
+        (["--load-dtype", "bf16", "--lora"], "safe", "autocast"),
+        (["--load-in-4bit", "--lora"], "safe", "autocast"),
+        (["--load-in-4bit", "--mode", "inference"], "safe", "inference"),
+        (["--load-dtype", "fp16"], "broken", "master"),
+    ],
+)
+def test_a_model_is_scanned_as_it_is_loaded(cli, chat_model, options, verdict, mode):
+    report = scan(cli, chat_model, *options)
+    assert (report["verdict"], report["run"]["mode"]) == (verdict, mode)
+    assert (report["generation"] is not None) == (mode == "inference")

@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
-from fp16doctor.formats import FP16
+from fp16doctor.formats import HALF
 from fp16doctor.records import quantities
 from fp16doctor.records.profile import ModuleProfile, layers_to_show
 from fp16doctor.records.report import Report
@@ -62,9 +62,9 @@ def _layers(modules: tuple[ModuleProfile, ...], flagged: set[str | None], scale:
         for module in modules
     ]
     limits = {
-        "largest": FP16.largest,
-        "normal": FP16.smallest_normal,
-        "flushes": FP16.flushes_to_zero,
+        "largest": HALF.largest,
+        "normal": HALF.smallest_normal,
+        "flushes": HALF.flushes_to_zero,
         "headroom": DEFAULT_HEADROOM,
     }
     return {"modules": rows, "scale": scale, "limits": limits}
@@ -87,6 +87,6 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals |= {"wording": wording, "largest": FP16.largest, "headroom": DEFAULT_HEADROOM}
+    environment.globals |= {"wording": wording, "largest": HALF.largest, "headroom": DEFAULT_HEADROOM}
     environment.filters |= {"number": quantities.number, "percent": quantities.percent}
     return environment

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from fp16doctor.formats import judging
 from fp16doctor.records.quantities import counted
 from fp16doctor.records.report import Finding, Report
 from fp16doctor.reporting import wording
@@ -20,13 +21,11 @@ def render(report: Report, width: int, with_next: bool = True) -> RenderableType
     summary = f"{report.headline} ({wording.tally(report)})"
     parts = [heading(report.verdict, _VERDICT_COLOURS.get(report.verdict, "red"), summary, report.run)]
     parts += _findings(report.findings, width)
-    if report.loss_scale is not None or report.gradient_error is not None:
-        parts.append(BLANK)
-    if report.loss_scale is not None:
-        parts.append(labelled(text("Loss scales", "bold"), text(wording.window(report.loss_scale))))
-    if report.gradient_error is not None:
-        parts.append(labelled(text("Gradients", "bold"), text(wording.gradient_error(report))))
-    if (table := layers.table(report, width)) is not None:
+    measured = [labelled(text(label, "bold"), text(words)) for label, words in wording.measurements(report)]
+    parts += [BLANK, *measured] if measured else []
+    with judging(report.run.dtype):
+        table = layers.table(report, width)
+    if table is not None:
         parts += [BLANK, table]
     return Group(*parts, *([BLANK, next_command(*wording.next_step(report))] if with_next else []))
 

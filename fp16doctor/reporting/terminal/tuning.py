@@ -19,13 +19,16 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     if found is None:
         return heading("no map", "red", summary, tuning.run)
     parts: list[RenderableType] = [heading("tuned", "green", summary, tuning.run), BLANK]
-    fp32_modules = [name for name in found.reasons if found.modules.get(name, "fp32") == "fp32"]
-    for name in fp32_modules[:_MOST_ENTRIES]:
-        parts += [labelled(text("fp32", "bold"), text(wording.module_label(name), "magenta"))]
+    cured = [name for name in found.reasons if wording.cure_of(found, name) != "fp16"]
+    for name in cured[:_MOST_ENTRIES]:
+        parts += [labelled(text(wording.cure_of(found, name), "bold"), text(wording.module_label(name), "magenta"))]
         parts += [indented(text(found.reasons[name], "dim"), 5)]
-    if len(fp32_modules) > _MOST_ENTRIES:
-        parts.append(text(f"The map lists {len(fp32_modules) - _MOST_ENTRIES} more.", "dim"))
-    parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
+    if len(cured) > _MOST_ENTRIES:
+        parts.append(text(f"The map lists {len(cured) - _MOST_ENTRIES} more.", "dim"))
+    if found.scales_loss:
+        parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
+    if (estimate := wording.time_estimate(tuning)) is not None:
+        parts.append(labelled(text("An estimate", "bold"), text(estimate)))
     if tuning.curves:
         parts += [BLANK, _curves(tuning.curves)]
     for warning in tuning.warnings:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import weakref
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentityDict
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.runtime import regions
 from fp16doctor.runtime.catch.responder import Policy
 from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.runtime.names import names_for
+from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.precision import Precision, autocast_every_call, continued
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.scripts.models import as_one_model
@@ -25,13 +27,16 @@ from fp16doctor.scripts.models import as_one_model
 _PATIENCE = 10
 
 
+# The fields of a map that go by module name.
+_BY_NAME = ("modules", "rescale", "reasons")
+
+
 @dataclasses.dataclass
 class _Part:
     """One model's share of the map, under its bare names."""
 
     prefix: str
-    modules: dict[str, str]
-    reasons: dict[str, str]
+    map: PrecisionMap
 
 
 class Governor:
@@ -55,14 +60,18 @@ class Governor:
         if self.precision is None:
             return self.given
         self._read_back()
-        parts = [part for model, part in self._parts.items() if part.modules or is_trainable(model)]
+        parts = [part for model, part in self._parts.items() if _entries(part.map) or is_trainable(model)]
         return self._joined(parts, self.precision.map)
 
     def autocast(self, device: str) -> contextlib.AbstractContextManager[Any]:
         """What stands in for one of the script's FP16 blocks."""
         if self.precision is not None:
             return self.precision.autocast()
-        return regions.fp32_loss_region(device) if self.given.loss == "fp32" else torch.autocast(device, torch.float16)
+        return (
+            regions.fp32_loss_region(device)
+            if self.given.loss == "fp32"
+            else torch.autocast(device, FORMATS[self.given.dtype].dtype)
+        )
 
     def governs(self, model: nn.Module) -> bool:
         return model in self._parts
@@ -102,7 +111,7 @@ class Governor:
 
     def check_entries(self) -> None:
         """Raises InputError if the map fits none of the models so far, unless it may be for one that is yet to come."""
-        entries = self.given.modules
+        entries = _entries(self.given)
         may_be_prefixed = all(name[:1].isupper() for name in entries)
         if entries and not self._used and not may_be_prefixed:
             names_for(max(self._parts, key=is_trainable), entries)
@@ -124,7 +133,7 @@ class Governor:
         self.renew()
 
     def unused_entries(self) -> list[str]:
-        return [entry for entry in self.given.modules if entry not in self._used]
+        return [entry for entry in _entries(self.given) if entry not in self._used]
 
     def close(self) -> None:
         if self.precision is not None:
@@ -140,56 +149,69 @@ class Governor:
         loss = (self.precision.map if self.precision else self.given).loss
         for reference, prefix in self._followers:
             if (model := reference()) is not None:
-                # The roles stay on the modules, so nothing here keeps the model alive.
-                Enforcement(model, PrecisionMap(loss=loss, modules=self._part_for(model, prefix).modules))
+                own = dataclasses.replace(self._part_for(model, prefix).map, loss=loss)
+                # A map for inference would halve a model that it was not made for.
+                if own.mode != "inference" or _entries(own) or not _entries(self.given):
+                    # The roles stay on the modules, so nothing here keeps the model alive.
+                    Enforcement(model, own)
 
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
         """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
-        own = _Part(prefix, _under(prefix, self.given.modules), _under(prefix, self.given.reasons))
-        if own.modules:
-            names_for(model, own.modules)
-            self._used |= set(_prefixed(prefix, own.modules))
-            return own
+        own = _under(prefix, self.given)
+        if _entries(own):
+            named_modules_for(model, own)
+            self._used |= set(_entries(_prefixed(prefix, own)))
+            return _Part(prefix, own)
         for other, part in self._parts.items():
-            if part.modules and _layout(other) == _layout(model):
-                return _Part(prefix, dict(part.modules), dict(part.reasons))
+            if _entries(part.map) and _layout(other) == _layout(model):
+                return _Part(prefix, part.map)
         try:
-            names_for(model, self.given.modules)
+            named_modules_for(model, self.given)
         except InputError:
-            return own
-        self._used |= set(self.given.modules)
-        return _Part(
-            prefix, dict(self.given.modules), {name: why for name, why in self.given.reasons.items() if name != LOSS}
-        )
+            return _Part(prefix, own)
+        self._used |= set(_entries(self.given))
+        return _Part(prefix, _under(None, self.given))
 
     def _read_back(self) -> None:
-        """Take in what catch, or a resumed scaler, has added since the parts were last joined."""
+        """Take in what catch has added since the parts were last joined."""
         if self.precision is not None:
-            now = self.precision.map
             for part in self._joined_parts:
-                prefix = part.prefix if len(self._joined_parts) > 1 else None
-                part.modules, part.reasons = _under(prefix, now.modules), _under(prefix, now.reasons)
+                part.map = _under(part.prefix if len(self._joined_parts) > 1 else None, self.precision.map)
 
     def _joined(self, parts: list[_Part], base: PrecisionMap) -> PrecisionMap:
-        modules, reasons = dict[str, str](), {LOSS: base.reasons[LOSS]} if LOSS in base.reasons else {}
-        for part in parts:
-            prefix = part.prefix if len(parts) > 1 else None
-            modules, reasons = modules | _prefixed(prefix, part.modules), reasons | _prefixed(prefix, part.reasons)
-        return dataclasses.replace(base, modules=modules, reasons=reasons)
+        shares = [_renamed(base, lambda name: name if name == LOSS else None)]
+        shares += [_prefixed(part.prefix if len(parts) > 1 else None, part.map) for part in parts]
+        fields: dict[str, Any] = {
+            key: dict(ChainMap(*(getattr(share, key) for share in reversed(shares)))) for key in _BY_NAME
+        }
+        return dataclasses.replace(base, **fields)
 
 
 def is_trainable(model: nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
 
 
-def _under(prefix: str | None, entries: dict[str, str]) -> dict[str, str]:
+def _entries(precision_map: PrecisionMap) -> dict[str, str]:
+    return dict.fromkeys(precision_map.rescale, "fp16") | precision_map.modules
+
+
+def _renamed(precision_map: PrecisionMap, rename: Callable[[str], str | None]) -> PrecisionMap:
+    """An entry whose new name is None is left out."""
+    fields: dict[str, Any] = {
+        key: {new: value for name, value in getattr(precision_map, key).items() if (new := rename(name)) is not None}
+        for key in _BY_NAME
+    }
+    return dataclasses.replace(precision_map, **fields)
+
+
+def _under(prefix: str | None, precision_map: PrecisionMap) -> PrecisionMap:
     if prefix is None:
-        return {name: value for name, value in entries.items() if name != LOSS}
-    return {name.partition(".")[2]: value for name, value in entries.items() if name.partition(".")[0] == prefix}
+        return _renamed(precision_map, lambda name: None if name == LOSS else name)
+    return _renamed(precision_map, lambda name: name.partition(".")[2] if name.partition(".")[0] == prefix else None)
 
 
-def _prefixed(prefix: str | None, entries: dict[str, str]) -> dict[str, str]:
-    return {".".join(filter(None, (prefix, name))): value for name, value in entries.items()}
+def _prefixed(prefix: str | None, precision_map: PrecisionMap) -> PrecisionMap:
+    return _renamed(precision_map, lambda name: ".".join(filter(None, (prefix, name))))
 
 
 def _layout(model: nn.Module) -> list[tuple[str, torch.Size]]:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.formats import FORMATS
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.run.probes.governor import Governor, is_trainable
 from fp16doctor.runtime.catch.replay import is_replaying
@@ -95,13 +96,16 @@ class Takeover:
         if (model := None if reference is None else reference()) is None:
             return None
         governor, is_under_a_trainer = self._governor, has_accelerates_autocast(module)
-        if not governor.governs(model):
+        if governor.given.mode == "inference":
+            if is_new:
+                self._or_refuse(governor.follow, model, prefix)
+        elif not governor.governs(model):
             if not self._has_trained or is_under_a_trainer or (torch.is_grad_enabled() and is_trainable(model)):
                 with self._block_closed():
                     self._or_refuse(governor.govern, model, prefix)
             elif is_new:
                 self._or_refuse(governor.follow, model, prefix)
-        if is_under_a_trainer and _accelerate_uses_fp16():
+        if is_under_a_trainer and _accelerates_precision() in ("fp16", governor.given.dtype):
             self._saw_fp16 = True
             governor.open_a_block_for_each_call(module)
         return model
@@ -125,7 +129,7 @@ class Takeover:
     def _enter_autocast(self, original: Function, autocast: torch.autocast) -> Any:
         if not self._is_outermost():
             return original(autocast)
-        is_fp16 = private.is_enabled(autocast) and autocast.fast_dtype == torch.float16
+        is_fp16 = private.is_enabled(autocast) and autocast.fast_dtype in self._dtypes()
         # A module's role opens blocks of its own, before the call reaches `_around_module`.
         if not is_fp16 or sys._getframe(2).f_globals["__name__"].startswith("fp16doctor.runtime"):
             return original(autocast)
@@ -138,6 +142,11 @@ class Takeover:
             return original(autocast, *error)
         with self._as_ours():
             return self._blocks.pop()[1].__exit__(*error)
+
+    def _dtypes(self) -> set[torch.dtype]:
+        """Those of the script's blocks that the map takes over."""
+        given = self._governor.given
+        return set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
 
     def _opened(self, autocast: torch.autocast) -> contextlib.ExitStack:
         stand_in = contextlib.ExitStack()
@@ -174,7 +183,7 @@ class Takeover:
             factors = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
             settings = ScalerSettings(scaler.get_scale(), *factors, min_scale=min(scaler.get_scale(), 1.0))
         scaler.__class__ = Scaler
-        Scaler.__init__(scaler, settings, private.device_of(scaler))
+        Scaler.__init__(scaler, settings, private.device_of(scaler), self._governor.given.scales_loss)
         scaler.watcher = StepWatcher(scaler, None)
         scaler.extra_state = self._governor
         if self._governor.scaler is None or not self._has_trained:
@@ -192,9 +201,10 @@ class Takeover:
         governor = self._governor
         if not self._saw_fp16:
             self._refuse(_NO_FP16)
-        if governor.scaler is None and governor.catch:
+        lacks_scaler = governor.scaler is None and governor.given.scales_loss
+        if lacks_scaler and governor.catch:
             self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
-        if governor.scaler is None:
+        if lacks_scaler:
             warnings.warn(f"{_NO_SCALER}, so the map's loss scale is not used. {_ADD_SCALER}", stacklevel=1)
         self._or_refuse(governor.check_entries)
 
@@ -209,5 +219,5 @@ class Takeover:
         raise Stop
 
 
-def _accelerate_uses_fp16() -> bool:
-    return bool(sys.modules["accelerate"].state.AcceleratorState().mixed_precision == "fp16")
+def _accelerates_precision() -> str:
+    return str(sys.modules["accelerate"].state.AcceleratorState().mixed_precision)

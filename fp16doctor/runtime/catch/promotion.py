@@ -1,15 +1,13 @@
 """Moves a module's own code, or the loss code, to FP32."""
 
 import dataclasses
-from collections.abc import Iterator
 from dataclasses import dataclass
-
-from torch import nn
 
 from fp16doctor.identity import IdentitySet
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.runtime.catch.faults import Fault
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.names import weighted_children
 
 # With more of the weights than this in FP32, the run is diverging or FP16 is the wrong choice.
 _MOST_PROMOTED = 0.5
@@ -50,20 +48,9 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
         enforcement.change(dataclasses.replace(old, loss="fp32", reasons=reasons))
     else:
         owners = IdentitySet(module for alias, module in enforcement.named if alias == name)
-        children = [child for module in owners for child in _weighted_children(module) if child in enforcement.names]
+        children = [child for module in owners for child in weighted_children(module) if child in enforcement.names]
         pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.fp32_modules}
         # A shared module may be listed under another of its names.
         aliases = {alias: "fp32" for alias, module in enforcement.named if module in owners and alias in old.modules}
         modules = old.modules | pins | aliases | {name: "fp32"}
         enforcement.change(dataclasses.replace(old, modules=modules, reasons=reasons))
-
-
-def _weighted_children(module: nn.Module) -> Iterator[nn.Module]:
-    """The children that are called and have weights. The others are cheap, and would only add casts."""
-    for child in module.children():
-        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
-            yield from _weighted_children(child)
-        elif isinstance(child, (nn.ParameterList, nn.ParameterDict)) or isinstance(module, nn.MultiheadAttention):
-            continue
-        elif next(child.parameters(), None) is not None:
-            yield child

@@ -17,6 +17,7 @@ from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.quantised import as_plain_products
 from fp16doctor.torch_support.trees import map_tensors
 
 _sandboxes: list[nn.Module] = []
@@ -71,7 +72,14 @@ def replay(model: nn.Module, call: Call, context: Callable[[], Any]) -> Any:
             call.generator.set_state(call.draws)
         # A model may take gradients in its forward pass, but FSDP would then wait for a backward pass.
         with_grad = call.with_grad and not is_sharded(model)
-        with _only_torchs_hooks(model), eager(), torch.set_grad_enabled(with_grad), context(), writes:
+        with (
+            _only_torchs_hooks(model),
+            eager(),
+            torch.set_grad_enabled(with_grad),
+            as_plain_products(model.modules()),
+            context(),
+            writes,
+        ):
             return call.module(*args, **kwargs)
     finally:
         _sandboxes.pop()

@@ -1,0 +1,87 @@
+"""A step with no gradients: the model's outputs are all that is judged."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.errors import InputError
+from fp16doctor.execution import generation
+from fp16doctor.execution.batches import fresh
+from fp16doctor.execution.step import StepSnapshot
+from fp16doctor.execution.step_runner import StepRunner
+from fp16doctor.formats import HALF
+from fp16doctor.recording.outputs import OutputSampler, OutputSamples
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.profile import Generation
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import narrow
+from fp16doctor.torch_support.trees import map_tensors, measurable_in
+
+# Generating costs a forward pass a token, so only one batch in this many does.
+_GENERATION_INTERVAL = 4
+
+
+class InferenceRunner(StepRunner):
+    """Its "loss" only says whether the outputs are finite, so that all else can treat it as a training step."""
+
+    has_gradients = False
+    _results: OutputSamples = {}  # noqa: RUF012 (it is replaced, and never changed)
+    _logits: Tensor | None = None
+    _summary = torch.zeros(())
+
+    def loss(self, batch: Any) -> Tensor:
+        return self._infer(batch, None)
+
+    def outputs(self) -> OutputSamples:
+        return self._results
+
+    def errors_from(self, snapshot: StepSnapshot, scale: float = 1.0) -> GradientErrors | None:
+        return super().errors_from(snapshot) if self._summary.isfinite() else None
+
+    def generation_from(self, snapshot: StepSnapshot) -> Generation | None:
+        return (
+            None
+            if self._logits is None or snapshot.generated is None
+            else generation.compare(self._logits, snapshot.generated[1])
+        )
+
+    def _rewind(self, snapshot: StepSnapshot, precision_map: PrecisionMap | None) -> Callable[[], Tensor]:
+        snapshot.state.restore()
+        batch, self._logits = fresh(snapshot.batch), None
+        if precision_map is None or precision_map.loss == "fp32":
+            return functools.partial(self._infer, batch, snapshot)
+        # As the caller of a halved model does. It is inside the step, so that an input that overflows is seen.
+        return lambda: self._infer(map_tensors(functools.partial(narrow, dtype=HALF.dtype), batch), snapshot)
+
+    def _infer(self, batch: Any, snapshot: StepSnapshot | None) -> Tensor:
+        generates = snapshot is not None and snapshot.step % _GENERATION_INTERVAL == 0
+        prompts = generation.prompts_in(self.model, batch) if generates else None
+        infer = self.workload.infer or self.workload.loss
+        results = list(measurable_in(infer(self.model, batch)))
+        if not results:
+            raise InputError(f"{'infer' if self.workload.infer else 'loss'}() must return floating-point tensors.")
+        # A loss alone says little, so the model's own outputs count too.
+        inner = {} if self.workload.infer else super().outputs()
+        if prompts is not None and snapshot is not None:
+            results.append(self._generated(prompts, snapshot))
+        sampler = OutputSampler(self.tracker)
+        sampler.add("", results)
+        self._results = {
+            name.replace("(output", "(output of the call"): sample for name, sample in inner.items()
+        } | sampler.samples
+        # A logit of -inf may be meant.
+        self._summary = torch.stack([result.amax().float().to(results[0].device) for result in results]).sum()
+        return self._summary
+
+    def _generated(self, prompts: dict[str, Tensor], snapshot: StepSnapshot) -> Tensor:
+        """The first run of a snapshot is FP32's. Gives logits without their common offset, which would hide errors."""
+        tokens, self._logits = generation.generate(
+            self.model, prompts, None if snapshot.generated is None else snapshot.generated[0]
+        )
+        with private.without_modes():
+            snapshot.generated = snapshot.generated or (tokens, self._logits.cpu())
+            return self._logits - self._logits.nan_to_num(neginf=0.0).mean(-1, keepdim=True)

@@ -1,0 +1,109 @@
+"""Runs one module call under its `rescale` entry. A power of two moves values into FP16's range and rounds nothing."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.runtime.arguments import Arguments, Call, call_converted
+from fp16doctor.runtime.parallel import is_fsdp2_unit
+from fp16doctor.runtime.swaps import Runner, Slot, inside_hooks, slots_of, swapped
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import narrow, widen
+from fp16doctor.torch_support.trees import map_tensors
+
+# A module's "output" and "gradient" factors; "enclosing", the product of its ancestors' gradient factors; and
+# "narrows", if its weights are stored in FP32 for their gradients' sake and compute in FP16. Pickled models hold these.
+Factors = dict[str, float]
+ATTRIBUTE = "_fp16doctor_factors"
+
+
+def run(factors: Factors, runner: Runner, call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """`runner` is that of the module's role."""
+    rescaled = functools.partial(_rescaled, factors)
+    if private.has_forward_hooks(module):
+        # The user's hooks must see true values, and FSDP's must have gathered the weights.
+        return runner(
+            lambda _, *args, **kwargs: inside_hooks(rescaled, call, module, (args, kwargs)), module, arguments
+        )
+    return rescaled(lambda _, *args, **kwargs: runner(call, module, (args, kwargs)), module, arguments)
+
+
+def _rescaled(factors: Factors, call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    if "output" in factors:
+        call = functools.partial(_with_smaller_output, factors["output"], call)
+    if "gradient" in factors:
+        call = functools.partial(_with_larger_gradient, factors, call)
+    # An ancestor has seen to these weights, unless FSDP has only now gathered them or a checkpoint is recomputing.
+    is_late = (
+        "enclosing" in factors
+        and not torch.compiler.is_compiling()
+        and (is_fsdp2_unit(module) or private.running_node() is not None)
+    )
+    if not is_late:
+        return call(module, *arguments[0], **arguments[1])
+    with _weights_scaled(module, factors["enclosing"], only_stored=True):
+        return call(module, *arguments[0], **arguments[1])
+
+
+def _with_smaller_output(factor: float, call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    # A LoRA layer has its biases in its children.
+    biases = [slot for part in module.modules() for slot in slots_of(private.weight_tables(part)) if slot[1] == "bias"]
+    args, kwargs = map_tensors(lambda tensor: tensor / factor if tensor.is_floating_point() else tensor, (args, kwargs))
+    with swapped(biases, lambda bias: bias / factor):
+        return widen(call(module, *args, **kwargs)) * factor
+
+
+def _with_larger_gradient(factors: Factors, call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    factor = factors["gradient"]
+    with _weights_scaled(module, factor, only_stored=False):
+        result = call_converted(call, module, (args, kwargs), lambda tensor: _scaled(tensor, 1 / factor))
+    return map_tensors(lambda tensor: _scaled(widen(tensor), factor), result)
+
+
+class _GradientFactor(torch.autograd.Function):
+    """The identity, whose gradient is multiplied in FP32."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(tensor: Tensor, factor: float, copies: bool) -> Tensor:
+        return tensor.clone() if copies else tensor.view_as(tensor)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.factor = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return (widen(gradient) * ctx.factor).to(gradient.dtype), None, None
+
+
+def _scaled(tensor: Tensor, factor: float, copies: bool = True) -> Tensor:
+    """An activation is copied, since autograd refuses an in-place op on a view that a custom function made."""
+    apply: Callable[..., Tensor] = _GradientFactor.apply
+    return apply(tensor, factor, copies) if tensor.requires_grad else tensor
+
+
+@contextlib.contextmanager
+def _weights_scaled(module: nn.Module, factor: float, only_stored: bool) -> Iterator[None]:
+    """Stand-ins for the subtree's trainable weights, which divide their gradients by `factor`."""
+    plain: list[Slot] = []
+    narrowed: list[Slot] = []
+    for owner in _gathered(module):
+        slots = [slot for slot in slots_of(private.weight_tables(owner)) if slot[2].requires_grad]
+        chosen = narrowed if "narrows" in (getattr(owner, ATTRIBUTE, None) or {}) else plain
+        chosen += [slot for slot in slots if not only_stored or isinstance(slot[2], nn.Parameter)]
+    with (
+        swapped(plain, lambda weight: _scaled(weight, 1 / factor, copies=False)),
+        swapped(narrowed, lambda weight: narrow(_scaled(weight, 1 / factor, copies=False))),
+    ):
+        yield
+
+
+def _gathered(module: nn.Module) -> list[nn.Module]:
+    """The subtree, apart from units that FSDP has yet to gather."""
+    return [module, *(part for child in module.children() if not is_fsdp2_unit(child) for part in _gathered(child))]

@@ -1,0 +1,80 @@
+"""bitsandbytes' 4- and 8-bit linear layers, as plain products of their values in a dtype of our choice.
+
+Their own kernels compute in a dtype that is fixed at loading, or always in FP16, and no recorder can see into them.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.torch_support import private
+
+
+def is_quantised(module: nn.Module) -> bool:
+    layers = sys.modules.get("bitsandbytes.nn")
+    if layers is None or not isinstance(module, (layers.Linear4bit, layers.Linear8bitLt)):
+        return False
+    # A layer is quantised only as it is moved to its device.
+    return _state_4bit(module) is not None or module.weight.dtype == torch.int8
+
+
+@contextlib.contextmanager
+def as_plain_products(modules: Iterable[nn.Module], dtype: torch.dtype | None = None) -> Iterator[None]:
+    """Without a `dtype`, each quantised layer among these keeps the one that its own kernel computes in."""
+    with contextlib.ExitStack() as undo:
+        for layer in filter(is_quantised, modules):
+            # A `device_map` hook has moved `forward` here, and must go on running before it.
+            name = "_old_forward" if "_old_forward" in vars(layer) else "forward"
+            earlier = vars(layer).get(name)
+            undo.callback(
+                functools.partial(vars(layer).__setitem__, name, earlier)
+                if earlier
+                else functools.partial(vars(layer).pop, name)
+            )
+            vars(layer)[name] = functools.partial(_forward, layer, dtype)
+        yield
+
+
+def _forward(layer: Any, dtype: torch.dtype | None, x: Tensor) -> Tensor:
+    own = (layer.compute_dtype or x.dtype) if _state_4bit(layer) is not None else torch.float16
+    inner = x.to(dtype or own)
+    with torch.autocast(x.device.type, torch.get_autocast_dtype(x.device.type), enabled=False):
+        result: Tensor = _Product.apply(inner, layer)  # type: ignore[no-untyped-call]
+        result = result if layer.bias is None else result + layer.bias.to(result.dtype)
+    return result if dtype else result.to(x.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """The weight is dequantised again in the backward pass, so that no copy of it is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
+        ctx.layer = layer
+        return x @ _values(layer, x.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ _values(ctx.layer, gradient.dtype), None
+
+
+def _state_4bit(layer: Any) -> Any:
+    return getattr(layer.weight, "quant_state", None) or getattr(layer, "quant_state", None)
+
+
+def _values(layer: Any, dtype: torch.dtype) -> Tensor:
+    values: Tensor
+    with contextlib.nullcontext() if torch.compiler.is_compiling() else private.without_modes():
+        if (state := _state_4bit(layer)) is None:
+            scales = layer.state.SCB if layer.weight.SCB is None else layer.weight.SCB
+            values = layer.weight.data.float().mul_(scales[:, None] / 127)
+            return torch.as_tensor(values, dtype=dtype)
+        if getattr(state, "packing_format_for_cpu", False):
+            # Saving is the public way to undo the layout that a CPU's evaluation kernel leaves behind.
+            layer.state_dict()
+        values = sys.modules["bitsandbytes.functional"].dequantize_4bit(layer.weight.data, _state_4bit(layer))
+        return torch.as_tensor(values, dtype=dtype)
