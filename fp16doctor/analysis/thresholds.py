@@ -38,8 +38,8 @@ GENERATION_DIVERGENCE = 0.05
 
 # Peaks on unseen batches reach two to three times those of a short sample.
 DEFAULT_HEADROOM = 4.0
-# An FP16 peak within this factor of an FP32 one is the same value, rounded.
-SAME_PEAK = 1.01
+# An FP16 peak within this factor of an FP32 one is the same value, after the roundings of the layers before it.
+SAME_PEAK = 1.1
 # An attention mask is at least this negative; the mildest in common use is -10,000.
 MASK_MAGNITUDE = 1000.0
 # A mask pushes values one way only. Real activations have a positive side within this factor of their negative one.

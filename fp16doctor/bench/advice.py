@@ -1,5 +1,6 @@
 """Timings → one recommendation, and why FP16 does not pay where it does not."""
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 
@@ -38,6 +39,29 @@ def _spread(row: Timing) -> float:
 
 
 def recommend(results: Sequence[Timing], facts: Facts) -> Recommendation:
+    found = _best(results, facts)
+    return dataclasses.replace(found, passed_over=_why_not_the_fastest(results, facts, found.mode))
+
+
+def _why_not_the_fastest(results: Sequence[Timing], facts: Facts, chosen: str) -> str | None:
+    fastest = max(results, key=lambda row: row.samples_per_second or 0.0, default=None)
+    if fastest is None or not fastest.step_ms or fastest.mode == chosen:
+        return None
+    rival = next(
+        (row for row in results if row.mode == chosen and row.batch_size == fastest.batch_size and row.step_ms), None
+    )
+    if not fastest.finite or (facts.wrong_answers and fastest.mode in FP16_MODES):
+        why = "its results are wrong"
+    elif fastest.mode == "autocast" and any(row.mode == "map" for row in results):
+        why = "it runs without the map"
+    elif rival is not None and compare(fastest, rival) == "tie":
+        why = f"its lead over {chosen} is within the noise, and {chosen} asks less of you"
+    else:
+        why = "it is not clearly ahead of fp32 at the largest batch size that both were timed at"
+    return f"The fastest row is {fastest.mode} at batch size {fastest.batch_size}, but {why}."
+
+
+def _best(results: Sequence[Timing], facts: Facts) -> Recommendation:
     usable = [
         row for row in results if row.step_ms and row.finite and not (facts.wrong_answers and row.mode in FP16_MODES)
     ]

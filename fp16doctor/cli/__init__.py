@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 import fp16doctor
-from fp16doctor.cli import bench, init, rules, run, scan, tune, watch
+from fp16doctor.cli import bench, check_gpu, init, rules, run, scan, tune, watch
 
 app = typer.Typer(
     help="Find what breaks FP16 training in PyTorch, and keep just that part in FP32.",
@@ -21,6 +21,7 @@ app.command()(bench.bench)
 # Whatever follows the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)
 app.command(context_settings={"allow_interspersed_args": False})(run.run)
+app.command()(check_gpu.check_gpu)
 app.command()(rules.rules)
 app.command()(init.init)
 

@@ -103,7 +103,7 @@ def tune(
         if json:
             write_json(json, tuning.to_dict())
         if html:
-            write_text(html, pages.tuning_page(tuning))
+            write_text(html, pages.tuning_page(tuning, str(out)))
         show(render(tuning, str(out)))
         raise typer.Exit(int(tuning.map is None))
 

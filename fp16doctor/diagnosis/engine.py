@@ -38,6 +38,7 @@ def _diagnosed(profile: Profile, selection: Selection) -> Report:
         headline=reworded(headline(judged, matched, profile.run)),
         output_error=profile.output_error,
         generation=profile.generation,
+        starting_scale=profile.starting_scale,
     )
 
 

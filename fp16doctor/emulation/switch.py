@@ -15,6 +15,7 @@ from fp16doctor.emulation import (
     device_kernels,
 )
 from fp16doctor.emulation.dtypes import also_emulating
+from fp16doctor.errors import InputError
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.patching import SharedPatch
 
@@ -29,7 +30,8 @@ def cuda_numerics(device: str | None = None, dtype: torch.dtype = torch.float16)
     Code that names CUDA acts on the CPU too, if there is no GPU that it could mean.
     """
     with contextlib.ExitStack() as undo:
-        if device in (None, "cpu"):
+        # With a GPU, and no word that the model is on the CPU, an older torch does without.
+        if device == "cpu" or (device is None and (can_emulate() or not torch.cuda.is_available())):
             undo.enter_context(_kernels)
             undo.enter_context(also_emulating(dtype))
             undo.enter_context(cuda_means_cpu(device))
@@ -52,6 +54,10 @@ def cuda_means_cpu(device: str | None = None) -> contextlib.AbstractContextManag
     return _spellings if device == "cpu" or not torch.cuda.is_available() else contextlib.nullcontext()
 
 
+def can_emulate() -> bool:
+    return hasattr(torch.library, "get_kernel")
+
+
 def is_emulating() -> bool:
     return _kernels.users > 0
 
@@ -64,6 +70,11 @@ def describe(device: torch.device) -> str:
 
 @contextlib.contextmanager
 def _kernels_replaced() -> Iterator[None]:
+    if not can_emulate():
+        raise InputError(
+            f"Emulating CUDA on a CPU needs torch 2.9 or later, and this is {torch.__version__}. "
+            "On a GPU it is not needed."
+        )
     library, config = torch.library.Library("aten", "IMPL"), torch.compiler.config
     replacements = _replacements()
     with warnings.catch_warnings():

@@ -183,9 +183,11 @@ class StepRunner:
     ) -> BaseException | None:
         """What the step raises with no hook or recorder of ours, which shows whose fault an exception is."""
         loss = self._rewind(snapshot, precision_map)
+        # This one only keeps NaN from tripping a device assert.
+        guards = [OpRecorder(self.tracker, equal_draws=False)] if self.device.type == "cuda" else []
         with self._enforcing(precision_map) if precision_map else contextlib.nullcontext() as enforcement:
             try:
-                Step(loss, enforcement.context if enforcement else contextlib.nullcontext).run(scale)
+                Step(loss, enforcement.context if enforcement else contextlib.nullcontext, None, guards).run(scale)
             except Exception as error:
                 reraise_unless_the_steps(error)
                 return error

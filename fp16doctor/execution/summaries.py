@@ -38,9 +38,12 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
     )
 
 
-def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> tuple[ModuleProfile, ...]:
+def module_profiles(
+    comparison: PrecisionComparison, inner: dict[str | None, float], at_start: bool = False
+) -> tuple[ModuleProfile, ...]:
+    """Errors are those at each batch's best loss scale, or with `at_start` at the one that the scaler starts from."""
     runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
-    fp32_modules, inner = runner.fp32_modules(comparison.map), inner_peaks(signals)
+    fp32_modules = runner.fp32_modules(comparison.map)
     tally, profiles = comparison.tally, []
     for module, name in runner.tracker.names.items():
         own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
@@ -55,7 +58,7 @@ def module_profiles(comparison: PrecisionComparison, signals: list[Signal]) -> t
                 activation=with_peak(kinds.get("activation", Range()), inner.get(name)),
                 gradient=kinds.get("gradient", Range()),
                 weight_gradient=kinds.get("weight_gradient", Range()),
-                error=tally.errors.error(own),
+                error=(tally.at_start.pooled if at_start else tally.errors).error(own),
                 floor=tally.noise_floors.error(own),
             )
         )
@@ -74,6 +77,7 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
 
 
 def with_peak(measured: Range, peak: float | None) -> Range:
-    if peak is None or peak < SAME_PEAK * (measured.max or 0.0):
+    """A layer has one peak in a report: the one that its finding gives, unless its output is clearly larger."""
+    if peak is None or peak * SAME_PEAK < (measured.max or 0.0):
         return measured
     return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)

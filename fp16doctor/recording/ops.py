@@ -20,6 +20,8 @@ from fp16doctor.torch_support.trees import tensors_in
 
 # They give memory that nothing has written yet, or only rename a tensor.
 _NO_VALUES = ("empty", "new_empty", "resize", "set_", "lift_fresh", "detach", "_local_scalar")
+# On a GPU, NaN trips a device assert in these, which ends the CUDA context, and with it any diagnosis.
+_ASSERTING = (torch.ops.aten.binary_cross_entropy.default, torch.ops.aten.multinomial.default)
 
 
 class OpInfo(NamedTuple):
@@ -70,18 +72,27 @@ def eager() -> Iterator[None]:
         yield
 
 
+def _raise_if_nan(op: Op, probabilities: Tensor) -> None:
+    with private.without_modes():
+        if probabilities.isnan().any():
+            raise RuntimeError(f"{op.overloadpacket.__name__} was given NaN as a probability")
+
+
 class OpRecorder(private.TorchDispatchMode):
     """Passes every op that computes values to `record`, which must run it."""
 
     supports_higher_order_operators = True
+    draws_in_fp32 = True
 
     def __init__(self, tracker: ModuleTracker, equal_draws: bool = True) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.tracker = tracker
         self.phase = "forward"
-        self._equal_draws = equal_draws
+        self._equal_draws = equal_draws and self.draws_in_fp32
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in _ASSERTING and not types:
+            _raise_if_nan(op, args[0])
         # A tensor subclass, such as FSDP's, answers for itself.
         if types or not private.is_operator(op) or not self.wants(op, info := describe(op)):
             return op(*args, **(kwargs or {}))

@@ -30,7 +30,9 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
     """The range of `tensor / scale` as one row of numbers, on the tensor's device."""
     tensor = tensor.detach()
     values = _sample(tensor).float().abs() / scale
-    counts = torch.bincount(values.view(torch.int32) >> 23 & 0xFF, minlength=_BINS)
+    exponents = (values.view(torch.int32) >> 23 & 0xFF).long()
+    # Not `bincount`, which reads its input's maximum back from a GPU.
+    counts = exponents.new_zeros(_BINS).scatter_add_(0, exponents, exponents.new_ones(()).expand_as(exponents))
     finite = values.nan_to_num(0.0, 0.0)
     overflowed = (finite >= HALF.rounds_to_infinity).sum()
     smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()

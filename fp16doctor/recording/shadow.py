@@ -1,6 +1,7 @@
 """The thorough recorder: runs each FP16 op a second time in FP32, and reports how the two differ."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,15 +11,17 @@ from fp16doctor.errors import errors_to
 from fp16doctor.formats import HALF
 from fp16doctor.recording import op_measurements as measure
 from fp16doctor.recording.calls import CallTracker
+from fp16doctor.recording.op_measurements import Measurement
 from fp16doctor.recording.ops import OpInfo, OpRecorder, describe, first_output, float_inputs
 from fp16doctor.recording.provenance import TensorProvenance
+from fp16doctor.recording.readings import Readings, read
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.records.facts import Operand, OpFact, OpObserver, Repair
+from fp16doctor.records.facts import Extremes, Operand, OpFact, OpObserver, Repair
 from fp16doctor.records.op_kinds import CASTS, PRODUCTS, SINGULAR
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import has_values, widen
+from fp16doctor.torch_support.tensors import has_values, min_and_max, widen
 from fp16doctor.torch_support.trees import map_tensors
 from fp16doctor.torch_support.wide_products import product_by_slices
 
@@ -26,8 +29,9 @@ from fp16doctor.torch_support.wide_products import product_by_slices
 class ShadowFp32Mode(OpRecorder):
     """Gives `observer` an OpFact for every floating-point result, and makes the repairs that it asks for.
 
-    `live` is for a user's own training step, whose random draws must stay as they are. `attention_logits` also
-    computes the logits that fused attention never stores, which costs as much as the attention itself.
+    `live` is for a user's own training step. Its random draws stay as they are, nothing is repaired, and the observer
+    hears of the ops only when `readings` is flushed. `attention_logits` also computes the logits that fused attention
+    never stores, which costs as much as the attention itself.
     """
 
     def __init__(
@@ -46,7 +50,8 @@ class ShadowFp32Mode(OpRecorder):
         # If set, it hears of the ops that give no floating-point result, such as `.long()`, and of what they read.
         self.on_discrete: Callable[[Site, tuple[Operand, ...]], None] | None = None
         self._observer, self._attention_logits = observer, attention_logits
-        self._has_widened = False
+        self.readings = Readings()
+        self._is_live, self._has_widened = live, False
 
     @property
     def raising_op(self) -> str | None:
@@ -88,38 +93,49 @@ class ShadowFp32Mode(OpRecorder):
                 self.on_discrete(site, self.provenance.operands(inputs))
             return result
         fp32 = _in_fp32(op, info, args, kwargs, result)
-        fact = self._fact(site, info, args, inputs, output, fp32)
+        tensors, fact_from = self._measured(site, info, args, inputs, output, fp32)
+        if self._is_live:
+            self.readings.later(tensors, lambda numbers: self._observer.observe(fact_from(numbers)))
+            return result
+        fact = fact_from(read(tensors))
         if (repair := self._observer.observe(fact)) is None:
             return result
         repaired = self._repaired(repair, fact, info, output, fp32)
         return repaired if result is output else type(result)([repaired, *result[1:]])
 
-    def _fact(
+    def _measured(
         self, site: Site, info: OpInfo, args: Any, inputs: list[Tensor], output: Tensor, fp32: Tensor | None
-    ) -> OpFact:
-        operands, extremes = self.provenance.operands(inputs), measure.extremes_of(output)
-        fact = OpFact(
+    ) -> tuple[list[Tensor], Callable[[list[float]], OpFact]]:
+        operands = self.provenance.operands(inputs)
+        known = OpFact(
             site=site,
             phase=self.phase,
             inputs=operands,
             output=self.provenance.written(output),
             is_half=output.dtype == HALF.dtype,
-            extremes=extremes,
+            extremes=Extremes(0.0, 0.0),
             op=info.name,
             node=private.latest_node_number(),
             is_users_cast=self.calls.is_users_cast,
             is_zero_dim_cast=info.name in CASTS and not output.dim() and self.calls.is_scaling,
-            reads_zero=info.name in SINGULAR and any(not tensor.all() for tensor in inputs[-1:]),
             attention_logit=measure.measure_attention_logit(info.name, inputs) if self._attention_logits else None,
         )
-        if not extremes.are_finite:
-            recorded = [operand.source is not None for operand in operands]
-            return fact._replace(non_finite=measure.measure_non_finite(args, recorded, output, fp32))
-        if fp32 is None:
-            return fact
-        if self.phase == "backward":
-            return fact._replace(gradient_rounding=measure.measure_gradient_rounding(output, fp32))
-        return fact._replace(rounding=measure.measure_rounding(info.name, args, output, fp32, extremes))
+        ends, parts = min_and_max(output), dict[str, Measurement[Any]]()
+        if info.name in SINGULAR and inputs:
+            parts["reads_zero"] = Measurement([inputs[-1].all()], lambda values: not next(values))
+        # A live step cannot wait to learn which of these will be needed.
+        is_finite = None if self._is_live else Extremes(*read(ends)).are_finite
+        if not is_finite:
+            parts["non_finite"] = measure.measure_non_finite(args, [one.source is not None for one in operands], fp32)
+        if fp32 is not None and is_finite is not False:
+            if self.phase == "backward":
+                parts["gradient_rounding"] = measure.measure_gradient_rounding(output, fp32)
+            else:
+                parts["rounding"] = measure.measure_rounding(info.name, args, output, fp32)
+        makers = {name: part.fact for name, part in parts.items()}
+        return [*ends, *(tensor for part in parts.values() for tensor in part.tensors)], functools.partial(
+            _fact, known, makers
+        )
 
     def _repaired(self, repair: Repair, fact: OpFact, info: OpInfo, output: Tensor, fp32: Tensor | None) -> Tensor:
         if repair is Repair.USE_ZEROS or fp32 is None:
@@ -137,6 +153,14 @@ class ShadowFp32Mode(OpRecorder):
             )
         )
         return output
+
+
+def _fact(known: OpFact, makers: dict[str, Callable[[Iterator[float]], Any]], numbers: list[float]) -> OpFact:
+    values = iter(numbers)
+    extremes = Extremes(next(values), next(values))
+    made = {name: make(values) for name, make in makers.items()}
+    unwanted = ("non_finite",) if extremes.are_finite else ("rounding", "gradient_rounding")
+    return known._replace(extremes=extremes, **{name: value for name, value in made.items() if name not in unwanted})
 
 
 def _args_before(info: OpInfo, args: Any) -> Any:

@@ -60,7 +60,10 @@ class ModuleProfile:
 def layers_to_show(modules: Sequence[ModuleProfile], named: Container[str | None]) -> list[ModuleProfile]:
     """The leaves, and any module that is named. Containers and dropout only repeat another layer's values."""
     parents = {module.name.rpartition(".")[0] for module in modules if module.name}
-    return [one for one in modules if one.name in named or not (one.name in parents or "Dropout" in one.type)]
+    # The root is named by whatever concerns the whole model, and is no layer.
+    return [
+        one for one in modules if (one.name and one.name in named) or not (one.name in parents or "Dropout" in one.type)
+    ]
 
 
 @dataclass(frozen=True)
@@ -110,3 +113,4 @@ class Profile:
     # In inference mode, the largest relative error of an output.
     output_error: float | None = None
     generation: Generation | None = None
+    starting_scale: float | None = None

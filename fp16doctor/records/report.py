@@ -55,6 +55,8 @@ class Report:
     generation: Generation | None = None
     # If FP16 is broken, the verdict on the same steps in bfloat16.
     bfloat16: str | None = None
+    # The loss scale that the scaler starts from, if there is one.
+    starting_scale: float | None = None
 
     def exit_status(self, fail_on: str = "error") -> int:
         if self.verdict == "inconclusive":

@@ -69,6 +69,8 @@ class Recommendation:
     from_batch_size: int | None = None
     speedup: float | None = None
     reasons: tuple[str, ...] = ()
+    # Why the fastest row is not the one that is recommended.
+    passed_over: str | None = None
 
 
 @dataclass(frozen=True)

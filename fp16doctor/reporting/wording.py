@@ -10,6 +10,7 @@ from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, number, percent, scale
 from fp16doctor.records.report import SEVERITIES, Finding, Report
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
+from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -62,6 +63,7 @@ def window(scales: ScaleWindow) -> str:
 
 def gradient_error(report: Report) -> str:
     error = f"differ from FP32's by {percent(report.gradient_error or 0.0)}"
+    error += " at the best loss scale" if report.verdict == "needs-scale" else ""
     if report.noise_floor is None:
         return f"{error}."
     step = f"one {FORMATS[report.run.dtype].name} step"
@@ -131,13 +133,18 @@ def tuning_summary(tuning: Tuning) -> str:
 def next_step(report: Report) -> tuple[str, str | None]:
     """Advice, and the command that follows it."""
     if report.verdict == "inconclusive":
-        return "Check that the script reaches an optimizer step.", None
+        return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
     if report.verdict == "broken-in-fp32":
-        return "Fix the line above, then scan again.", None
+        return "Fix the line above, then scan again:", _scan_command(report.run)
     if report.run.command == "watch":
         return _after_watch(report)
     if report.verdict == "safe" and report.run.mode == "inference":
-        return "Nothing to cure. Run it as it is, under the map if you gave one.", None
+        line = (
+            "fp16doctor.apply(model, precision_map)"
+            if report.map
+            else f"model.to(torch.{FORMATS[report.run.dtype].dtype_name}).eval()"
+        )
+        return "There is nothing to cure. After loading the model:", line
     if report.verdict == "safe" and report.run.script:
         return "Check the loop around the step:", f"fp16doctor watch {report.run.script}"
     if report.verdict == "safe":
@@ -168,8 +175,37 @@ def _after_watch(report: Report) -> tuple[str, str | None]:
         return "Fix the lines above, then watch again:", f"fp16doctor watch {report.run.script}"
     if faults:
         return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
-    words = shlex.split(report.run.script or "")
+    return "For the checks that need FP32:", _scan_command(report.run)
+
+
+def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
+    if tuning.map is None:
+        return "See where it fails, and fix that line:", _scan_command(tuning.run)
+    if path is None:
+        return (
+            'Keep it with result.save("precision_map.json"). In your own code:',
+            "precision = fp16doctor.apply(model, result)",
+        )
+    advice, line = how_to_use(tuning.run, path)
+    return f"{path} is written. {advice}", line
+
+
+def after_bench(bench: Bench) -> tuple[str, str]:
+    mode, source = bench.recommendation.mode, shlex.quote(bench.run.source)
+    if mode == "fp32":
+        return (
+            "Change nothing, or time larger batches:",
+            f"fp16doctor bench {source} --batch-sizes {4 * max(row.batch_size for row in bench.results)}",
+        )
+    if mode == "tf32":
+        return "Before training:", 'torch.set_float32_matmul_precision("high")'
+    if mode == "map":
+        return "Train under the map that you gave:", "precision = fp16doctor.apply(model, precision_map)"
+    option = {"bf16": " --dtype bf16", "autocast": ""}.get(mode, f" --mode {mode}")
+    return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
+
+
+def _scan_command(run: Run) -> str:
+    words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
-    return "For the checks that need FP32:", shlex.join(
-        ["fp16doctor", "scan", *words[:own], *["--"] * bool(words[own:]), *words[own:]]
-    )
+    return shlex.join(["fp16doctor", "scan", *words[:own], *["--"] * bool(words[own:]), *words[own:]])

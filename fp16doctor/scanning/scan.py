@@ -7,6 +7,7 @@ import time
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import Selection
 from fp16doctor.emulation.dtypes import also_emulating
+from fp16doctor.errors import UserCodeError
 from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
 from fp16doctor.execution.generation import pooled
 from fp16doctor.execution.half_storage import (
@@ -21,7 +22,7 @@ from fp16doctor.execution.progress import OnProgress, quietly
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.scaler_step import refused_by_stock_scaler
 from fp16doctor.execution.step_runner import Settings, StepRunner
-from fp16doctor.execution.summaries import describe_run, module_profiles
+from fp16doctor.execution.summaries import describe_run, inner_peaks, module_profiles
 from fp16doctor.formats import BF16, judging
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Profile, Signal, Site
@@ -50,16 +51,23 @@ def scan(
         if report.verdict != "broken" or not is_plain_fp16 or not has_bf16(runner.device):
             return report
         start.restore()
+        started = time.perf_counter()
+        in_bf16 = _verdict_in_bf16(runner, settings, mode, selection, on_progress)
+    run = dataclasses.replace(report.run, seconds=round(report.run.seconds + time.perf_counter() - started, 2))
+    return dataclasses.replace(report, run=run, bfloat16=in_bf16)
+
+
+def _verdict_in_bf16(
+    runner: StepRunner, settings: Settings, mode: str, selection: Selection, on_progress: OnProgress
+) -> str | None:
+    """None if the step is written for FP16 alone."""
+    settings = dataclasses.replace(settings, dtype="bf16")
+    try:
         with judging("bf16"), also_emulating(BF16.dtype):
-            in_bf16 = _measured(
-                runner,
-                dataclasses.replace(settings, dtype="bf16"),
-                None,
-                mode,
-                lambda _, *counts: on_progress("Trying bfloat16", *counts),
-            )
-    run = dataclasses.replace(report.run, seconds=round(report.run.seconds + in_bf16.run.seconds, 2))
-    return dataclasses.replace(report, run=run, bfloat16=diagnose(in_bf16, selection).verdict)
+            found = _measured(runner, settings, None, mode, lambda _, *counts: on_progress("Trying bfloat16", *counts))
+    except UserCodeError:
+        return None
+    return diagnose(found, selection).verdict
 
 
 def profile(workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str) -> Profile:
@@ -100,11 +108,12 @@ def _measured(
     return Profile(
         run=dataclasses.replace(run, steps=steps, caveats=run.caveats + _caveats(runner, steps, settings.steps)),
         signals=tuple(signals),
-        modules=module_profiles(comparison, conclusion.signals),
+        modules=module_profiles(comparison, inner_peaks(signals), any(one.kind == "needs-scale" for one in signals)),
         window=conclusion.window,
         gradient_error=errors.whole_error() if has_gradients else None,
         noise_floor=comparison.tally.noise_floors.whole_error() if is_measured else None,
         map=given,
+        starting_scale=comparison.start if precision_map.scales_loss else None,
         output_error=errors.worst_output_error() if is_measured and not has_gradients else None,
         generation=generation,
     )

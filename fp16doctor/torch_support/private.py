@@ -114,8 +114,9 @@ def was_told_to_skip(optimizer: Any) -> bool:
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The pack and unpack hooks that are in force."""
-    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    """The pack and unpack hooks that are in force. Torch 2.7 does not tell."""
+    top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    hooks: Any = top and top(False)
     return hooks or None
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp16doctor.formats import HALF
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
@@ -21,6 +22,7 @@ SAMPLERS = frozenset({
     "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "multinomial", "native_dropout",
     "normal", "normal_", "poisson", "rand", "rand_like", "randn", "randn_like", "uniform_",
 })  # fmt: skip
+_HEAD_ALIGNMENT = 8
 
 
 def seed_everything(seed: int) -> None:
@@ -67,7 +69,21 @@ def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def one_attention_kernel(device: torch.device) -> Iterator[None]:
-    """On a GPU, flash attention takes no FP32 and draws its dropout differently, so both runs do without it."""
-    backends = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with sdpa_kernel(backends) if device.type == "cuda" else contextlib.nullcontext():
+    """Each of a GPU's attention kernels draws its dropout differently, so both precisions must take the same one.
+
+    Flash attention takes no FP32. Memory-efficient attention takes head sizes in FP32 that it refuses in 16 bits.
+    """
+
+    def attend(original: Callable[..., Any], query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+        is_aligned = not (query.shape[-1] % _HEAD_ALIGNMENT or value.shape[-1] % _HEAD_ALIGNMENT)
+        dropout = args[1] if len(args) > 1 else kwargs.get("dropout_p")
+        # Inside the call, since a model may choose kernels of its own around it.
+        with sdpa_kernel([SDPBackend.MATH] + [SDPBackend.EFFICIENT_ATTENTION] * (is_aligned or not dropout)):
+            return original(query, key, value, *args, **kwargs)
+
+    with contextlib.ExitStack() as undo:
+        if device.type == "cuda":
+            # This covers code that imported the function by name.
+            undo.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
+            undo.enter_context(wrapped(torch.nn.functional, "scaled_dot_product_attention", attend))
         yield

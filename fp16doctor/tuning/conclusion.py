@@ -38,6 +38,15 @@ class Found:
     unseen: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def peaks(self) -> dict[str | None, float]:
+        """The values near or past the limit that the trials saw inside modules, as the reasons give them."""
+        return {
+            name: peak
+            for _, outcome in reversed(self.trials)
+            for name, peak in outcome.measured.get("peaks", {}).items()
+        }
+
+    @property
     def window(self) -> ScaleWindow | None:
         if self.seen["window"] is None:
             return None
@@ -49,7 +58,7 @@ def conclude(evaluator: TrialEvaluator, found: Found, run: Run, headroom: float,
     space, winner = evaluator.space, found.result.winner
     history = [_row(space, at, *trial, {}) for at, trial in enumerate(found.trials)]
     if winner is None:
-        modules = module_profiles(PrecisionComparison(evaluator.reference, space.to_map(space.pinned)), [])
+        modules = module_profiles(PrecisionComparison(evaluator.reference, space.to_map(space.pinned)), found.peaks)
         return Tuning(None, found.result.failure, tuple(history), None, None, modules, run, reused_trials=found.reused)
     chosen, factors, estimate = winner.switches, dict[Cure, float](), None
     if chosen - space.pinned:
@@ -74,7 +83,7 @@ def conclude(evaluator: TrialEvaluator, found: Found, run: Run, headroom: float,
     precision_map = _map_for(space, chosen, factors, found, run, headroom)
     share = space.flop_share(chosen)
     warnings = _warnings(share, found.seen["peak"], found.unseen["peak"], headroom, evaluator)
-    modules = module_profiles(PrecisionComparison(evaluator.reference, precision_map), [])
+    modules = module_profiles(PrecisionComparison(evaluator.reference, precision_map), found.peaks)
     is_unseen = not evaluator.reference.ran_out
     return Tuning(
         precision_map,

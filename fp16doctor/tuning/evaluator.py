@@ -16,6 +16,7 @@ from fp16doctor.execution.half_storage import bad_casts, stored_in_fp16, with_ca
 from fp16doctor.execution.progress import OnProgress
 from fp16doctor.execution.reference import Reference
 from fp16doctor.execution.step import StepSnapshot
+from fp16doctor.execution.summaries import inner_peaks
 from fp16doctor.formats import HALF
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal, Site
@@ -82,7 +83,10 @@ class TrialEvaluator:
         matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
         faults = [signal for _, signal in objections(matches)]
         faults += [signal for signal in signals if signal.kind == "peak" and signal.values["peak"] > limit]
-        return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
+        if not faults:
+            return _without_fault(comparison, conclusion)
+        peaks = {name: peak for name, peak in inner_peaks(faults).items() if name is not None}
+        return dataclasses.replace(self._failed(faults, limit), measured={"peaks": peaks})
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
         hopeless = [fault for fault in faults if fault.kind in ("fp32-fault", "bad-values", "ignores-scale")]

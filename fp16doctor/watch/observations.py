@@ -67,6 +67,7 @@ class Observations:
 
     def after_backward(self, tracer: ScriptTracer, edges: list[GradientEdge], scaled: bool, is_whole: bool) -> None:
         """`is_whole` is False for `autograd.grad`, after which the step goes on."""
+        tracer.readings.flush()
         signals = tracer.causes.take_signals("backward")
         faults, flushes = [one for one in signals if one.kind != "flushed"], underflow.flushes_among(signals)
         if faults and not self._step_failed:
@@ -131,6 +132,7 @@ class Observations:
         return [Signal("starved", flush.site._replace(module=name), values, "backward") for name in starved[:1]]
 
     def end_step(self, tracer: ScriptTracer, scale: float | None) -> None:
+        tracer.readings.flush()
         self._history.add(self.steps, tracer.causes.sizes.peaks)
         self.samples += tracer.averages
         tracer.forget_step()
@@ -170,4 +172,5 @@ class Observations:
 
 
 def _explained(tracer: ScriptTracer) -> list[Signal]:
+    tracer.readings.flush()
     return [signal for signal in tracer.causes.take_signals("forward") if signal.kind != "non-finite"]

@@ -140,3 +140,56 @@ def test_init_writes_a_file_that_scans_and_never_overwrites(cli):
     assert cli("scan", "model.py").stdout.startswith("safe")
     Path("model.py").write_text("mine")
     assert (cli("init").exit_code, Path("model.py").read_text()) == (2, "mine")
+
+
+def test_a_file_that_changes_the_folder_moves_no_output(cli):
+    Path("source").mkdir()
+    Path("source/model.py").write_text(GOOD + "import os\nos.chdir(os.path.dirname(__file__))\n")
+    assert cli("tune", "source/model.py", "--steps", 1, "--json", "tuning.json").exit_code == 0
+    assert {path.name for path in Path().iterdir()} == {"source", "precision_map.json", "tuning.json", ".fp16doctor"}
+    assert [path.name for path in Path("source").iterdir()] == ["model.py"]
+
+
+SPAWNED = """
+class Rows(torch.utils.data.Dataset):
+    __len__ = lambda self: 8
+    __getitem__ = lambda self, index: (torch.randn(32), index)
+def batches():
+    return torch.utils.data.DataLoader(Rows(), 4, num_workers=1, multiprocessing_context="spawn")
+"""
+
+
+@pytest.mark.slow
+def test_a_spawned_worker_finds_the_model_files_classes():
+    Path("model.py").write_text(GOOD + SPAWNED)
+    assert subprocess.run([sys.executable, "-m", "fp16doctor", "scan", "model.py"], check=False).returncode == 0
+
+
+def test_a_study_of_other_data_proves_nothing_and_a_reused_one_says_so(cli):
+    Path("model.py").write_text(
+        GOOD + "def batches():\n    for gain in open('gains').read().split():\n"
+        "        yield torch.randn(8, 32) * float(gain), torch.randint(10, (8,))\ndel build_optimizer\n"
+    )
+    Path("gains").write_text("1 1 1 1")
+    assert [("reused" in cli("tune", "--steps", 2).stdout) for _ in range(2)] == [False, True]
+    Path("gains").write_text("1 3e4 3e4 3e4")
+    assert "reused" not in cli("tune", "--steps", 2).stdout
+    assert cli("scan", "model.py", "--steps", 4, "--map", "precision_map.json").exit_code == 0
+
+
+def test_a_journal_that_was_cut_recovers(cli):
+    Path("model.py").write_text(GOOD)
+    cli("tune", "--steps", 1)
+    journal = Path(".fp16doctor/studies.log")
+    journal.write_bytes(journal.read_bytes()[:-37])
+    assert [cli("tune", "--steps", 1).exit_code for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "url", ["postgresql://user:MadeUp123@/db?host={}", "postgresql://user@/db?host={}&password=MadeUp123"]
+)
+def test_a_password_is_never_shown(cli, url):
+    """The host is an empty folder of the test's own."""
+    Path("model.py").write_text(GOOD)
+    result = cli("tune", "--storage", url.format(Path.cwd()))
+    assert (result.exit_code, "MadeUp123" in result.output) == (2, False)

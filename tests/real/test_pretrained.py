@@ -1,12 +1,16 @@
 """Pretrained models from the hub."""
 
+import itertools
 import json
 import math
 import re
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
+from tests import zoo
 from tests.test_examples import EXAMPLES, python
 from tests.zoo import ROOT, mean
 
@@ -70,3 +74,65 @@ def test_flan_t5_base_needs_few_layers_too(cli):
 def test_a_healthy_model_gets_no_error_and_a_starting_scale(cli, target):
     assert cli("scan", target, "--json", "report.json").exit_code == 0
     assert read("report.json")["loss_scale"]["suggested"] > 1
+
+
+def test_a_trainer_script_is_scanned_tuned_and_run_unedited(cli):
+    script = REAL / "t5_trainer.py"
+    assert cli("scan", script, "--steps", 4, "--json", "report.json").exit_code == 1
+    assert {finding["module"] for finding in read("report.json")["findings"]} >= {output_layer(6), output_layer(7)}
+    assert cli("tune", "--json", "tune.json").exit_code == 0
+    assert (read("tune.json")["fp32_flop_share"] <= 0.06, list(Path().rglob("*.safetensors"))) == (True, [])
+    shown = python("-m", "fp16doctor", "run", "--map", "precision_map.json", "--catch", script, "--max-steps", 10)
+    losses = [float(loss) for loss in re.search(r"^losses (.*)", shown, re.MULTILINE)[1].split()]
+    assert 0 < mean(losses[-2:]) < mean(losses[:2])
+    assert math.isfinite(float(re.search(r"evaluation.*'eval_loss': ([^,]+)", shown)[1]))
+
+
+def lora_losses(apply, precision_map=None, **options):
+    names = runpy.run_path(str(REAL / "smollm2_lora.py"))
+    model = names["build_model"]().train()
+    precision = apply(model, precision_map, **options)
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
+    return zoo.train(model, precision, optimizer, itertools.islice(names["batches"](), 10), names["loss"])
+
+
+@pytest.mark.parametrize("bits", ["16", pytest.param("4", marks=pytest.mark.slow)])
+def test_an_overflow_in_a_frozen_layer_under_lora_is_named_and_cured(cli, apply, monkeypatch, bits):
+    monkeypatch.setenv("GAIN", "4")
+    monkeypatch.setenv("BITS", bits)
+    assert cli("scan", REAL / "smollm2_lora.py", "--steps", 2, "--json", "report.json").exit_code == 1
+    report = read("report.json")
+    assert (report["verdict"], ".layers.11." in report["findings"][0]["module"]) == ("broken", True)
+    assert cli("tune").exit_code == 0
+    losses = lora_losses(apply, "precision_map.json")
+    assert mean(losses[-2:]) < mean(losses[:2])
+
+
+@pytest.mark.slow
+def test_smollm2_as_published_is_at_risk_and_catch_cures_it_past_the_limit(cli, apply, monkeypatch):
+    assert cli("scan", REAL / "smollm2_lora.py", "--steps", 2).stdout.startswith("at-risk")
+    monkeypatch.setenv("GAIN", "4")
+    losses = lora_losses(apply, {"scaler": {"init_scale": 1024}}, catch=True)
+    assert math.isnan(losses[0])
+    assert mean(losses[-2:]) < mean(losses[2:4])
+
+
+def test_flan_t5_halved_throughout_generates_fp32s_text_under_its_map(cli, apply):
+    assert cli("tune", REAL / "flan_t5.py", "--mode", "inference", "--steps", 2).exit_code == 0
+    names = runpy.run_path(str(REAL / "flan_t5.py"))
+    model = names["build_model"]().eval()
+    prompts = [
+        {key: batch[key] for key in ("input_ids", "attention_mask")}
+        for batch in itertools.islice(names["batches"](), 4)
+    ]
+    wanted = [model.generate(**prompt, max_new_tokens=12).tolist() for prompt in prompts]
+    apply(model.half(), "precision_map.json")
+    assert [model.generate(**prompt, max_new_tokens=12).tolist() for prompt in prompts] == wanted
+
+
+@pytest.mark.slow
+def test_flan_t5_follows_fp32_with_factors_and_no_fp32_product(cli):
+    cli("tune", REAL / "flan_t5.py", "--rescale", "--verify", 50, "--json", "tune.json")
+    tuning = read("tune.json")
+    assert (tuning["fp32_flop_share"], tuning["trials"] <= 12) == (0, True)
+    assert tuning["verify"]["map"]["final_loss"] == pytest.approx(tuning["verify"]["fp32"]["final_loss"], rel=0.01)

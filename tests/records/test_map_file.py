@@ -49,7 +49,7 @@ def test_a_map_as_people_save_it_loads_as_the_clean_one_does(edited):
         ("[]", "JSON object"),
         ("{}", '"schema" is missing'),
         ('{"schema": true}', "must be the number 1"),
-        ('{"schema": 2, "new": 1}', "Upgrade"),
+        ('{"schema": 3, "new": 1}', "Upgrade"),
         ('{"schema": 1, "moduels": {}}', "Did you mean 'modules'"),
         ('{"schema": 1, "modules": {"a": "fp32", "a": "fp16"}}', "'a' is given twice"),
         ('{"schema": 1, "modules": {"a": "bf16"}}', "module 'a' is 'bf16'"),

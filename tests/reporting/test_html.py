@@ -1,6 +1,8 @@
 """The pages, in real Chromium."""
 
+import math
 import os
+import re
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -111,3 +113,79 @@ def test_tune_bench_and_watch_have_pages_of_their_own(cli, visit):
     assert visit("bench.html").locator("#speed .chart polyline").count() >= 5
     cli("watch", "--steps", 3, "--html", "watch.html", zoo.ROOT / "examples/clips_too_early.py")
     expect(visit("watch.html").locator(".finding")).to_contain_text("LP001")
+
+
+def test_the_heat_maps_work_by_keyboard_name_the_right_peak_and_lead_to_the_tree(visit):
+    report = zoo.scan_case("healthy_convnet")
+    page, first = visit(written(report)), next(module for module in report.modules if module.name)
+    peaks = {"activations": first.activation.max, "gradients": max(first.gradient.max, first.weight_gradient.max)}
+    for canvas, peak in peaks.items():
+        page.locator(f"#{canvas}").press("ArrowRight")
+        label = page.locator(f"#{canvas}-pointed")
+        expect(label).to_be_in_viewport()
+        assert float(re.search(r"peak ([\d.e-]+)", label.inner_text())[1]) == pytest.approx(peak, rel=0.01)
+    page.locator("#gradients").press("Enter")
+    expect(page.locator("#search")).to_have_value(first.name)
+    expect(page.locator("#tree")).to_be_in_viewport()
+
+
+def test_chart_slider_and_text_agree_where_the_scale_is_too_low(visit):
+    report = zoo.scan_case("tiny_gradients")
+    page, worst = visit(written(report)), report.findings[0].values
+    assert max(module.error or 0 for module in report.modules) == pytest.approx(worst["error"], rel=0.1)
+    expect(page.locator("#errors h2")).to_contain_text("starting loss scale of 65,536")
+    expect(page.locator("#effect")).to_contain_text(re.compile("^65,536: .* below the window"))
+    expect(page.locator("#window")).to_be_visible()
+    page.locator("#scale").fill(str(int(math.log2(report.loss_scale.suggested))))
+    expect(page.locator("#effect")).to_contain_text("inside the window")
+    page.locator("#scale").fill("60")
+    expect(page.locator("#effect")).to_contain_text(re.compile(r"overflow \(\w"))
+    page.goto("about:blank")
+    page.go_back()
+    shift = int(page.locator("#scale").input_value())
+    expect(page.locator("#effect")).to_contain_text("65,536:" if shift == 16 else f"2^{shift}:")
+
+
+def test_fifty_findings_share_one_fix_and_each_layer_has_one_mark_and_one_peak(visit):
+    torch.manual_seed(0)
+    report = fp16doctor.scan(nn.Sequential(*(zoo.Loud() for _ in range(50))), zoo.data(), zoo.classify, steps=1)
+    page = visit(written(report))
+    assert len(report.findings) == 50
+    expect(page.locator("#fix")).to_contain_text("and 42 more below")
+    peaks = {module.name: module.activation.max for module in report.modules}
+    assert [finding.module for finding in report.findings if finding.values["peak"] != peaks[finding.module]] == []
+    assert page.locator("#tree").inner_text().count("▲") == 50
+
+
+COMMANDS = {
+    "scan": ["scan", zoo.CASES / "attention_logits.py", "--steps", 2],
+    "bfloat16": ["scan", zoo.CASES / "rotary_positions.py", "--steps", 2, "--dtype", "bf16"],
+    "inference": ["scan", zoo.ROOT / "tests/real/tiny_gemma.py", "--steps", 1, "--mode", "inference"],
+    "tune": ["tune", zoo.CASES / "attention_logits.py", "--steps", 2, "--verify", 3],
+    "rescale": ["tune", zoo.CASES / "ffn_outlier.py", "--steps", 2, "--rescale"],
+    "no map": ["tune", zoo.CASES / "broken_in_fp32.py", "--steps", 2],
+    "bench": ["bench", zoo.CASES / "silent_norm.py", "--batch-sizes", "4,8", "--timeout", 10],
+}
+SHOWN = {
+    "scan": "bfloat16 is",
+    "bfloat16": "bfloat16's steps",
+    "inference": "KL divergence",
+    "tune": r"(?s)precision_map.json is written.*final loss.*activation peak 10\d,\d\d\d",
+    "rescale": r"(?s)An estimate.*output factor",
+    "no map": "FP32 fails too",
+    "bench": "recommended",
+}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_each_page_says_what_to_do_next_and_is_readable_at_500_pixels(cli, visit, name):
+    cli(*COMMANDS[name], "--html", "page.html")
+    page = visit("page.html")
+    page.set_viewport_size({"width": 500, "height": 900})
+    expect(page.locator("#next")).to_contain_text(re.compile("fp16doctor|torch"))
+    assert re.search(SHOWN[name], page.locator("main").inner_text())
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    heights = page.locator(".chart text").evaluate_all(
+        "labels => labels.map(one => one.getBoundingClientRect().height)"
+    )
+    assert min(heights, default=12) >= 11

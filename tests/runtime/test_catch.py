@@ -125,8 +125,9 @@ def test_faults_that_fp32_has_too_promote_nothing_and_end_in_an_error_with_the_p
     place = {"data": "module 0.*data", "module": "sqrt in module 5", "loss": "sqrt in the loss code"}[fault]
     with pytest.raises(TrainingFault, match=f"5 bad steps in a row.*{place}"):
         zoo.train(model, precision, adam(model), batches, loss)
-    # Nothing was cured, so the scaler has backed off as a stock one does. The fifth step raised first.
-    assert (wide(precision), precision.stats()["scale"]) == (set(), 1024 / 2**4)
+    # Nothing was cured, so the scaler has backed off as a stock one does. The fifth bad step raised first.
+    # A fault in the backward pass alone looks like a routine overflow at first, which does not count as bad.
+    assert (wide(precision), precision.stats()["scale"]) == (set(), 1024 / 2 ** (5 if fault == "loss" else 4))
 
 
 def test_a_diverging_run_does_not_drift_to_all_fp32(apply):

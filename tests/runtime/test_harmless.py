@@ -86,7 +86,7 @@ def test_a_replay_that_does_not_fail_as_the_step_did_promotes_nothing(apply):
 
 
 def test_an_error_of_ours_is_logged_once_and_neither_ends_the_run_nor_promotes(apply, caplog, monkeypatch):
-    monkeypatch.setattr(op_measurements, "extremes_of", lambda _: 1 / 0)
+    monkeypatch.setattr(op_measurements, "min_and_max", lambda _: 1 / 0)
     model = zoo.loud_net()
     precision = apply(model, LOW_SCALE, catch=True)
     zoo.train(model, precision, adam(model), zoo.data(5))

@@ -11,9 +11,10 @@ from fp16doctor.records.timing import BENCH_MODES, Timing
 from fp16doctor.records.tuning import Curve, TrialRow
 from fp16doctor.reporting.wording import CURVE_NAMES
 
-WIDTH, HEIGHT = 900, 280
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 20, 14, 44
-_MOST_TICKS = 8
+# A chart is as wide as the page, so x is in percent. Text and markers keep their size.
+_LEFT, _RIGHT = 2.0, 98.0
+_TOP, _BOTTOM = 14, 236
+_MOST_TICKS = 6
 
 
 class Point(NamedTuple):
@@ -51,11 +52,10 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     series: list[Series]
-    box = (_LEFT, _TOP, WIDTH - _RIGHT, HEIGHT - _BOTTOM)
-    size = (WIDTH, HEIGHT)
+    bottom = _BOTTOM
 
 
-def errors_by_layer(modules: Sequence[ModuleProfile]) -> Chart | None:
+def errors_by_layer(modules: Sequence[ModuleProfile], format_name: str) -> Chart | None:
     measured = [module for module in modules if module.error]
     series = [
         Series(
@@ -67,7 +67,7 @@ def errors_by_layer(modules: Sequence[ModuleProfile]) -> Chart | None:
             ],
             joined=False,
         )
-        for name, field in (("FP16", "error"), ("rounding alone", "floor"))
+        for name, field in ((format_name, "error"), ("rounding alone", "floor"))
     ]
     y = Axis("gradient error", lambda share: f"{share * 100:g}%", logarithmic=True)
     return _chart(series, Axis("layers with weights, in order", whole=True), y)
@@ -117,8 +117,8 @@ def _chart(series: list[Series], x: Axis, y: Axis, keep_empty: bool = False) -> 
     points = [point for line in series for point in line.points]
     if not points:
         return None
-    place_x, x_ticks = _scale(x, [point.x for point in points], _LEFT + 12, WIDTH - _RIGHT - 12)
-    place_y, y_ticks = _scale(y, [point.y for point in points], HEIGHT - _BOTTOM - 6, _TOP + 6)
+    place_x, x_ticks = _scale(x, [point.x for point in points], _LEFT, _RIGHT)
+    place_y, y_ticks = _scale(y, [point.y for point in points], _BOTTOM - 6, _TOP + 6)
     placed = [
         line._replace(points=[Point(place_x(point.x), place_y(point.y), point.label) for point in line.points])
         for line in series
@@ -135,7 +135,7 @@ def _scale(
     low, high = warp(min(values + ticks)), warp(max(values + ticks))
 
     def place(value: float) -> float:
-        return round(start + (end - start) * ((warp(value) - low) / (high - low) if high > low else 0.5), 1)
+        return round(start + (end - start) * ((warp(value) - low) / (high - low) if high > low else 0.5), 2)
 
     return place, [(place(tick), axis.show(tick)) for tick in ticks]
 

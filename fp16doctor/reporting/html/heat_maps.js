@@ -1,6 +1,6 @@
 "use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
-const FP16_MAX = data.limits.largest;
+const LARGEST = data.limits.largest;
 
 function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text });
@@ -11,16 +11,18 @@ function amount(value) {
 }
 
 function marker(module) {
-  return !module.half || module.peak <= FP16_MAX / data.limits.headroom ? "" : module.peak > FP16_MAX ? "▲" : "△";
+  return !module.marked || module.peak <= LARGEST / data.limits.headroom ? "" : module.peak > LARGEST ? "▲" : "△";
 }
 
 // Canvas, not SVG: 2,000 layers make 100,000 cells, redrawn as the slider moves.
 (function heatMaps() {
   if (!document.getElementById("ranges")) return;
   const layers = data.modules.filter((module) => module.layer && module.peak !== null);
-  const [OVERFLOWS, SUBNORMAL, FLUSHES] = [FP16_MAX, data.limits.normal, data.limits.flushes].map((limit) => Math.round(Math.log2(limit)));
-  const [LOW, HIGH] = [FLUSHES - 9, OVERFLOWS + 8];
-  const [LEFT, TOP, MOST_LISTED] = [104, 18, 12];
+  const [OVERFLOWS, SUBNORMAL, FLUSHES] = [LARGEST, data.limits.normal, data.limits.flushes].map((limit) => Math.round(Math.log2(limit)));
+  // Of bfloat16's range only the middle is drawn.
+  const [LOW, HIGH] = [Math.max(FLUSHES - 9, -60), Math.min(OVERFLOWS + 8, 40)];
+  const [LEFT, TOP, MOST_LISTED, MOST_NAMED] = [104, 18, 12, 3];
+  const pointed = { activations: -1, gradients: -1 };
   const slider = document.getElementById("scale");
   const colour = (name) => getComputedStyle(document.body).getPropertyValue(name);
 
@@ -51,9 +53,12 @@ function marker(module) {
       if (kind === "activation") pen.fillText(marker(layer), LEFT + (column + 0.5) * across, 13);
     });
 
+    pen.strokeStyle = text;
+    if (pointed[canvas.id] >= 0) pen.strokeRect(LEFT + pointed[canvas.id] * across, TOP, across, height - TOP - 1);
+
     pen.textAlign = "right";
-    const lines = [[OVERFLOWS, FP16_MAX.toLocaleString("en"), []], [0, "1", [1, 5]], [SUBNORMAL, "subnormal", [5, 4]], [FLUSHES, "flushes to 0", []]];
-    for (const [exponent, label, dashes] of lines) {
+    const lines = [[OVERFLOWS, LARGEST.toLocaleString("en"), []], [0, "1", [1, 5]], [SUBNORMAL, "subnormal", [5, 4]], [FLUSHES, "flushes to 0", []]];
+    for (const [exponent, label, dashes] of lines.filter(([at]) => LOW <= at && at <= HIGH)) {
       pen.fillStyle = pen.strokeStyle = dashes.length ? muted : text;
       pen.setLineDash(dashes);
       pen.strokeRect(LEFT - 4, top(exponent), width, 0);
@@ -61,18 +66,41 @@ function marker(module) {
     }
   }
 
+  function power(scale) {
+    const exponent = Math.round(Math.log2(scale));
+    return exponent >= 0 && exponent <= 16 ? (2 ** exponent).toLocaleString("en") : `2^${exponent}`;
+  }
+
   function describeScale(shift) {
-    let [total, flushed, overflowing] = [0, 0, 0];
-    for (const layer of layers.filter((each) => each.half)) {
-      const cells = Object.entries(layer.gradient).map(([exponent, count]) => [Number(exponent) + shift, count]);
-      for (const [exponent, count] of cells) {
-        total += count;
-        if (exponent < FLUSHES) flushed += count;
-      }
-      if (cells.some(([exponent]) => exponent >= OVERFLOWS)) overflowing += 1;
+    let [total, flushed] = [0, 0];
+    const halves = layers.filter((layer) => layer.half);
+    for (const [exponent, count] of halves.flatMap((layer) => Object.entries(layer.gradient))) {
+      total += count;
+      if (Number(exponent) + shift < FLUSHES) flushed += count;
     }
-    const share = total ? ((100 * flushed) / total).toFixed(1) : "0.0";
-    return `2^${shift}: ${share}% of values flush, ${overflowing} ${overflowing === 1 ? "layer overflows" : "layers overflow"}`;
+    const over = halves.filter((layer) => layer.gradientPeak * 2 ** shift > LARGEST).sort((first, second) => second.gradientPeak - first.gradientPeak);
+    const names = over.slice(0, MOST_NAMED).map((layer) => layer.name).join(", ") + (over.length > MOST_NAMED ? " and more" : "");
+    const overflows = `${over.length} ${over.length === 1 ? "layer overflows" : "layers overflow"}${names ? ` (${names})` : ""}`;
+    const counts = `${power(2 ** shift)}: ${total ? ((100 * flushed) / total).toFixed(1) : "0.0"}% of values flush, ${overflows}.`;
+    if (!data.window) return counts;
+    if (2 ** shift < data.window.min) return `${counts} This is below the window, so gradients are wrong.`;
+    if (2 ** shift > data.window.max) return `${counts} This is above the window, so the scaler backs off.`;
+    return `${counts} This is inside the window${flushed ? ": what flushes is too small to change a gradient" : ""}.`;
+  }
+
+  function markSlider() {
+    const place = (scale) => (100 * (Math.log2(scale) - slider.min)) / (slider.max - slider.min);
+    const marks = [];
+    if (data.window) {
+      const [left, right] = [place(data.window.min), place(data.window.max)];
+      Object.assign(document.getElementById("window").style, { left: `${left}%`, width: `${right - left}%` });
+      marks.push(`The band is the window, ${power(data.window.min)} to ${power(data.window.max)}.`);
+    }
+    if (data.scale) {
+      Object.assign(document.getElementById("start").style, { left: `${place(data.scale)}%`, width: "2px" });
+      marks.push(`The line is where the scaler starts, ${power(data.scale)}.`);
+    }
+    document.getElementById("marks").textContent = marks.join(" ");
   }
 
   function drawGradients() {
@@ -88,19 +116,45 @@ function marker(module) {
   const marked = layers.filter(marker).sort((first, second) => second.peak - first.peak);
   const list = document.getElementById("crossing");
   for (const layer of marked.slice(0, MOST_LISTED)) {
-    list.append(element("li", layer.peak > FP16_MAX ? "over" : "", `${marker(layer)} ${layer.name} ${amount(layer.peak)}`));
+    list.append(element("li", layer.peak > LARGEST ? "over" : "", `${marker(layer)} ${layer.name} ${amount(layer.peak)}`));
   }
   if (marked.length > MOST_LISTED) list.append(element("li", "", `and ${marked.length - MOST_LISTED} more`));
 
+  function pointAt(canvas, column) {
+    const layer = layers[column];
+    if (!layer || pointed[canvas.id] === column) return;
+    pointed[canvas.id] = column;
+    const gradient = layer.gradientPeak === null ? "no gradient" : `gradient peak ${amount(layer.gradientPeak)}, before the loss scale`;
+    const peak = canvas.id === "gradients" ? gradient : `activation peak ${amount(layer.peak)}`;
+    canvas.title = document.getElementById(`${canvas.id}-pointed`).textContent = `${layer.name} (${layer.type}): ${peak}`;
+    drawBoth();
+  }
+
+  function showInTree(canvas) {
+    if (pointed[canvas.id] < 0) return;
+    const search = document.getElementById("search");
+    search.value = layers[pointed[canvas.id]].name;
+    search.dispatchEvent(new Event("input"));
+    search.focus();
+  }
+
   for (const canvas of document.querySelectorAll("canvas")) {
-    canvas.addEventListener("mousemove", (event) => {
-      const layer = layers[Math.floor(((event.offsetX - LEFT) / (canvas.clientWidth - LEFT)) * layers.length)];
-      if (!layer) return;
-      canvas.title = `${layer.name} (${layer.type}) peaks at ${amount(layer.peak)}`;
-      document.getElementById("pointed").textContent = canvas.title;
+    canvas.addEventListener("mousemove", (event) =>
+      pointAt(canvas, Math.floor(((event.offsetX - LEFT) / (canvas.clientWidth - LEFT)) * layers.length)));
+    canvas.addEventListener("click", () => showInTree(canvas));
+    canvas.addEventListener("keydown", (event) => {
+      const at = pointed[canvas.id];
+      const column = { ArrowLeft: Math.max(at - 1, 0), ArrowRight: at + 1, Home: 0, End: layers.length - 1 }[event.key];
+      if (column === undefined && event.key !== "Enter") return;
+      event.preventDefault();
+      if (column === undefined) showInTree(canvas);
+      else pointAt(canvas, column);
     });
   }
-  slider.value = Math.round(Math.log2(data.scale ?? 65536));
+  markSlider();
+  slider.value = Math.round(Math.log2(data.scale ?? data.window?.suggested ?? 1));
+  // After Back, the browser may put the thumb where it was left.
+  addEventListener("pageshow", drawGradients);
   slider.addEventListener("input", drawGradients);
   addEventListener("resize", drawBoth);
   matchMedia("(prefers-color-scheme: dark)").addEventListener("change", drawBoth);

@@ -11,8 +11,8 @@
 
   function describe(row, module, name) {
     row.append(element("code", "", name || "(whole model)"), element("span", "muted", module.type));
-    if (module.precision === "fp32") row.append(element("span", "fp32", "fp32"));
-    if (module.peak !== null) row.append(element("span", marker(module) ? "" : "muted", `${marker(module)} ${amount(module.peak)}`));
+    if (module.precision !== "fp16") row.append(element("span", "fp32", module.precision));
+    if (module.peak !== null) row.append(element("span", marker(module) ? "" : "muted", `${marker(module)} activation peak ${amount(module.peak)}`));
     return row;
   }
 
@@ -20,7 +20,7 @@
   function build(module) {
     const name = module.name.slice(module.name.lastIndexOf(".") + 1);
     const below = children.get(module.name).map(build);
-    const notable = module.precision === "fp32" || Boolean(marker(module));
+    const notable = module.precision !== "fp16" || Boolean(marker(module));
     if (!below.length) return { node: describe(element("div", "leaf", ""), module, name), notable };
     const node = document.createElement("details");
     node.append(describe(document.createElement("summary"), module, name), ...below.map((each) => each.node));

@@ -28,7 +28,11 @@ def render(bench: Bench) -> RenderableType:
         BLANK,
         table,
         BLANK,
-        *(labelled(text("·"), text(reason)) for reason in bench.recommendation.reasons),
+        *(
+            labelled(text("·"), text(reason))
+            for reason in (*bench.recommendation.reasons, bench.recommendation.passed_over)
+            if reason
+        ),
         text(bench.recommendation.summary, "bold green"),
     )
 

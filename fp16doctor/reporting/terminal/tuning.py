@@ -34,8 +34,7 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     for warning in tuning.warnings:
         parts += [BLANK, labelled(text("warning", "bold yellow"), text(warning))]
     if path is not None:
-        advice, line = wording.how_to_use(tuning.run, path)
-        parts += [BLANK, next_command(f"{path} is written. {advice}", line)]
+        parts += [BLANK, next_command(*wording.after_tuning(tuning, path))]
     return Group(*parts)
 
 

@@ -118,7 +118,9 @@ class Catcher:
         self._had_unused_block |= self._blocks_since_loss > 1
         self._blocks_since_loss = 0
         if self._traces(self.step):
-            self._investigator.follow(loss, scaler.settings.min_scale / scaler.get_scale())
+            # The backward pass is read node by node only after some step has gone wrong.
+            is_waiting = self.step < self.progress.record_until or scaler.get_scale() <= scaler.settings.min_scale
+            self._investigator.follow(loss, scaler.settings.min_scale / scaler.get_scale() if is_waiting else None)
 
     def stop_tracing(self) -> None:
         if self._investigator.trace is not None:
@@ -174,7 +176,7 @@ class Catcher:
         return not parallel.is_distributed() or self._investigator.group is not None
 
     def _after_skipped_step(self, step: int, end: StepEnd, evidence: Evidence) -> bool:
-        progress, scaler, was_traced = self.progress, end.scaler, self._traces(step)
+        progress, scaler, was_traced = self.progress, end.scaler, step < self.progress.record_until
         scale, faults = scaler.get_scale(), self._replayed(evidence.loss_failed) + evidence.faults
         if end.is_cured:
             # The NaN that another model handed on looks like bad data here.

@@ -47,7 +47,7 @@ class Investigator:
         with self._trace().forward(eagerly):
             yield
 
-    def follow(self, loss: Tensor, min_scale_ratio: float) -> None:
+    def follow(self, loss: Tensor, min_scale_ratio: float | None) -> None:
         with errors_to(self._failed):
             self._trace().follow(loss, min_scale_ratio)
 
@@ -55,6 +55,7 @@ class Investigator:
         evidence = Evidence((), any(losses_failed), any(losses_failed[:1]))
         if self.trace is not None:
             with errors_to(self._failed):
+                self.trace.read()
                 if skipped or evidence.loss_failed:
                     faults = self.trace.forward_faults()
                     if not faults and trusts_backward and not evidence.loss_failed:

@@ -12,7 +12,8 @@ from fp16doctor.diagnosis import catch_reasons
 from fp16doctor.recording.gradient_flow import GradientFlowProbe
 from fp16doctor.recording.ops import OpInfo, eager
 from fp16doctor.recording.shadow import ShadowFp32Mode
-from fp16doctor.records.profile import Signal, Site
+from fp16doctor.records.facts import TensorId
+from fp16doctor.records.profile import Site
 from fp16doctor.runtime.catch.faults import Fault, fault_from
 from fp16doctor.runtime.catch.stack_tracker import ELSEWHERE, StackTracker
 from fp16doctor.torch_support.private import Op
@@ -43,7 +44,7 @@ class LiveTrace:
         self._mode = _LiveMode(tracker, self._causes, live=True)
         self._mode.on_error = on_error
         self._probes: list[GradientFlowProbe] = []
-        self._loss_origins: list[Signal] = []
+        self._losses: list[TensorId | None] = []
 
     @contextlib.contextmanager
     def forward(self, eagerly: bool) -> Iterator[None]:
@@ -52,17 +53,20 @@ class LiveTrace:
         with eager() if eagerly else contextlib.nullcontext(), self._mode:
             yield
 
-    def follow(self, loss: Tensor, min_scale_ratio: float) -> None:
+    def follow(self, loss: Tensor, min_scale_ratio: float | None) -> None:
         """Record the backward pass that is about to start from `loss`."""
         if not self._mode.stopped and not torch.compiler.is_compiling():
-            origin = self._causes.origin_of(self._mode.provenance.id_of(loss))
-            self._loss_origins += [origin] if origin else []
+            self._losses.append(self._mode.provenance.id_of(loss))
             self._probes.append(GradientFlowProbe(loss, min_scale_ratio, self._on_error))
             self.has_backward = True
 
     def stop(self) -> None:
         """Record no further forward op or loss."""
         self._mode.stopped = True
+
+    def read(self) -> None:
+        """Fetch what has been measured from the device. The methods below need that."""
+        self._mode.readings.flush()
 
     def close(self) -> None:
         for probe in self._probes:
@@ -74,7 +78,8 @@ class LiveTrace:
 
     def forward_faults(self) -> list[Fault]:
         """Unlike a replay, these cover the loss code."""
-        unexplained = [origin for origin in self._loss_origins if origin.kind in UNEXPLAINED]
+        origins = map(self._causes.origin_of, self._losses)
+        unexplained = [origin for origin in origins if origin is not None and origin.kind in UNEXPLAINED]
         explained = [signal for signal in self._causes.signals if signal.kind != "non-finite"]
         if explained and not any(origin.kind == "bad-values" for origin in unexplained):
             return [fault_from(signal, curable=True) for signal in explained]

@@ -20,6 +20,12 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.torch_support.trees import measurable_in
 
 
+class _ReplayMode(ShadowFp32Mode):
+    """Dropout must fall as it did in the real call."""
+
+    draws_in_fp32 = False
+
+
 class _Replay:
     """One call, made again under the recorder."""
 
@@ -31,7 +37,7 @@ class _Replay:
         region: Callable[[], Any],
         causes: NonFiniteCauses,
     ) -> None:
-        mode = ShadowFp32Mode(tracker, causes, live=True)
+        mode = _ReplayMode(tracker, causes)
 
         @contextlib.contextmanager
         def recorded() -> Iterator[None]:

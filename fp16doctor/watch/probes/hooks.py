@@ -19,6 +19,7 @@ def installed(loop: Loop) -> Iterator[None]:
     wrappers: list[tuple[Any, str, Callable[..., Any]]] = [
         (torch.autograd, "backward", loop.around_backward),
         (torch.autograd, "grad", loop.around_grad),
+        (torch.Tensor, "__repr__", loop.around_repr),
         (torch.autocast, "__init__", loop.around_autocast),
         (torch.autocast, "__enter__", casts.around_enter),
         (torch.autocast, "__exit__", casts.around_exit),

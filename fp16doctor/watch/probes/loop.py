@@ -60,6 +60,10 @@ class Loop:
         self.seen.asked_for_fp16 |= bool(given.get("enabled", True)) and is_fp16
         original(autocast, *args, **kwargs)
 
+    def around_repr(self, original: Original, tensor: Tensor, **kwargs: Any) -> Any:
+        self._scaled.printed(tensor, self.tracker.site(None))
+        return original(tensor, **kwargs)
+
     def around_new_optimizer(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._optimizers.append(optimizer)
@@ -229,6 +233,7 @@ class Loop:
 
     def _end_step(self, scale: float | None) -> None:
         with self._paused():
+            self._scaled.end_step()
             self._check_writes()
             self.seen.end_step(self.tracer, scale if self._scaled_this_step else None)
         self._backwards, self._scaled_this_step = 0, False

@@ -66,7 +66,6 @@ class ScriptTracer(ShadowFp32Mode):
     def forget_step(self) -> None:
         self.causes.sizes.peaks, self.causes.singular_nodes = {}, set()
         self.node_sites, self.averages = {}, []
-        self.scaled.end_step()
 
     def _before_fp16_op(
         self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], with_grad: bool

@@ -45,7 +45,9 @@ class ScaledValues:
         self.scale = 1.0
         # A loop that has asked for the scale in this step may be allowing for it in Python, where we cannot see.
         self.user_knows_scale = False
-        self._was_read = False
+        self._was_read = self._was_clipped = False
+        # Held to the step's end, since the loop may yet ask for the scale and divide by it.
+        self._reads: list[Site] = []
         self._values: WeakKeyDictionary[torch.UntypedStorage, Scaled] = WeakKeyDictionary()
 
     def of(self, tensor: Any) -> Scaled | None:
@@ -59,7 +61,15 @@ class ScaledValues:
             self._values[storage_key(tensor)] = value
 
     def end_step(self) -> None:
-        self.user_knows_scale = self._was_read = False
+        for site in () if self.user_knows_scale else self._reads:
+            self._report("scaled-gradients", site, action="read")
+        self.user_knows_scale = self._was_read = self._was_clipped = False
+        self._reads = []
+
+    def printed(self, tensor: Tensor, site: Site) -> None:
+        """Printing a tensor runs no op that a dispatch mode can see."""
+        if (known := self.of(tensor)) is not None and known.power and known.from_gradients:
+            self._reads.append(site if known.site.op == "backward" else known.site)
 
     def scaled(self, loss: Tensor, result: Tensor, site: Site) -> None:
         """`scaler.scale(loss)` gave `result`."""
@@ -83,7 +93,7 @@ class ScaledValues:
         for gradient in gradients if self.scale != 1 else ():
             if (known := self.of(gradient)) is not None:
                 power = known.power if known.other_power is None else known.other_power
-                if power != 1 and self.scale >= DISTINCT_SCALE:
+                if power != 1 and self.scale >= DISTINCT_SCALE and not self._was_clipped:
                     self._report("wrongly-scaled", known.site, action="twice" if power < 1 else "never")
                 self.mark(gradient, Scaled(0.0, site, True))
 
@@ -155,8 +165,7 @@ class ScaledValues:
             self._report("scaled-gradients", site.whole_line, action="clipped")
         elif name == "_local_scalar_dense" or (name in _THRESHOLDS and not self.of(args[1]) and _number(args[1])):
             self._was_read = True
-            if not self.user_knows_scale:
-                self._report("scaled-gradients", read_at.whole_line, action="read")
+            self._reads.append(read_at)
 
     def _is_clipping(self, name: str, args: Sequence[Any]) -> bool:
         if name.startswith("clamp"):
@@ -184,6 +193,7 @@ class ScaledValues:
         return 0.0
 
     def _report(self, kind: str, site: Site, **values: str) -> None:
+        self._was_clipped |= values.get("action") == "clipped"
         self.signals.append(Signal(kind, site.whole_line, values | {"scale": self.scale}, "optimizer"))
 
 
