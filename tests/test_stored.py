@@ -19,8 +19,9 @@ from tests import zoo
 STORED = zoo.ROOT / "tests" / "stored"
 
 
-def test_a_map_of_format_1():
-    assert fp16doctor.load(STORED / "map-1.json").to_dict() == json.loads((STORED / "map-1.json").read_text())
+@pytest.mark.parametrize("name", ["map-1.json", "map-2.json", "map-2-inference.json"])
+def test_a_map_of_each_format(name):
+    assert fp16doctor.load(STORED / name).to_dict() == json.loads((STORED / name).read_text())
 
 
 def test_runtime_state_of_format_1(apply):
@@ -47,6 +48,21 @@ def test_a_pickled_model_of_format_1_still_runs_under_its_map(mode):
         output = model(next(zoo.data())[0])
     assert dtypes == [torch.float16, torch.float32]
     torch.testing.assert_close(output.float(), saved["output"], rtol=2e-3, atol=1e-3)
+
+
+def test_runtime_state_with_factors(apply):
+    precision = apply(small_net(), STORED / "map-2.json")
+    precision.load_state_dict(json.loads((STORED / "state-1-with-map-2.json").read_text()))
+    assert precision.stats() == {"scale": 64, "steps": 3, "skipped_steps": 1, "promotions": 0}
+    assert precision.map.rescale == {"0": {"output": 64}, "2": {"gradient": 4096}}
+
+
+def test_a_pickled_model_keeps_its_factors():
+    saved, x = torch.load(STORED / "model-rescaled-2.pt", weights_only=False), next(zoo.data())[0]
+    with cuda_numerics(), torch.autocast("cpu", torch.float16):
+        torch.testing.assert_close(saved["model"](x).float(), saved["output"], rtol=2e-3, atol=1e-3)
+        # FP16 alone could not hold this input.
+        assert saved["model"][0](x * 1e5).isfinite().all()
 
 
 @pytest.mark.parametrize("mode", ["master", "memory-efficient"])
