@@ -109,9 +109,14 @@ def scaler(settings: ScalerSettings) -> str:
     )
 
 
+def failure_details(tuning: Tuning) -> str:
+    """All but the first sentence, which is the summary."""
+    return (tuning.failure or "").removeprefix(tuning_summary(tuning)).strip()
+
+
 def tuning_summary(tuning: Tuning) -> str:
     if tuning.map is None:
-        return tuning.failure or ""
+        return "".join((tuning.failure or "").partition(". ")[:2]).strip()
     proof = "unseen batches" if tuning.proof_was_unseen else "the same batches again"
     reused = (
         " (reused from a stored study)"

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from fp16doctor.analysis.thresholds import SAME_PEAK
 from fp16doctor.execution.comparison import PrecisionComparison
 from fp16doctor.execution.summaries import module_profiles
 from fp16doctor.formats import HALF, reworded
@@ -122,7 +123,7 @@ def _map_for(
     ceilings = found.seen["ceilings"] + found.unseen["ceilings"]
     scaler = tune_scaler(window, ceilings, run.seed or 0) if window else ScalerSettings()
     reasons = _reasons(space, bare, found.result) | {
-        cure.module: _reason_for(cure, factor) for cure, factor in factors.items()
+        cure.module: _reason_for(cure, factor, found.peaks.get(cure.module)) for cure, factor in factors.items()
     }
     return dataclasses.replace(bare, scaler=scaler, reasons=reasons, measured=measured, rescale=entries_for(factors))
 
@@ -144,7 +145,9 @@ def _reasons(space: SearchSpace, found: PrecisionMap, result: Result) -> dict[st
     }
 
 
-def _reason_for(cure: Cure, factor: float) -> str:
+def _reason_for(cure: Cure, factor: float, reported_peak: float | None) -> str:
+    if cure.kind == "output" and reported_peak is not None and reported_peak * SAME_PEAK >= cure.peak:
+        cure = cure._replace(peak=reported_peak)
     before, after = (
         f"{number(cure.scaled(cure.typical, by))} to {number(cure.scaled(cure.peak, by))}" for by in (1.0, factor)
     )

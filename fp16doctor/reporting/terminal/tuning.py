@@ -17,7 +17,9 @@ _MOST_ENTRIES = 20
 def render(tuning: Tuning, path: str | None) -> RenderableType:
     found, summary = tuning.map, wording.tuning_summary(tuning)
     if found is None:
-        return heading("no map", "red", summary, tuning.run)
+        details = [BLANK, text(more)] if (more := wording.failure_details(tuning)) else []
+        advice = [BLANK, next_command(*wording.after_tuning(tuning, path))] if path is not None else []
+        return Group(heading("no map", "red", summary, tuning.run), *details, *advice)
     parts: list[RenderableType] = [heading("tuned", "green", summary, tuning.run), BLANK]
     cured = [name for name in found.reasons if wording.cure_of(found, name) != "fp16"]
     for name in cured[:_MOST_ENTRIES]:
