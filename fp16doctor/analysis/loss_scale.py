@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container
 
-from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, RERUN_TOLERANCE, TENSOR_TOLERANCE
+from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS, RERUN_TOLERANCE, STUCK_SCALE_STEPS, TENSOR_TOLERANCE
 from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.facts import BackwardEvent
 from fp16doctor.records.profile import Signal, Site
@@ -52,6 +52,13 @@ def scale_history_signal(first: float, last: float, skipped: list[bool]) -> Sign
     late_skips = sum(settled) / len(settled) if len(settled) >= FEWEST_SETTLED_STEPS else 0.0
     values = {"first": first, "last": last, "steps": len(skipped), "skipped": sum(skipped), "late_skips": late_skips}
     return Signal("scale-history", Site(module=""), values, "optimizer")
+
+
+def stuck_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Signal]:
+    """The latest steps all overflowed, and the scale did not back off."""
+    latest = scales[-STUCK_SCALE_STEPS:]
+    is_stuck = len(latest) == STUCK_SCALE_STEPS and all(skipped[-STUCK_SCALE_STEPS:]) and min(latest) == max(latest) > 1
+    return [Signal("scale-stuck", site, {"scale": latest[0], "steps": len(latest)}, "optimizer")] if is_stuck else []
 
 
 def first_to_drop_scale(unscaled: list[BackwardEvent], scaled: list[BackwardEvent], scale: float) -> Site | None:

@@ -98,6 +98,8 @@ NARROWEST_WINDOW = 16.0
 TENSOR_TOLERANCE = TOLERANCE / 8
 # A stock scaler starts at 2^16, so after this many skipped steps in a row it has passed a scale of 1.
 HOPELESS_SKIPS = 17
+# No scaler has so much hysteresis that it stays where it is through this many overflows in a row.
+STUCK_SCALE_STEPS = 8
 # With fewer steps than this after the scaler has settled, skipping some is an accident and not a habit.
 FEWEST_SETTLED_STEPS = 8
 # A settled scaler skips one step in 2,000. At this share, much of the data is never trained on.

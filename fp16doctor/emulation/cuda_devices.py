@@ -3,6 +3,7 @@
 Only the user's own code is told so. Libraries go on seeing no GPU, and take their CPU paths.
 """
 
+import collections
 import contextlib
 import functools
 import sys
@@ -22,10 +23,22 @@ from fp16doctor.torch_support.patching import replaced, wrapped
 
 Original = Callable[..., Any]
 
-_CARD = types.SimpleNamespace(name="Tesla T4 (emulated)", major=7, minor=5, total_memory=15 * 2**30)
+_CARD = types.SimpleNamespace(
+    name="Tesla T4 (emulated)", major=7, minor=5, total_memory=15 * 2**30, multi_processor_count=40
+)
 _LIBRARIES = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "fp16doctor")
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
-_NOTHING_TO_DO = ("synchronize", "set_device", "reset_peak_memory_stats", "reset_max_memory_allocated", "set_rng_state")
+_NOTHING_TO_DO = (
+    "synchronize",
+    "set_device",
+    "reset_peak_memory_stats",
+    "reset_max_memory_allocated",
+    "set_rng_state",
+    "init",
+    "ipc_collect",
+    "set_per_process_memory_fraction",
+)
+_CUDNN_VERSION = 90100
 
 
 @contextlib.contextmanager
@@ -38,6 +51,11 @@ def patched(own_package: str | None) -> Iterator[None]:
             return (answer if _is_users(sys._getframe(2), own_package) else original)(*args, **kwargs)
 
         return around
+
+    stock_is_cuda: Any = Tensor.is_cuda
+
+    def is_cuda(tensor: Tensor) -> bool:
+        return _is_users(sys._getframe(1), own_package) or bool(stock_is_cuda.__get__(tensor))
 
     with contextlib.ExitStack() as undo:
         for (owner, name), value in _answers().items():
@@ -52,6 +70,7 @@ def patched(own_package: str | None) -> Iterator[None]:
                 replaced(torch.cuda, name, _made_by(getattr(torch.cuda, name), only_for_the_user(stand_in)))
             )
         undo.enter_context(replaced(torch, "Generator", _made_by(torch.Generator, _generator)))
+        undo.enter_context(replaced(Tensor, "is_cuda", property(is_cuda)))
         undo.enter_context(_CudaMeansCpu())
         yield
 
@@ -114,12 +133,20 @@ def _answers() -> dict[tuple[Any, str], Any]:
         "mem_get_info": lambda *_: (psutil.virtual_memory().available, psutil.virtual_memory().total),
         "get_rng_state": lambda *_: torch.get_rng_state(),
         "current_stream": _Stream,
+        "default_stream": _Stream,
         "stream": _Stream,
+        "memory_summary": "",
+        "memory_stats": lambda *_: collections.defaultdict(int),
     } | dict.fromkeys(_NOTHING_TO_DO)
     accelerator = {"is_available": True, "device_count": 1, "current_accelerator": torch.device("cuda")}
-    accelerator |= dict.fromkeys(("synchronize", "set_device_index"))
+    accelerator |= dict.fromkeys(("synchronize", "set_device_index", "empty_cache", "reset_peak_memory_stats"))
+    accelerator |= dict.fromkeys(("current_device_index", "memory_allocated", "max_memory_allocated"), 0)
     answers: dict[tuple[Any, str], Any] = {(torch.cuda, name): value for name, value in cuda.items()}
-    return answers | {(torch.accelerator, name): value for name, value in accelerator.items()}
+    answers |= {(torch.cuda.nvtx, name): None for name in ("range_push", "range_pop", "mark")}
+    answers |= {(torch.cuda.nvtx, "range"): _Stream, (torch.backends.cudnn, "version"): _CUDNN_VERSION}
+    return answers | {
+        (torch.accelerator, name): value for name, value in accelerator.items() if hasattr(torch.accelerator, name)
+    }
 
 
 def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
@@ -130,6 +157,8 @@ def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
         *((Tensor, name, unchanged) for name in ("cuda", "pin_memory", "record_stream")),
         (torch, "set_default_device", lambda original, device: original(on_cpu(device))),
         (torch, "load", _load),
+        (torch.random, "fork_rng", lambda original, devices=None, *args, **kwargs: original([], *args, **kwargs)),
+        (torch.nn.parallel, "data_parallel", _data_parallel),
         (torch.nn.parallel.DistributedDataParallel, "__init__", _init_ddp),
         *([(dist, "init_process_group", _init_process_group)] if dist.is_available() else []),
     ]
@@ -137,6 +166,10 @@ def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
 
 def _load(original: Original, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     return original(file, "meta" if str(map_location) == "meta" else "cpu", *args, **kwargs)
+
+
+def _data_parallel(_: Original, module: Any, inputs: Any, *args: Any, module_kwargs: Any = None, **kwargs: Any) -> Any:
+    return module(*(inputs if isinstance(inputs, tuple) else (inputs,)), **(module_kwargs or {}))
 
 
 def _init_ddp(

@@ -64,6 +64,7 @@ SIGNALS = {
     "starved": Kind("a module's gradients flushed under the loop's scaler", ("share", "scale", "room")),
     "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),
     "half-parameters": Kind("a GradScaler met FP16 parameters", ("count",)),
+    "scale-stuck": Kind("steps overflow, and the loss scale does not back off", ("scale", "steps")),
     "scale-history": Kind("how the loop's scale moved", ("first", "last", "steps", "skipped", "late_skips")),
     "no-fp16": Kind("no op ran in FP16", ("asked",)),
     "crash": Kind("the script raised", ("exception",)),

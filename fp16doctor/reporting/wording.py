@@ -164,7 +164,10 @@ def how_to_use(run: Run, path: str) -> tuple[str, str]:
     if run.mode == "inference":
         return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
     if run.script and run.mode == "autocast":
-        return "Train under it:", f"fp16doctor run --map {shlex.quote(path)} --catch {run.script}"
+        return (
+            "Train under it, with the script's own FP16 switched on:",
+            f"fp16doctor run --map {shlex.quote(path)} --catch {run.script}",
+        )
     if run.source.startswith("hf:"):
         return (
             "Before trainer.train():",

@@ -45,7 +45,7 @@ def run(script: Script, given: PrecisionMap | None, catch: bool, save_to: Path |
         takeover.installed(),
         contextlib.closing(governor),
     ):
-        crash = script.execute().crash
+        crash = script.execute(takeover.refuse).crash
         if takeover.refusal is not None:
             raise InputError(takeover.refusal)
         save()

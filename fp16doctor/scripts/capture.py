@@ -102,7 +102,9 @@ class Capture:
                 raise InputError(
                     f"The loop ended after {self._held.steps} steps, before the {self._skip} to skip were over."
                 )
-            raise CaptureError("The step could not be captured: no loss from a model reached backward().")
+            raise CaptureError(
+                "The step could not be captured: no call of backward() gave a model's weights a gradient."
+            )
         used = IdentitySet(model for tape in self._tapes for model in tape.models)
         model = as_one_model([model for model in self._prefixes if model in used], self._prefixes)
         honours_blocks = any(tape.has_fp16_block for tape in self._tapes)
@@ -132,6 +134,9 @@ class Capture:
             self._prefixes[model] = self._prefixes.get(model) or self._next_prefix(model)
         if model is not None and self._held.steps >= self._skip:
             self._held.is_on = self._guard.is_on = True
+        if not self._tapes and self._held.steps > self._skip + self._wanted:
+            # It trains in some way that no tape sees, and might go on for days.
+            raise Stop
         return model
 
     def on_backward(self, tape: Tape, loss: Tensor, backward: Callable[[], None]) -> None:
@@ -145,6 +150,7 @@ class Capture:
         if failure is not None:
             self._failure = failure
             raise Stop
+        self._held.holds_schedules = True
         if weights:
             self._trained |= IdentitySet(weights)
             self._device = str(weights[0].device)

@@ -1,4 +1,4 @@
-"""Keeps a script's optimizers and scalers from acting, so that all its captured steps start from the same weights."""
+"""Keeps a script's optimizers, schedulers and scalers from acting, so that its captured steps share their weights."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fp16doctor.identity import IdentityDict
@@ -21,6 +22,8 @@ class HeldWeights:
 
     def __init__(self) -> None:
         self.is_on = False
+        # Set only once training is under way, since a scheduler steps as it is made.
+        self.holds_schedules = False
         self._counts: IdentityDict[Any, int] = IdentityDict()
         self._hidden: list[tuple[Tensor, Tensor]] = []
         self._is_in_scaler = False
@@ -35,9 +38,16 @@ class HeldWeights:
             for name in ("scale", "unscale_", "update", "get_scale"):
                 undo.enter_context(wrapped(torch.amp.GradScaler, name, self._around_scaler))
             undo.enter_context(wrapped(torch.amp.GradScaler, "step", self._around_scaler_step))
+            for scheduler in vars(torch.optim.lr_scheduler).values():
+                if isinstance(scheduler, type) and issubclass(scheduler, LRScheduler) and "step" in vars(scheduler):
+                    undo.enter_context(wrapped(scheduler, "step", self._around_schedule))
             undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
             undo.enter_context(register_optimizer_step_post_hook(self._after_step))
             yield
+
+    def _around_schedule(self, original: Function, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.holds_schedules or not private.has_stepped(scheduler):
+            original(scheduler, *args, **kwargs)
 
     def _around_scaler(self, original: Function, scaler: Any, *args: Any, **kwargs: Any) -> Any:
         with private.scaler_switched_off(scaler) if self.is_on else contextlib.nullcontext():

@@ -51,6 +51,9 @@ def load_workload(
         if is_certain or not _looks_like_a_model_file(ending.names or {}):
             raise InputError(f"{script} ended without calling a model. {_BOTH_FORMS}")
         return _as_model_file(source)
+    if isinstance(ending.crash, AssertionError):
+        reason = f"it is recorded in FP32, and the script then raised {one_line(ending.crash)}"
+        raise CaptureError(f"The step could not be captured: {reason}") from ending.crash
     if ending.crash is not None and not capture:
         raise CaptureError(
             f"The step could not be captured: the script raised {one_line(ending.crash)}"

@@ -1,13 +1,15 @@
 """Runs the user's script in this process, as `python train.py` or `python -m package.module` would."""
 
 import contextlib
+import functools
 import importlib.machinery
 import os
 import runpy
 import shlex
 import sys
 import traceback
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,10 +57,15 @@ class Script:
         read_code(path)
         return path.resolve()
 
-    def execute(self) -> Ending:
+    def execute(self, on_workers: Callable[[str], None] = warnings.warn) -> Ending:
+        """`on_workers` is told if the script starts processes of its own to train in."""
         path, process = self.path(), os.getpid()
         try:
-            with _as_main(self, Path.cwd() if self.is_module else path.parent), _no_saving_after_stop():
+            with (
+                _as_main(self, Path.cwd() if self.is_module else path.parent),
+                _no_saving_after_stop(),
+                wrapped(torch.multiprocessing, "spawn", functools.partial(_spawn, on_workers)),
+            ):
                 if self.is_module:
                     ending = Ending(None, runpy.run_module(self.target, run_name="__main__", alter_sys=True))
                 else:
@@ -125,3 +132,24 @@ def _end_forked_child(crash: BaseException | None) -> None:
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(exit_status(crash))
+
+
+def _spawn(
+    on_workers: Callable[[str], None],
+    original: Callable[..., Any],
+    fn: Callable[..., Any],
+    args: Any = (),
+    nprocs: int = 1,
+    join: bool = True,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    """A lone worker runs in this process, where it can be followed. The names are those of torch's arguments."""
+    if nprocs == 1 and join:
+        fn(0, *args)
+        return None
+    on_workers(
+        f"The script spawns {nprocs} processes, which fp16doctor cannot follow. Give it one GPU, as with "
+        "CUDA_VISIBLE_DEVICES=0, or start its ranks with torchrun."
+    )
+    return original(fn, args, nprocs, join, *more, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -73,10 +74,11 @@ class Taper(TorchFunctionMode):
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        apply = torch.autograd.Function.apply.__func__  # type: ignore[attr-defined]
+        # A class method, written in Python or in C according to torch's version.
+        apply = inspect.getattr_static(torch.autograd.Function, "apply")
 
         def around_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._around_custom_function(functools.partial(apply, cls), args, kwargs)
+            return self._around_custom_function(apply.__get__(None, cls), args, kwargs)
 
         with (
             wrapped(nn.Module, "__call__", self._around_module),

@@ -26,13 +26,16 @@ def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """For what `wrapped` cannot take: a class, or a class method."""
-    original = inspect.getattr_static(owner, name)
+    """For what `wrapped` cannot take: a class, a class method or a property."""
+    original, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if is_inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 @contextlib.contextmanager

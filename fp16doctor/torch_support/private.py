@@ -269,3 +269,7 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
+
+
+def has_stepped(scheduler: Any) -> bool:
+    return hasattr(scheduler, "_last_lr")

@@ -32,6 +32,8 @@ class Observations:
         self.returns_fp16: set[str] = set()
         self.asked_for_fp16 = False
         self.steps = 0
+        # Where the latest GradScaler was made.
+        self.scaler_line = Site()
         # Taken at every step, and reported for the middling one.
         self.samples: list[Signal] = []
         # Effects, which come after any cause.
@@ -40,6 +42,8 @@ class Observations:
         self._history = PeakHistory()
         self._faults = FirstSightings()
         self._scales: list[float] = []
+        # The scale that each step's backward pass was run at.
+        self._scales_used: list[float] = []
         self._skipped: list[bool] = []
         self._step_failed = self._has_overflowed_gradients = False
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
@@ -140,16 +144,22 @@ class Observations:
         if scale is not None:
             self._scales += [scale] if self._scales else [self.ranges.scale, scale]
             self._skipped.append(self._step_failed)
+            self._scales_used.append(self.ranges.scale)
         elif self._step_failed and self._backward_fault is not None and not self._faults.signals:
             self.add(self._backward_fault)
         self._step_failed = self._has_overflowed_gradients = False
         self.steps += 1
+
+    @property
+    def skipped_every_step(self) -> bool:
+        return bool(self._skipped) and all(self._skipped)
 
     def window(self) -> ScaleWindow | None:
         return loss_scale.window_from_histograms(self.ranges.ranges(), self.returns_fp16)
 
     def signals(self, saw_fp16: bool) -> list[Signal]:
         signals = self._faults.signals
+        signals += [] if signals else loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
         if (
             len(self._skipped) >= HOPELESS_SKIPS
             and all(self._skipped[-HOPELESS_SKIPS:])

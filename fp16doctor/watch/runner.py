@@ -45,7 +45,9 @@ def watch(script: Script, steps: int, device: str | None = None) -> Watched:
     elif not loop.has_trained and loop.tracer.saw_fp16 and (count := loop.tracker.outermost_calls):
         signals.append(Signal("no-training", Site(module=""), {"calls": count}))
     device_used = next(iter(loop.tracker.weights()), torch.empty(0)).device
-    short = (f"The script ended after {count} of {steps} steps.",) if count < steps and loop.has_trained else ()
+    short = (f"The script ended after {count} of {steps} steps.",) * (count < steps and loop.has_trained)
+    if loop.seen.skipped_every_step:
+        short += (f"The scaler skipped all {count} steps, so no update was checked.",)
     run = Run(
         command="watch",
         source=str(script),

@@ -162,3 +162,61 @@ def test_a_script_that_gives_no_step_is_bad_input(cli, source, arguments, messag
     Path("train.py").write_text(source)
     result = cli("scan", "train.py", *arguments)
     assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_a_schedule_is_left_where_it_was():
+    model = zoo.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    with fp16doctor.capture(3):
+        for batch in zoo.data():
+            zoo.classify(model, batch).backward()
+            optimizer.step()
+            schedule.step()
+    assert (schedule.last_epoch, optimizer.param_groups[0]["lr"]) == (0, 1.0)
+
+
+ENDLESS = """
+import torch
+from tests import zoo
+def main(rank):
+    torch.cuda.set_device(rank)
+    model, scaler = zoo.loud_net(gain=1.0).to(rank), torch.amp.GradScaler("cuda", 64.0)
+    optimizer = torch.optim.SGD(model.parameters())
+    for batch in zoo.data():
+        assert batch[0].cuda().is_cuda
+        with torch.autocast("cuda"), torch.cuda.nvtx.range("forward"):
+            logits = model(batch[0])
+        {}
+        scaler.step(optimizer)
+        scaler.update()
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=torch.cuda.device_count())
+"""
+BACKWARD = "scaler.scale(logits.float().mean()).backward()"
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (BACKWARD, None),
+        ("assert logits.dtype == torch.float16; " + BACKWARD, "recorded in FP32"),
+        (
+            "(model[-1].bias.grad,) = torch.autograd.grad(scaler.scale(logits.mean()), model[-1].bias)",
+            "no call of backward",
+        ),
+    ],
+    ids=["spawned worker", "asserts FP16", "no backward"],
+)
+def test_an_endless_script_is_captured_or_else_watched_with_the_reason(cli, line, reason):
+    Path("train.py").write_text(ENDLESS.format(line))
+    assert cli("scan", "train.py", "--steps", 2, "--device", "cpu", "--json", "report.json").exit_code == 0
+    run = json.loads(Path("report.json").read_text())["run"]
+    assert (run["command"], run["steps"]) == ("watch" if reason else "scan", 2)
+    assert reason is None or reason in run["caveats"][0]
+
+
+def test_run_refuses_workers_that_it_cannot_follow(cli):
+    Path("train.py").write_text("import torch\ntorch.multiprocessing.spawn(print, nprocs=2)")
+    result = cli("run", "train.py")
+    assert (result.exit_code, "torchrun" in result.stderr) == (2, True)

@@ -206,6 +206,12 @@ SLOPE = "(g,) = torch.autograd.grad(scaler.scale(loss), model.weight, create_gra
         (BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), scaler.get_scale())", []),
         (BACKWARD + "print(model.weight.grad.norm().item() / scaler.get_scale())", []),
         (BACKWARD + "optimizer.zero_grad()", ["LP019"]),
+        (BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3 * scaler.get_scale())", []),
+        (BACKWARD + "model.weight.grad.add_(model.weight.data, alpha=0.1)", ["LP014"]),
+        (BACKWARD + "scaler.unscale_(optimizer); model.weight.grad.add_(model.weight.data, alpha=0.1)", []),
+        ("model.weight.register_hook(lambda g: g.clamp(-1, 1)); " + BACKWARD, ["LP001"]),
+        ("model.weight.register_hook(lambda g: g * model.weight.data.clamp(-1, 1).abs()); " + BACKWARD, []),
+        ("(model.weight.grad,) = torch.autograd.grad(scaler.scale(loss), model.weight)", []),
     ],
 )
 def test_the_scale_is_followed_through_any_spelling(cli, line, codes):

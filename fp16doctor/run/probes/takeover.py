@@ -200,10 +200,10 @@ class Takeover:
     def _check_first_step(self) -> None:
         governor = self._governor
         if not self._saw_fp16:
-            self._refuse(_NO_FP16)
+            self.refuse(_NO_FP16)
         lacks_scaler = governor.scaler is None and governor.given.scales_loss
         if lacks_scaler and governor.catch:
-            self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
+            self.refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
         if lacks_scaler:
             warnings.warn(f"{_NO_SCALER}, so the map's loss scale is not used. {_ADD_SCALER}", stacklevel=1)
         self._or_refuse(governor.check_entries)
@@ -212,9 +212,9 @@ class Takeover:
         try:
             action(*arguments)
         except InputError as error:
-            self._refuse(str(error))
+            self.refuse(str(error))
 
-    def _refuse(self, reason: str) -> None:
+    def refuse(self, reason: str) -> None:
         self.refusal = reason
         raise Stop
 

@@ -26,6 +26,8 @@ def installed(loop: Loop) -> Iterator[None]:
         (*private.MODULE_CONVERSION, casts.around_conversion),
         (torch.optim.Optimizer, "__init__", loop.around_new_optimizer),
         (torch.optim.lr_scheduler.LRScheduler, "step", loop.around_scheduler_step),
+        (torch.Tensor, "register_hook", loop.around_register_hook),
+        (scaler, "__init__", loop.around_new_scaler),
         (scaler, "unscale_", loop.around_unscale),
         (scaler, "step", loop.around_scaler_step),
         # Ours has work of its own in these.

@@ -64,6 +64,20 @@ class Loop:
         self._scaled.printed(tensor, self.tracker.site(None))
         return original(tensor, **kwargs)
 
+    def around_register_hook(self, original: Original, tensor: Tensor, hook: Original) -> Any:
+        def followed(gradient: Tensor) -> Any:
+            self.tracer.hooked_gradient = gradient if self.seen.ranges.scale > 1 else None
+            try:
+                return hook(gradient)
+            finally:
+                self.tracer.hooked_gradient = None
+
+        return original(tensor, followed)
+
+    def around_new_scaler(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self.seen.scaler_line = self.tracker.site(None)
+
     def around_new_optimizer(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         original(optimizer, *args, **kwargs)
         self._optimizers.append(optimizer)
@@ -91,6 +105,11 @@ class Loop:
     def around_grad(self, original: Original, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Scaled gradients from here may overflow, and whatever the step computes from them is then non-finite too."""
         power = max(map(self._scaled.power_of, tensors_in(outputs)), default=0.0)
+        if self._optimizers and any(
+            isinstance(one, nn.Parameter) for one in tensors_in(args[:1] or kwargs.get("inputs"))
+        ):
+            # The loop may set `.grad` from these, and never call `backward`.
+            self._backwards, self.has_trained = self._backwards + 1, True
         if self.tracer.phase == "backward" or not power:
             return original(outputs, *args, **kwargs)
         self._scaled_loss_waiting, self._scaled_this_step = False, True

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from fp16doctor.analysis.non_finite import NonFiniteCauses
+from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
+from fp16doctor.formats import FP16
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
@@ -35,6 +37,8 @@ class ScriptTracer(ShadowFp32Mode):
         self.weight_writes: list[tuple[Site, Tensor]] = []
         # Where FP16 ops ran that no gradient passes through, as in evaluation.
         self.sites_without_grad: set[Site] = set()
+        # The scaled gradient that one of the script's own hooks is working on.
+        self.hooked_gradient: Tensor | None = None
         self.faults: list[Signal] = []
         self.averages: list[Signal] = []
         self._average_probe = AverageProbe()
@@ -51,6 +55,8 @@ class ScriptTracer(ShadowFp32Mode):
         has_fp16 = kwargs.get("dtype") == torch.float16 or any(tensor.dtype == torch.float16 for tensor in inputs)
         self.saw_fp16 = self.saw_fp16 or has_fp16
         if self.phase == "backward":
+            if info.name.startswith("clamp") and args[0] is self.hooked_gradient and _has_small_bound(args[1:]):
+                self.scaled.clamped_in_a_hook(self.tracker.site(None))
             return super().record(op, info, args, kwargs)
         with_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
         is_scaled = self.scaled.touches(inputs)
@@ -93,3 +99,8 @@ class ScriptTracer(ShadowFp32Mode):
             self.casts.after_cast(inputs[0], result)
         elif inputs and self.scaled.multiplies_by_scale(info, args):
             self.scaled.mark(result, Scaled(1.0, self.site(info).whole_line))
+
+
+def _has_small_bound(bounds: Any) -> bool:
+    """A bound near FP16's limit only guards against overflow."""
+    return any(isinstance(bound, (int, float)) and abs(bound) < FP16.largest / DEFAULT_HEADROOM for bound in bounds)

@@ -71,6 +71,10 @@ class ScaledValues:
         if (known := self.of(tensor)) is not None and known.power and known.from_gradients:
             self._reads.append(site if known.site.op == "backward" else known.site)
 
+    def clamped_in_a_hook(self, site: Site) -> None:
+        if self.scale >= DISTINCT_SCALE and not self.user_knows_scale:
+            self._report("scaled-gradients", site, action="clipped")
+
     def scaled(self, loss: Tensor, result: Tensor, site: Site) -> None:
         """`scaler.scale(loss)` gave `result`."""
         known = self.of(loss) or Scaled(0.0)
@@ -139,6 +143,9 @@ class ScaledValues:
         is_gradient = first.from_gradients and first.site.op == "backward"
         if first.power and first.from_gradients:
             self._check_use(name, mutates, args, site if is_gradient else first.site, site)
+            if mutates and self.power_of(args[0]) and _max_norm_of_running_clip() is not None:
+                # Clipping multiplies by a plain ratio, whatever its threshold was computed from.
+                return
         power = self._power_after(name, args, first.power)
         # A gradient keeps the line of its backward pass until it is read, or its power is changed.
         keeps_line = power == first.power and (mutates or not is_gradient)
@@ -153,8 +160,17 @@ class ScaledValues:
         ):
             usual = 1.0 if 1.0 in terms and not first.from_gradients else 0.0
             value = Scaled(usual, site.whole_line, False, max(terms - {usual}, key=abs))
+        elif name in ("add", "sub") and self._adds_unscaled_term(*args[:2]):
+            value = Scaled(1.0, site.whole_line, True, 0.0)
         for tensor in tensors_in(result):
             self.mark(tensor, value)
+
+    def _adds_unscaled_term(self, gradient: Any, term: Any) -> bool:
+        """As weight decay by hand does, if it comes before `unscale_`."""
+        known = self.of(gradient)
+        if known is None or known.power != 1 or not known.from_gradients or self.user_knows_scale:
+            return False
+        return has_values(term) and term.dim() > 0 and self.of(term) is None and bool(term.any())
 
     def _check_use(self, name: str, mutates: bool, args: Sequence[Any], read_at: Site, site: Site) -> None:
         if (max_norm := _max_norm_of_running_clip()) is not None:
