@@ -150,8 +150,16 @@ class PrecisionComparison:
             if scale < 1 and all(signal.kind == "underflow" for signal in signals):
                 steep = tracing.fp16_causes(self._runner, snapshot, self.map, _MODEST_SCALE).steep_op()
                 signals = [steep] if steep else signals
+        signals = [self._as_overflow(signal, deviations[0]) for signal in signals]
         signals = [underflow.beside_flips(signal, self.tally.flip_error) for signal in signals]
         return [dataclasses.replace(signal, step=snapshot.step) for signal in signals]
+
+    def _as_overflow(self, signal: Signal, worst: Deviation) -> Signal:
+        """If the line whose rounding does the harm is one that overflows, the overflow is the cause."""
+        hidden = next((one for one in self._harmless.signals if one.site.whole_line == signal.site.whole_line), None)
+        if hidden is None:
+            return signal
+        return hidden_overflows([dataclasses.replace(hidden, kind="overflow")], worst.error, worst.parameter)[0]
 
     def _too_low_a_start(self, snapshot: StepSnapshot, window: ScaleWindow, incurable: list[Deviation]) -> list[Signal]:
         regardless = {deviation.parameter for deviation in incurable}

@@ -11,6 +11,7 @@ from fp16doctor.records.profile import Generation
 from fp16doctor.torch_support import private
 
 _NEW_TOKENS = 12
+_NO_TOKEN = 2**31 - 1
 
 
 def prompts_in(model: Any, batch: Any) -> dict[str, Tensor] | None:
@@ -52,7 +53,7 @@ def generate(model: Any, prompts: dict[str, Tensor], forced: Tensor | None) -> t
         do_sample=False,
         num_beams=1,
         use_cache=True,
-        eos_token_id=-1,
+        eos_token_id=_NO_TOKEN,
         pad_token_id=0,
         output_logits=True,
         return_dict_in_generate=True,

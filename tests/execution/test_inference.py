@@ -69,3 +69,14 @@ def test_run_enforces_a_map_for_inference_on_a_script(cli):
     for modules, shown in (({}, "False"), ({"0": "fp32"}, "True")):
         Path("map.json").write_text(json.dumps({"schema": 2, "mode": "inference", "modules": modules}))
         assert cli("run", "--map", "map.json", "generate.py").stdout.strip() == shown
+
+
+def test_an_overflow_that_a_clamp_hides_is_named_though_its_harm_is_modest():
+    class Clamping(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).clamp(-torch.finfo(x.dtype).max, torch.finfo(x.dtype).max).float() / 1e4
+
+    model = Clamping(4, 4, bias=False)
+    model.weight.data = torch.eye(4) * 8e3
+    report = fp16doctor.scan(model, [torch.full((2, 4), 10.0)], lambda model, x: model(x), steps=1, mode="inference")
+    assert (report.findings[0].code, report.findings[0].values["peak"]) == ("OV006", 8e4)

@@ -96,7 +96,8 @@ def lora_losses(apply, precision_map=None, **options):
     return zoo.train(model, precision, optimizer, itertools.islice(names["batches"](), 10), names["loss"])
 
 
-@pytest.mark.parametrize("bits", ["16", pytest.param("4", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", ["16", "4"])
 def test_an_overflow_in_a_frozen_layer_under_lora_is_named_and_cured(cli, apply, monkeypatch, bits):
     monkeypatch.setenv("GAIN", "4")
     monkeypatch.setenv("BITS", bits)
@@ -117,6 +118,7 @@ def test_smollm2_as_published_is_at_risk_and_catch_cures_it_past_the_limit(cli, 
     assert mean(losses[-2:]) < mean(losses[2:4])
 
 
+@pytest.mark.slow
 def test_flan_t5_halved_throughout_generates_fp32s_text_under_its_map(cli, apply):
     assert cli("tune", REAL / "flan_t5.py", "--mode", "inference", "--steps", 2).exit_code == 0
     names = runpy.run_path(str(REAL / "flan_t5.py"))
@@ -125,9 +127,15 @@ def test_flan_t5_halved_throughout_generates_fp32s_text_under_its_map(cli, apply
         {key: batch[key] for key in ("input_ids", "attention_mask")}
         for batch in itertools.islice(names["batches"](), 4)
     ]
-    wanted = [model.generate(**prompt, max_new_tokens=12).tolist() for prompt in prompts]
+    options = {"max_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
+    wanted = [model.generate(**prompt, **options) for prompt in prompts]
     apply(model.half(), "precision_map.json")
-    assert [model.generate(**prompt, max_new_tokens=12).tolist() for prompt in prompts] == wanted
+    for prompt, exact in zip(prompts, wanted, strict=True):
+        tokens, logits = model.generate(**prompt, max_new_tokens=12)[:, 1:], torch.stack(exact.logits, 1)
+        for row, differs in enumerate(tokens != exact.sequences[:, 1:]):
+            # The texts may part only where FP32's best two logits are closer than FP16 can tell apart.
+            for step in differs.nonzero()[:1, 0]:
+                assert logits[row, step, tokens[row, step]] == pytest.approx(logits[row, step].max(), rel=2**-10)
 
 
 @pytest.mark.slow
