@@ -46,8 +46,8 @@ def _fp32_inside(op: Op, stock: Any) -> Kernel:
         if not _is_half(name, args):
             return stock.call_boxed(keys, *args, **kwargs)
         narrow = _like(args[0])
-        if (result := product_by_slices(name, args, kwargs)) is not None:
-            return narrow(result)
+        if (result := product_by_slices(name, args, kwargs, args[0].dtype)) is not None:
+            return result
         widened = map_tensors(widen, args)
         result = stock.call_boxed(keys, *widened, **map_tensors(widen, kwargs))
         if "out" in kwargs:

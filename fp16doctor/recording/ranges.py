@@ -16,8 +16,8 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, in_memory_order, min_and_max
 from fp16doctor.torch_support.trees import measurable_in
 
-# Larger tensors are counted from an even sample of this size; their maximum is still exact.
-MOST_COUNTED = 2**18
+# Larger tensors are counted from an even sample, which gives any share to within 1%. Their maximum is still exact.
+MOST_COUNTED, _SAMPLE = 2**18, 2**14
 # Bins 0 to 255 are FP32's exponent field: zero first, non-finite last. Then come the count of those that
 # overflow FP16, the smallest magnitude and the largest.
 _BINS, _BIAS = 256, 127
@@ -67,7 +67,7 @@ def even_stride(count: int, most: int) -> int:
 def _sample(tensor: Tensor) -> Tensor:
     if tensor.numel() <= MOST_COUNTED:
         return tensor.reshape(-1)
-    return in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), MOST_COUNTED)]
+    return in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE)]
 
 
 class RangeCollector:

@@ -10,23 +10,52 @@ from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 
 # 8 MB in FP32, which also stays in the processor's cache between being widened and being used.
 _SLICE = 2**21
+# Up to this size, slicing costs more in copies than it saves.
+_LARGEST_WHOLE = 2 * _SLICE
 
 
-def product_by_slices(op: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """`mm` or `addmm` in FP32. None for any other op, and unless the last operand is large and 16-bit."""
-    if op not in ("mm", "addmm") or kwargs or args[-1].dtype not in HALF_DTYPES or args[-1].numel() <= _SLICE:
+def product_by_slices(
+    op: str, args: Sequence[Any], kwargs: dict[str, Any], dtype: torch.dtype = torch.float32
+) -> Tensor | None:
+    """`mm` or `addmm`, summed in FP32 and stored as `dtype`. None for other ops, or with no large 16-bit operand."""
+    if op not in ("mm", "addmm") or kwargs or args[-2].is_sparse or args[-1].is_sparse:
         return None
-    first, second = widen(args[-2]), args[-1]
-    if first.is_sparse or second.is_sparse:
+    first: Tensor = args[-2]
+    second: Tensor = args[-1]
+    if not (_is_large(first) or _is_large(second)) or first.dim() != 2 or first.shape[1:] != second.shape[:1]:
         return None
-    rows, columns = second.shape
-    # Along whichever dimension keeps a slice in one piece of memory.
-    if second.is_contiguous():
-        result, step = first.new_zeros(len(first), columns), max(_SLICE // columns, 1)
-        for start in range(0, rows, step):
-            result.addmm_(first[:, start : start + step], second[start : start + step].float())
+    (rows, inner), columns = first.shape, second.shape[1]
+    bias = widen(args[0]).expand(rows, columns) if op == "addmm" else None
+    # Along whichever dimension keeps a slice of the weight in one piece of memory.
+    if _is_large(second) and second.is_contiguous():
+        total = (
+            first.new_zeros(rows, columns, dtype=torch.float32)
+            if bias is None
+            else bias.clone(memory_format=torch.contiguous_format)
+        )
+        for part in _slices(inner, max(rows, columns)):
+            total.addmm_(widen(first[:, part]), widen(second[part]))
+        return total.to(dtype)
+    result = first.new_empty(rows, columns, dtype=dtype)
+    if _is_large(second):
+        first = widen(first)
+        for part in _slices(columns, inner):
+            result[:, part] = _product(first, widen(second[:, part]), None if bias is None else bias[:, part])
     else:
-        result, step = first.new_empty(len(first), columns), max(_SLICE // rows, 1)
-        for start in range(0, columns, step):
-            result[:, start : start + step] = torch.mm(first, second[:, start : start + step].float())
-    return result.add_(args[0]) if op == "addmm" else result
+        second = widen(second)
+        for part in _slices(rows, max(inner, columns)):
+            result[part] = _product(widen(first[part]), second, None if bias is None else bias[part])
+    return result
+
+
+def _is_large(operand: Tensor) -> bool:
+    return operand.dtype in HALF_DTYPES and operand.numel() > _LARGEST_WHOLE
+
+
+def _slices(length: int, width: int) -> list[slice]:
+    step = max(_SLICE // width, 1)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _product(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(first, second) if bias is None else torch.addmm(bias, first, second)
