@@ -1,13 +1,12 @@
-"""Scans pretrained models, each in its own process, and prints a Markdown table. Arguments replace the list."""
+"""Scans pretrained models in FP16 and in bfloat16, and prints a Markdown table. Arguments replace the list."""
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from fp16doctor.records.quantities import percent, scale
+from fp16doctor.records.quantities import percent
 
 REAL = Path(__file__).parents[1] / "tests" / "real"
 MODELS = [
@@ -23,20 +22,24 @@ MODELS = [
 ]
 
 
-def row(target):
+STEPS = 3
+
+
+def scanned(target, dtype):
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "fp16doctor", "scan", target, "--json", "report.json"]
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        gigabytes = os.wait4(process.pid, 0)[2].ru_maxrss / 2**20
-        report = json.loads(Path(folder, "report.json").read_text())
-    codes = sorted({each["code"] for each in report["findings"] if each["severity"] != "note"})
-    start, error = report["loss_scale"], report["gradient_error"]
-    cells = [Path(target).stem, f"{report['verdict']} {' '.join(codes)}".strip()]
-    cells += [scale(start["suggested"]) if start else "none", percent(error) if error else ""]
-    return "| " + " | ".join([*cells, f"{report['run']['seconds']:.0f} s", f"{gigabytes:.1f} GB"]) + " |"
+        options = ["--dtype", dtype, "--steps", str(STEPS), "--json", "report.json"]
+        subprocess.run([sys.executable, "-m", "fp16doctor", "scan", target, *options], cwd=folder, capture_output=True)
+        return json.loads(Path(folder, "report.json").read_text())
+
+
+def cells(report):
+    codes = sorted({finding["code"] for finding in report["findings"] if finding["severity"] != "note"})
+    error = report["gradient_error"]
+    return [" ".join([report["verdict"], *codes]), percent(error) if error else ""]
 
 
 if __name__ == "__main__":
-    print("| model | verdict | starting scale | gradient error | time | peak memory |\n|---|---|---|---|---|---|")
+    print("| model | FP16 | gradient error | bfloat16 | gradient error |\n|---|---|---|---|---|")
     for model in sys.argv[1:] or MODELS:
-        print(row(model), flush=True)
+        row = [Path(model).stem, *cells(scanned(model, "fp16")), *cells(scanned(model, "bf16"))]
+        print(f"| {' | '.join(row)} |", flush=True)

@@ -17,7 +17,7 @@ from fp16doctor.tuning.factors import Costs
 from fp16doctor.tuning.tuner import Options, tune
 from fp16doctor.workload import model_file
 
-SETTINGS = Settings(steps=4, device="cpu")
+SETTINGS = Settings(steps=2, device="cpu")
 
 
 def transformers_list(workload):
