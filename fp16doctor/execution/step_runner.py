@@ -33,7 +33,7 @@ from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.names import named_modules_for
-from fp16doctor.runtime.swaps import widening_layers
+from fp16doctor.runtime.swaps import casting_frozen_layers, widening_layers
 from fp16doctor.torch_support.full_precision import autocast_left_off, without_tf32
 from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain
 from fp16doctor.workload.workload import Workload
@@ -159,7 +159,7 @@ class StepRunner:
             with self.in_fp32(snapshot.state) as (region, guard):
                 yield Step(loss, region, self.tracker, [*recorders, guard], listeners)
         else:
-            with self._enforcing(precision_map) as enforcement:
+            with self._enforcing(precision_map) as enforcement, self._without_copies():
                 yield Step(loss, enforcement.context, self.tracker, recorders, listeners)
 
     def generation_from(self, snapshot: StepSnapshot) -> Generation | None:
@@ -241,6 +241,10 @@ class StepRunner:
             yield enforcement
         finally:
             enforcement.remove()
+
+    def _without_copies(self) -> contextlib.AbstractContextManager[None]:
+        in_other_format = {weight.dtype for weight in self.model.parameters()} & set(HALF_DTYPES) - {HALF.dtype}
+        return casting_frozen_layers(HALF.dtype) if in_other_format else contextlib.nullcontext()
 
     def _rewind(self, snapshot: StepSnapshot, precision_map: PrecisionMap | None) -> Callable[[], Tensor]:
         """Put the model back to the start of the step. Gives the step's loss function."""

@@ -12,12 +12,14 @@ from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.quantised import as_plain_products, is_quantised
-from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain, widen
+from fp16doctor.torch_support.tensors import HALF_DTYPES, brief_cast, is_plain, widen
 
 Runner = Callable[[Call, nn.Module, Arguments], Any]
 # A module's table of weights or buffers, a name in it, and the tensor that is stored there.
 Slot = tuple[dict[str, Any], str, Tensor]
 
+# A language model's head can be a third of its weights, so one this large is cast a piece at a time.
+_LARGEST_CAST = 2**24
 # These children's weights are used without a call to the child.
 _UNCALLED = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
@@ -63,6 +65,29 @@ def widening_layers(is_on: Callable[[], bool] = lambda: True) -> contextlib.Abst
         return call(module, *args, **kwargs)
 
     return wrapped(nn.Module, "__call__", around)
+
+
+def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
+    """For a run under autocast, which would keep its cast of each frozen weight for the backward pass."""
+
+    def of_piece(linear: Call, x: Tensor, piece: Tensor, bias: Tensor | None) -> Any:
+        table = {"weight": brief_cast(piece, dtype)}
+        with _saving_the_originals([(table, "weight", piece)]):
+            return linear(x, table["weight"], bias)
+
+    def around(linear: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+        device = weight.device.type
+        is_other = is_plain(weight) and not weight.requires_grad and dtype != weight.dtype in HALF_DTYPES
+        if not (is_other and torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == dtype):
+            return linear(input, weight, bias)
+        if weight.numel() <= _LARGEST_CAST or weight.dim() != 2:
+            return of_piece(linear, input, weight, bias)
+        rows = max(_LARGEST_CAST // weight.shape[1], 1)
+        pieces = weight.split(rows)
+        biases = [None] * len(pieces) if bias is None else bias.split(rows)
+        return torch.cat([of_piece(linear, input, *pair) for pair in zip(pieces, biases, strict=True)], -1)
+
+    return wrapped(torch.nn.functional, "linear", around)
 
 
 @contextlib.contextmanager
@@ -114,7 +139,7 @@ def _updated(stored: Tensor, copy: Any) -> Any:
 
 
 def _saving_the_originals(frozen: list[Slot]) -> contextlib.AbstractContextManager[None]:
-    """The graph keeps each frozen weight as it is stored, and widens it again in the backward pass."""
+    """The graph keeps each frozen weight as it is stored, and casts it again in the backward pass."""
     if not frozen or not torch.is_grad_enabled() or private.is_transforming():
         return contextlib.nullcontext()
     originals = {table[name].untyped_storage().data_ptr(): stored for table, name, stored in frozen if is_plain(stored)}
@@ -126,7 +151,7 @@ def _saving_the_originals(frozen: list[Slot]) -> contextlib.AbstractContextManag
         if stored is None:
             packed = outer_pack(tensor)
             return lambda: outer_unpack(packed)
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda: stored.detach().float().as_strided(*layout)
+        dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return lambda: brief_cast(stored.detach(), dtype).as_strided(*layout)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

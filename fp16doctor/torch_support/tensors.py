@@ -1,5 +1,6 @@
 """Small questions about a tensor, and conversions between FP16 and FP32."""
 
+import mmap
 from typing import Any
 
 import torch
@@ -57,3 +58,11 @@ def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
         return values.float()
     originals = originals.to(values.device, torch.float32)
     return torch.where(originals.half() == values, originals, values)
+
+
+def brief_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """On a CPU it gets pages of its own. The C allocator would hold on to them, and end up with a copy of the model."""
+    if weight.device.type != "cpu" or not weight.is_contiguous() or not weight.numel():
+        return weight.to(dtype)
+    pages = mmap.mmap(-1, weight.numel() * dtype.itemsize)
+    return torch.frombuffer(pages, dtype=dtype).view(weight.shape).copy_(weight)

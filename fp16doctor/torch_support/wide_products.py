@@ -1,8 +1,10 @@
 """FP32 results from large 16-bit weights, which are widened a slice at a time. One table can be a third of a model."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +12,9 @@ from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 
 # 8 MB in FP32, which also stays in the processor's cache between being widened and being used.
 _SLICE = 2**21
-# Up to this size, slicing costs more in copies than it saves.
-_LARGEST_WHOLE = 2 * _SLICE
+# Up to this size, an operand is cheap to widen whole.
+_SMALL = 2**18
+_scratch = threading.local()
 
 
 def product_by_slices(
@@ -22,34 +25,43 @@ def product_by_slices(
         return None
     first: Tensor = args[-2]
     second: Tensor = args[-1]
-    if not (_is_large(first) or _is_large(second)) or first.dim() != 2 or first.shape[1:] != second.shape[:1]:
+    by_rows = first.dtype in HALF_DTYPES and first.numel() > max(second.numel(), _SLICE)
+    is_large = by_rows or (second.dtype in HALF_DTYPES and second.numel() > _SMALL)
+    if not is_large or (first.dim(), second.dim()) != (2, 2) or first.shape[1] != len(second):
         return None
     (rows, inner), columns = first.shape, second.shape[1]
     bias = widen(args[0]).expand(rows, columns) if op == "addmm" else None
+    if not by_rows and second.numel() <= 2 * _SLICE:
+        return _product(widen(first), _widened_briefly(second), bias).to(dtype)
     # Along whichever dimension keeps a slice of the weight in one piece of memory.
-    if _is_large(second) and second.is_contiguous():
-        total = (
-            first.new_zeros(rows, columns, dtype=torch.float32)
-            if bias is None
-            else bias.clone(memory_format=torch.contiguous_format)
-        )
-        for part in _slices(inner, max(rows, columns)):
-            total.addmm_(widen(first[:, part]), widen(second[part]))
-        return total.to(dtype)
+    if not by_rows and second.is_contiguous():
+        total = first.new_zeros(rows, columns, dtype=torch.float32)
+        for part in _slices(inner, columns):
+            total.addmm_(widen(first[:, part]), _widened_briefly(second[part]))
+        return (total if bias is None else total.add_(bias)).to(dtype)
     result = first.new_empty(rows, columns, dtype=dtype)
-    if _is_large(second):
-        first = widen(first)
-        for part in _slices(columns, inner):
-            result[:, part] = _product(first, widen(second[:, part]), None if bias is None else bias[:, part])
-    else:
+    if by_rows:
         second = widen(second)
         for part in _slices(rows, max(inner, columns)):
-            result[part] = _product(widen(first[part]), second, None if bias is None else bias[part])
+            result[part] = _product(_widened_briefly(first[part]), second, None if bias is None else bias[part])
+    else:
+        first = widen(first)
+        for part in _slices(columns, inner):
+            result[:, part] = _product(
+                first, _widened_briefly(second[:, part]), None if bias is None else bias[:, part]
+            )
     return result
 
 
-def _is_large(operand: Tensor) -> bool:
-    return operand.dtype in HALF_DTYPES and operand.numel() > _LARGEST_WHOLE
+def _widened_briefly(matrix: Tensor) -> Tensor:
+    """Valid until the next call. The C allocator seldom reuses such blocks, so new ones would add up to a copy."""
+    if matrix.device.type != "cpu" or matrix.numel() > 2 * _SLICE:
+        return widen(matrix)
+    if not hasattr(_scratch, "values"):
+        _scratch.values = np.empty(2 * _SLICE, np.float32)
+    room = torch.from_numpy(_scratch.values[: matrix.numel()])
+    is_transposed = matrix.stride(0) < matrix.stride(1)
+    return (room.view(matrix.shape[::-1]).t() if is_transposed else room.view(matrix.shape)).copy_(matrix.detach())
 
 
 def _slices(length: int, width: int) -> list[slice]:

@@ -10,6 +10,7 @@ from torch import nn
 import fp16doctor
 from fp16doctor.execution.batches import on_device
 from fp16doctor.execution.placement import choices_to_leave, place
+from fp16doctor.runtime import swaps
 from fp16doctor.torch_support.wide_products import product_by_slices
 from tests import zoo
 
@@ -65,6 +66,25 @@ def test_the_graph_keeps_no_fp32_copy_of_a_frozen_weight(apply):
     assert saved
     assert wanted[1].weight.abs().max() not in saved
     assert torch.equal(model[0].weight.grad, wanted[0].weight.grad)
+
+
+@pytest.mark.parametrize("largest", [10_000, 1000], ids=["whole", "in pieces"])
+def test_a_scan_keeps_no_cast_of_a_weight_that_is_frozen_in_the_other_format(monkeypatch, largest):
+    monkeypatch.setattr(swaps, "_LARGEST_CAST", largest)
+    model, shapes = zoo.mlp(), []
+    model[2].bfloat16().requires_grad_(False)
+
+    def loss(model, batch):
+        def pack(tensor):
+            shapes.append((tensor.dtype, *tensor.shape))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return zoo.classify(model, batch)
+
+    assert fp16doctor.scan(model, zoo.data(), loss, steps=1).gradient_error < 0.02
+    assert (torch.float16, *model[4].weight.t().shape) in shapes
+    assert (torch.float16, *model[2].weight.t().shape) not in shapes
 
 
 def test_trainable_fp16_weights_get_their_diagnosis_and_a_map_in_master_mode(apply):
