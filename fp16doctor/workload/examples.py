@@ -16,6 +16,8 @@ _DELIMITERS = ",;\t|"
 _ROLES = {"human": "user", "gpt": "assistant"}
 
 Row = tuple[int, dict[str, Any]]
+# Stands for the cells of columns that share a name. That is an error only if the name is asked for.
+_REPEATED = object()
 
 
 class Example(NamedTuple):
@@ -63,11 +65,12 @@ def _table(path: Path, lines: Iterator[str]) -> Iterator[Row]:
         for cells in reader:
             if names is None and any(map(str.strip, cells)):
                 names = cells
+                repeated = {name: _REPEATED for name in names if names.count(name) > 1}
             elif names is not None and any(map(str.strip, cells)):
                 if len(cells) != len(names):
                     count = f"{len(cells)} fields, and the header has {len(names)}"
                     raise InputError(f"{path}:{start} has {count}. Put quotes around a text that holds {delimiter!r}.")
-                yield start, dict(zip(names, cells, strict=True))
+                yield start, dict(zip(names, cells, strict=True)) | repeated
             start = reader.line_num + 1
     except csv.Error as error:
         advice = "Close any quote that opens there, and write a quote inside a text as two."
@@ -104,6 +107,8 @@ def _cell(place: str, fields: dict[str, Any], wanted: list[str]) -> Any:
     if name is None:
         hint = suggestion(wanted[0], fields) or " Name yours with --source-column."
         raise InputError(f"{place} has no column {wanted[0]!r}, only {', '.join(map(repr, fields))}.{hint}")
+    if fields[name] is _REPEATED:
+        raise InputError(f"{place} has more than one column {name!r}. Rename all but one.")
     if fields[name] in (None, []) or not str(fields[name]).strip():
         raise InputError(f"{place} has an empty or null {name!r}. Fill it in, or remove that row.")
     return fields[name]

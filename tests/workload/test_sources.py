@@ -151,6 +151,7 @@ def test_text_files_as_people_save_them(name, content):
         ("a.csv", "text\none, two\n", "a.csv:2 has 2 fields"),
         ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
         ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
+        ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
         ("a.csv", "text\na\0b\n", "null character"),
         ("a.jsonl", '{"text": "a"}\n{"text": null}', "a.jsonl:2 has an empty or null"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "each message needs"),
