@@ -117,7 +117,7 @@ def test_tune_bench_and_watch_have_pages_of_their_own(cli, visit):
 
 def test_the_heat_maps_work_by_keyboard_name_the_right_peak_and_lead_to_the_tree(visit):
     report = zoo.scan_case("healthy_convnet")
-    page, first = visit(written(report)), next(module for module in report.modules if module.name)
+    page, first = visit(written(report)), next(module for module in report.modules if module.name == "0.0")
     peaks = {"activations": first.activation.max, "gradients": max(first.gradient.max, first.weight_gradient.max or 0)}
     for canvas, peak in peaks.items():
         page.locator(f"#{canvas}").press("ArrowRight")
