@@ -59,9 +59,23 @@ def _with_smaller_output(factor: float, call: Call, module: nn.Module, *args: An
 
 def _with_larger_gradient(factors: Factors, call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     factor = factors["gradient"]
-    with _weights_scaled(module, factor, only_stored=False):
+    with (
+        _weights_scaled(module, factor, only_stored=False),
+        swapped(_computed_weights(module), lambda weight: _scaled(weight, 1 / factor)),
+    ):
         result = call_converted(call, module, (args, kwargs), lambda tensor: _scaled(tensor, 1 / factor))
     return map_tensors(lambda tensor: _scaled(widen(tensor), factor), result)
+
+
+def _computed_weights(module: nn.Module) -> list[Slot]:
+    """Weight norm, spectral norm and pruning make `weight` in a hook, which runs before the entry begins."""
+    tables = private.weight_tables(module)
+    stored = {name for _, name, _ in slots_of(tables)}
+    return [
+        slot
+        for slot in (slots_of([vars(module)]) if private.has_forward_hooks(module) else [])
+        if slot[1] not in stored and any(name.startswith(f"{slot[1]}_") for name in stored)
+    ]
 
 
 class _GradientFactor(torch.autograd.Function):
@@ -71,7 +85,7 @@ class _GradientFactor(torch.autograd.Function):
 
     @staticmethod
     def forward(tensor: Tensor, factor: float, copies: bool) -> Tensor:
-        return tensor.clone() if copies else tensor.view_as(tensor)
+        return tensor.clone() if copies else tensor.detach()
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -79,11 +93,17 @@ class _GradientFactor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return (widen(gradient) * ctx.factor).to(gradient.dtype), None, None
+        # A gradient penalty differentiates this product. Its derivative must be 1, or the factor would count twice.
+        return _scaled(widen(gradient) * ctx.factor, 1 / ctx.factor).to(gradient.dtype), None, None
+
+
+def factor_of(node: Any) -> float:
+    """What a node of the autograd graph multiplies gradients by on behalf of an entry."""
+    return float(node.factor) if node.name() == f"{_GradientFactor.__name__}Backward" else 1.0
 
 
 def _scaled(tensor: Tensor, factor: float, copies: bool = True) -> Tensor:
-    """An activation is copied, since autograd refuses an in-place op on a view that a custom function made."""
+    """An activation is copied, as the module may change it in place. A weight's memory is shared."""
     apply: Callable[..., Tensor] = _GradientFactor.apply
     return apply(tensor, factor, copies) if tensor.requires_grad else tensor
 

@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import fp16doctor
@@ -102,3 +103,67 @@ def test_an_entry_that_would_change_the_mathematics_is_refused(entry, message):
     parts = {"gated": Gated(4, 4), "norm": norm, "attention": nn.MultiheadAttention(4, 1), "block": nn.Sequential(norm)}
     with pytest.raises(fp16doctor.InputError, match=message):
         fp16doctor.apply(nn.ModuleDict(parts), {"schema": 2, "rescale": entry})
+
+
+def penalised_gradients(model):
+    x = next(zoo.data())[0].requires_grad_()
+    (slope,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+    return slope.square().mean(), list(model.parameters())
+
+
+def test_a_gradient_penalty_is_unchanged_by_factors(apply):
+    wanted, model = torch.autograd.grad(*penalised_gradients(net())), net()
+    precision = apply(model, FACTORS)
+    loss, weights = penalised_gradients(model)
+    got = torch.autograd.grad(precision.scaler.scale(loss), weights)
+    torch.testing.assert_close([gradient / 65536 for gradient in got], list(wanted))
+
+
+class Constrained(nn.Linear):
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.clamp_(-0.1, 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.utils.weight_norm(nn.Linear(32, 8)),
+        lambda: nn.utils.spectral_norm(nn.Linear(32, 8)),
+        lambda: prune.l1_unstructured(nn.Linear(32, 8), "bias", 0.5),
+        lambda: Constrained(32, 8),
+    ],
+)
+def test_a_gradient_factor_holds_for_weights_that_a_call_makes_or_changes(apply, layer):
+    def build():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(32, 32), layer())
+
+    plain, model = build(), build()
+    apply(model, {"rescale": {"1": {"gradient": 256}}})
+    torch.testing.assert_close(gradients(model), gradients(plain), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+class WithSideDoors(nn.Linear):
+    context = 0
+
+    def forward(self, x):
+        self.auxiliary_loss = super().forward(x).square().mean()
+        return super().forward(x + self.context)
+
+
+@pytest.mark.parametrize("door", ["in", "out", "hook"])
+def test_a_gradient_factor_that_a_tensor_bypasses_is_refused_before_the_first_update(apply, door):
+    inner, features = WithSideDoors(32, 8), []
+    model = nn.Sequential(nn.Linear(32, 32), nn.Sequential(inner, nn.Tanh()))
+    inner.register_forward_hook(lambda module, args, output: features.append(output))
+    precision = apply(model, {"rescale": {"1": {"gradient": 256}}})
+    inner.context = 2 * model[0].bias if door == "in" else 0
+    with precision.autocast():
+        loss = zoo.classify(model, next(zoo.data()))
+        loss = loss + {"in": 0, "out": inner.auxiliary_loss, "hook": features[0].mean()}[door]
+    with pytest.raises(fp16doctor.InputError, match="wrong by 256×"):
+        precision.scaler.scale(loss)
