@@ -191,8 +191,16 @@ def test_a_lost_bound_is_named_though_only_a_later_lines_gradient_fails():
             cosine = (x * 6).tanh().clamp(-1 + 1e-5, 1 - 1e-5)
             return cosine.acos()
 
-    first = fp16doctor.scan(nn.Sequential(nn.Linear(32, 32), Angle(), *zoo.mlp()), zoo.data(), zoo.classify).findings[0]
-    assert (first.code, first.phase, first.op, "clamp" in first.source) == ("CN003", "backward", "clamp", True)
+    report = fp16doctor.scan(nn.Sequential(nn.Linear(32, 32), Angle(), *zoo.mlp()), zoo.data(), zoo.classify)
+
+    at_bound = torch.ones((), requires_grad=True)
+    at_bound.clamp(-1, 1).backward()
+    if at_bound.grad:
+        first = report.findings[0]
+        assert (first.code, first.phase, first.op, "clamp" in first.source) == ("CN003", "backward", "clamp", True)
+    else:
+        # From torch 2.14, clamp passes no gradient at its bound, so the infinite one goes no further.
+        assert report.verdict == "safe"
 
 
 def test_a_norm_whose_gradient_forces_the_scale_down_is_named_in_place_of_what_flushes():
