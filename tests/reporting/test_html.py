@@ -179,7 +179,11 @@ SHOWN = {
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_each_page_says_what_to_do_next_and_is_readable_at_500_pixels(cli, visit, name):
-    cli(*COMMANDS[name], "--html", "page.html")
+    command, model_file, *options = COMMANDS[name]
+    # A path has no place at which a line may break, and this one is wider than the page.
+    folder = Path("home/researcher/projects/language_models/experiments/mixed_precision/second_attempt").resolve()
+    folder.mkdir(parents=True)
+    cli(command, shutil.copy(model_file, folder), *options, "--html", "page.html")
     page = visit("page.html")
     page.set_viewport_size({"width": 500, "height": 900})
     expect(page.locator("#next")).to_contain_text(re.compile("fp16doctor|torch"))
