@@ -62,6 +62,7 @@ def test_the_verdict_fix_and_crossing_layer_show_in_both_schemes(cli, visit, sch
     expect(page.locator("body")).to_have_css("background-color", background)
     expect(page.locator("#verdict")).to_have_text("broken")
     expect(page.locator("#fix")).to_be_in_viewport()
+    expect(page.locator("#fix code").last).to_have_text("fp16doctor tune --rescale")
     expect(page.locator(".finding pre").first).to_contain_text("self.down(")
     expect(page.locator("#crossing .over")).to_contain_text(["▲ layers.4.down"])
     assert page.locator("#activations").evaluate(PIXELS) > 0
