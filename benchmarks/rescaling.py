@@ -6,11 +6,11 @@ Each map is then scanned on the same batches. Times are estimates from a T4's ra
 import sys
 from pathlib import Path
 
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.progress import quietly
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings
 from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.progress import quietly
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.scanning.scan import profile
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.factors import Costs

@@ -13,7 +13,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from torch import nn
 
-from fp16doctor.execution.step_runner import Settings
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.scanning.scan import profile
 from fp16doctor.workload.workload import Workload
 

@@ -7,10 +7,10 @@ import optuna
 import torch
 from torch import nn
 
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.progress import quietly
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.progress import quietly
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.plan import Candidate
 from fp16doctor.tuning.tuner import Options, tune

@@ -10,7 +10,7 @@ from torch import nn
 
 import fp16doctor
 from fp16doctor.emulation.switch import cuda_numerics
-from fp16doctor.execution.step_runner import Settings
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.tuning.storage import open_storage
 from fp16doctor.tuning.tuner import Options, tune
 from fp16doctor.workload.workload import Workload

@@ -12,7 +12,7 @@ from torch import nn
 
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.execution.step_runner import Settings
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.scanning.scan import profile
 from fp16doctor.workload import sources
 

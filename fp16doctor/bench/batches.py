@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.errors import InputError
-from fp16doctor.execution.step_runner import StepRunner
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 _TIMED_BATCHES = 4

@@ -14,13 +14,13 @@ from fp16doctor.bench.advice import recommend
 from fp16doctor.bench.timed_step import ModeSwitcher
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.errors import InputError, is_out_of_memory, user_code
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.placement import choose_device
-from fp16doctor.execution.progress import OnProgress, quietly
-from fp16doctor.execution.step_runner import Settings, StepRunner
-from fp16doctor.execution.summaries import describe_run
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.timing import BENCH_MODES, FP16_MODES, Bench, Facts, Timing
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.placement import choose_device
+from fp16doctor.replay.progress import OnProgress, quietly
+from fp16doctor.replay.step_runner import Settings, StepRunner
+from fp16doctor.replay.summaries import describe_run
 from fp16doctor.runtime.hardware import has_bf16
 from fp16doctor.runtime.names import named_modules_for
 from fp16doctor.runtime.rescale_entries import factors_by_module

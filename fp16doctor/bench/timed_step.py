@@ -11,11 +11,11 @@ import torch
 
 from fp16doctor.bench.device import synchronise
 from fp16doctor.bench.memory import MemoryMeter
-from fp16doctor.execution.batches import fresh
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
+from fp16doctor.replay.batches import fresh
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support.full_precision import tf32_products
 from fp16doctor.torch_support.trees import tensors_in

@@ -38,7 +38,7 @@ def bench(
         sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
         with progress() as on_progress:
             from fp16doctor.bench import sweep
-            from fp16doctor.execution.step_runner import Settings
+            from fp16doctor.replay.step_runner import Settings
             from fp16doctor.workload import sources
 
             workload = sources.load(sources.Source(target, **loading))

@@ -14,8 +14,8 @@ def check_gpu(device: options.Device = None) -> None:
 
         from fp16doctor.emulation.probes import PROBES, outcome
         from fp16doctor.emulation.switch import can_emulate, cuda_numerics
-        from fp16doctor.execution.placement import choose_device
-        from fp16doctor.execution.summaries import versions
+        from fp16doctor.replay.placement import choose_device
+        from fp16doctor.replay.summaries import versions
 
         if device is None and not torch.cuda.is_available():
             raise InputError("There is no GPU here to compare with. --device cpu shows how stock CPU autocast differs.")

@@ -8,27 +8,27 @@ from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import Selection
 from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.errors import UserCodeError
-from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
-from fp16doctor.execution.generation import pooled
-from fp16doctor.execution.half_storage import (
-    HalfModeWatch,
-    bad_casts,
-    mode_for_weights,
-    stored_in_fp16,
-    with_casts_first,
-)
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.progress import OnProgress, quietly
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.scaler_step import refused_by_stock_scaler
-from fp16doctor.execution.step_runner import Settings, StepRunner
-from fp16doctor.execution.summaries import describe_run, inner_peaks, module_profiles
 from fp16doctor.formats import BF16, judging
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Profile, Signal, Site
 from fp16doctor.records.report import Report
 from fp16doctor.records.resolution import is_within, matches
 from fp16doctor.records.scaling import DEFAULT_SCALE
+from fp16doctor.replay.comparison import Conclusion, PrecisionComparison
+from fp16doctor.replay.generation import pooled
+from fp16doctor.replay.half_storage import (
+    HalfModeWatch,
+    bad_casts,
+    mode_for_weights,
+    stored_in_fp16,
+    with_casts_first,
+)
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.progress import OnProgress, quietly
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.scaler_step import refused_by_stock_scaler
+from fp16doctor.replay.step_runner import Settings, StepRunner
+from fp16doctor.replay.summaries import describe_run, inner_peaks, module_profiles
 from fp16doctor.runtime.hardware import has_bf16
 from fp16doctor.runtime.names import named_modules_for
 from fp16doctor.workload.workload import Workload

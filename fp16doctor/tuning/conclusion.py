@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fp16doctor.analysis.thresholds import SAME_PEAK
-from fp16doctor.execution.comparison import PrecisionComparison
-from fp16doctor.execution.summaries import module_profiles
 from fp16doctor.formats import HALF, reworded
 from fp16doctor.records.precision_map import LOSS, PrecisionMap, default_loss
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import number, scale
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
 from fp16doctor.records.tuning import TimeEstimate, TrialRow, Tuning
+from fp16doctor.replay.comparison import PrecisionComparison
+from fp16doctor.replay.summaries import module_profiles
 from fp16doctor.tuning import rescale_search
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.factors import Costs, Cure, possible_cures

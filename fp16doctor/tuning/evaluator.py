@@ -10,17 +10,17 @@ from fp16doctor.analysis.thresholds import DECISIVE_ERROR, NARROWEST_WINDOW
 from fp16doctor.diagnosis import engine
 from fp16doctor.diagnosis.rule_files import load_rules
 from fp16doctor.diagnosis.verdict import objections
-from fp16doctor.execution.comparison import Conclusion, PrecisionComparison
-from fp16doctor.execution.generation import pooled
-from fp16doctor.execution.half_storage import bad_casts, stored_in_fp16, with_casts_first
-from fp16doctor.execution.progress import OnProgress
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.summaries import inner_peaks
 from fp16doctor.formats import HALF
 from fp16doctor.recording.flops import FlopRecorder
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.quantities import number
+from fp16doctor.replay.comparison import Conclusion, PrecisionComparison
+from fp16doctor.replay.generation import pooled
+from fp16doctor.replay.half_storage import bad_casts, stored_in_fp16, with_casts_first
+from fp16doctor.replay.progress import OnProgress
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.summaries import inner_peaks
 from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
 from fp16doctor.tuning.search_space import SearchSpace, Switches
 from fp16doctor.tuning.suggestions import suggestions_for

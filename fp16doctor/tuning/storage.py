@@ -15,8 +15,8 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from torch import Tensor
 
 from fp16doctor.errors import InputError
-from fp16doctor.execution.summaries import versions
 from fp16doctor.records.files import check_writable
+from fp16doctor.replay.summaries import versions
 from fp16doctor.tuning.evaluator import TrialEvaluator
 
 # Part of each study's name. Trials of another format stay in the storage, under their own name.

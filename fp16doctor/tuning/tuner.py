@@ -13,14 +13,14 @@ from optuna.storages import BaseStorage
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.errors import InputError
-from fp16doctor.execution.half_storage import mode_for_weights
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.progress import OnProgress, quietly
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step_runner import Settings
-from fp16doctor.execution.summaries import describe_run
 from fp16doctor.formats import FP16
 from fp16doctor.records.tuning import Curve, Tuning
+from fp16doctor.replay.half_storage import mode_for_weights
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.progress import OnProgress, quietly
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step_runner import Settings
+from fp16doctor.replay.summaries import describe_run
 from fp16doctor.tuning.conclusion import Found, conclude
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of

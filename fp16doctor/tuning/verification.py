@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterator
 
 from fp16doctor.errors import reraise_unless_the_steps
-from fp16doctor.execution.batches import fresh
-from fp16doctor.execution.opening import open_runner
-from fp16doctor.execution.progress import OnProgress
-from fp16doctor.execution.step import Step
-from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
+from fp16doctor.replay.batches import fresh
+from fp16doctor.replay.opening import open_runner
+from fp16doctor.replay.progress import OnProgress
+from fp16doctor.replay.step import Step
+from fp16doctor.replay.step_runner import Settings, StepRunner
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support.random_draws import seed_everything
 from fp16doctor.workload.workload import Workload

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import fp16doctor
-from fp16doctor.execution.step_runner import Settings
 from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
+from fp16doctor.replay.step_runner import Settings
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.tuning.scaler_search import tune_scaler
 from fp16doctor.tuning.tuner import Options, tune

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.execution.half_storage import watching_step
 from fp16doctor.recording.gradient_flow import GradientFlowProbe, graph_nodes
 from fp16doctor.records.profile import Signal
+from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.scripts.script import Stop
 from fp16doctor.torch_support import private

@@ -5,13 +5,13 @@ import dataclasses
 from fp16doctor.analysis import choices as judge
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.thresholds import MASK_MAGNITUDE, SCORE_TOLERANCE
-from fp16doctor.execution.half_runs import HalfRun, HalfRunner
-from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.recording import outputs
 from fp16doctor.recording.choices import Choices, ChoiceScript
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.outputs import OutputSampler, OutputSamples
 from fp16doctor.records.facts import ChangedChoice
+from fp16doctor.replay.half_runs import HalfRun, HalfRunner
+from fp16doctor.replay.step import StepSnapshot
 
 
 def with_fp32_choices(

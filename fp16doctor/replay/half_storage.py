@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from fp16doctor.analysis.peaks import peak_without_masks
 from fp16doctor.analysis.repeats import median_signals
 from fp16doctor.analysis.thresholds import TOLERANCE
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import HALF
 from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.op_measurements import extremes_of
 from fp16doctor.recording.ranges import MOST_COUNTED, even_stride
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.runtime.half_buffers import stays_fp32
 from fp16doctor.runtime.half_weights import with_tied_owners
 from fp16doctor.torch_support.tensors import has_values

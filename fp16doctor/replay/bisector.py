@@ -8,14 +8,14 @@ from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.lost_precision import RoundingSurvey
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
 from fp16doctor.errors import reraise_unless_the_steps
-from fp16doctor.execution import tracing
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.rounding import RoundingInjector
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.op_kinds import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay import tracing
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 
 # Each place costs a bisection, and a fault that every layer has is plain from the first few.
 _MOST_PLACES = 4

@@ -4,12 +4,12 @@ import math
 
 from fp16doctor.analysis.loss_scale import LOWEST_SCALE, lowest_scale_from_histograms
 from fp16doctor.analysis.thresholds import NARROWEST_WINDOW
-from fp16doctor.execution.half_runs import HalfRun, HalfRunner
-from fp16doctor.execution.noise_floor import noise_floors
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.scaling import ScaleWindow
+from fp16doctor.replay.half_runs import HalfRun, HalfRunner
+from fp16doctor.replay.noise_floor import noise_floors
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step import StepSnapshot
 
 
 def find_window(

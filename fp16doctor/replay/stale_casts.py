@@ -4,9 +4,9 @@ import torch
 
 from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
-from fp16doctor.execution.half_runs import HalfRunner
-from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.records.profile import Signal
+from fp16doctor.replay.half_runs import HalfRunner
+from fp16doctor.replay.step import StepSnapshot
 
 
 def stale_cast(half_runner: HalfRunner, snapshot: StepSnapshot, scale: float, worst: Deviation) -> Signal | None:

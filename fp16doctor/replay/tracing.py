@@ -3,12 +3,12 @@
 from fp16doctor.analysis.exceptions import raised
 from fp16doctor.analysis.non_finite import NonFiniteCauses
 from fp16doctor.errors import reraise_unless_the_steps
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.facts import TensorId
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import tensors_in
 

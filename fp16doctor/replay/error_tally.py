@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from fp16doctor.analysis.errors_from_fp32 import Deviation, GradientErrors, PerBatchErrors
 from fp16doctor.analysis.thresholds import MOST_NOISE_FLOOR_RUNS, RUINOUS_ERROR, SENSITIVE_NOISE_FLOOR
-from fp16doctor.execution.equal_choices import with_fp32_choices
-from fp16doctor.execution.half_runs import HalfRun, HalfRunner
-from fp16doctor.execution.noise_floor import noise_floors
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.records.profile import Signal
+from fp16doctor.replay.equal_choices import with_fp32_choices
+from fp16doctor.replay.half_runs import HalfRun, HalfRunner
+from fp16doctor.replay.noise_floor import noise_floors
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.step import StepSnapshot
 
 
 class FiniteRun(NamedTuple):

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import reraise_unless_the_steps
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay.step_runner import StepRunner
 
 
 class _IdleOptimizer(torch.optim.Optimizer):

@@ -10,13 +10,13 @@ from fp16doctor.analysis.loss_scale import HIGHEST_SCALE, LOWEST_SCALE
 from fp16doctor.analysis.non_finite import poisoned_buffer
 from fp16doctor.analysis.peaks import PeakTracker
 from fp16doctor.errors import InternalError, reraise_unless_the_steps
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import FP16, HALF, power_of_two_below
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.facts import ChangedChoice
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Generation, Signal
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.torch_support.trees import tensors_in
 
 # Each try costs a run, so backing off divides the scale by 8, 32, 128 and so on, and not by 2.

@@ -8,13 +8,13 @@ from torch import nn
 
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
-from fp16doctor.execution.batches import fresh, on_device
-from fp16doctor.execution.inference import InferenceRunner
-from fp16doctor.execution.placement import choices_to_leave, choose_device, place
-from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.formats import HALF, judging
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.state import ModelState
+from fp16doctor.replay.batches import fresh, on_device
+from fp16doctor.replay.inference import InferenceRunner
+from fp16doctor.replay.placement import choices_to_leave, choose_device, place
+from fp16doctor.replay.step_runner import Settings, StepRunner
 from fp16doctor.runtime import roles
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import outside_autocast

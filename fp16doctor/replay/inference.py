@@ -9,14 +9,14 @@ from torch import Tensor
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import InputError
-from fp16doctor.execution import generation
-from fp16doctor.execution.batches import fresh
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import HALF
 from fp16doctor.recording.outputs import OutputSampler, OutputSamples
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Generation
+from fp16doctor.replay import generation
+from fp16doctor.replay.batches import fresh
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow
 from fp16doctor.torch_support.trees import map_tensors, measurable_in

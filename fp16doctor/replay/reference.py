@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fp16doctor.analysis.thresholds import RERUN_TOLERANCE, ZERO_BIAS_RATIO
 from fp16doctor.errors import InputError, InternalError, UserCodeError, user_code
-from fp16doctor.execution.half_storage import HalfModeWatch
-from fp16doctor.execution.noise_floor import swapped
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import Fp32Method, StepRunner
 from fp16doctor.recording import sketch
 from fp16doctor.recording.choices import ChoiceRecorder, Choices
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay.half_storage import HalfModeWatch
+from fp16doctor.replay.noise_floor import swapped
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import Fp32Method, StepRunner
 
 
 class Reference:

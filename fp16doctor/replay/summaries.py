@@ -9,12 +9,12 @@ import torch
 import fp16doctor
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM, SAME_PEAK
 from fp16doctor.emulation.switch import describe
-from fp16doctor.execution.comparison import PrecisionComparison
-from fp16doctor.execution.step_runner import Settings, StepRunner
 from fp16doctor.formats import HALF
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import ModuleProfile, Run, Signal
 from fp16doctor.records.ranges import Range
+from fp16doctor.replay.comparison import PrecisionComparison
+from fp16doctor.replay.step_runner import Settings, StepRunner
 
 
 def versions() -> dict[str, str]:

@@ -4,11 +4,11 @@ from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.loss_scale import first_to_drop_scale
 from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
 from fp16doctor.errors import user_code
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.recording.backward_log import BackwardLog
 from fp16doctor.records.facts import BackwardEvent
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 
 
 def ignored_scale(runner: StepRunner, snapshot: StepSnapshot, scale: float, worst: Deviation) -> Signal | None:

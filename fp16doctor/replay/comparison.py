@@ -10,19 +10,19 @@ from fp16doctor.analysis.non_finite import hidden_overflows
 from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.analysis.repeats import FirstSightings
 from fp16doctor.analysis.thresholds import RUINOUS_ERROR
-from fp16doctor.execution import tracing
-from fp16doctor.execution.bisector import RoundingBisector
-from fp16doctor.execution.error_tally import ErrorTally, FiniteRun
-from fp16doctor.execution.half_runs import HalfRun, HalfRunner
-from fp16doctor.execution.reference import Reference
-from fp16doctor.execution.scale_check import ignored_scale
-from fp16doctor.execution.scale_window import find_window
-from fp16doctor.execution.stale_casts import stale_cast
-from fp16doctor.execution.step import StepSnapshot
 from fp16doctor.formats import HALF, power_of_two_below
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Generation, Signal, Site
 from fp16doctor.records.scaling import DEFAULT_SCALE, ScaleWindow
+from fp16doctor.replay import tracing
+from fp16doctor.replay.bisector import RoundingBisector
+from fp16doctor.replay.error_tally import ErrorTally, FiniteRun
+from fp16doctor.replay.half_runs import HalfRun, HalfRunner
+from fp16doctor.replay.reference import Reference
+from fp16doctor.replay.scale_check import ignored_scale
+from fp16doctor.replay.scale_window import find_window
+from fp16doctor.replay.stale_casts import stale_cast
+from fp16doctor.replay.step import StepSnapshot
 
 # Each batch starts at a scale that this many before it allowed, so it seldom has to be run twice.
 _RECENT_BATCHES = 8

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import user_code
-from fp16doctor.execution.step import StepSnapshot
-from fp16doctor.execution.step_runner import StepRunner
 from fp16doctor.formats import HALF
 from fp16doctor.records.facts import SquaredNorms
+from fp16doctor.replay.step import StepSnapshot
+from fp16doctor.replay.step_runner import StepRunner
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import measurable_in
 

@@ -14,8 +14,6 @@ from torch.optim import Optimizer
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
-from fp16doctor.execution.batches import fresh, on_device
-from fp16doctor.execution.step import Region, Step, StepSnapshot
 from fp16doctor.formats import HALF
 from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.recording import outputs, sketch
@@ -30,6 +28,8 @@ from fp16doctor.records.facts import BufferName
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Generation, Site
 from fp16doctor.records.resolution import modules_in_fp32
+from fp16doctor.replay.batches import fresh, on_device
+from fp16doctor.replay.step import Region, Step, StepSnapshot
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.names import named_modules_for

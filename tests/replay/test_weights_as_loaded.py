@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import fp16doctor
-from fp16doctor.execution.batches import on_device
-from fp16doctor.execution.placement import choices_to_leave, place
+from fp16doctor.replay.batches import on_device
+from fp16doctor.replay.placement import choices_to_leave, place
 from fp16doctor.runtime import swaps
 from fp16doctor.torch_support.wide_products import product_by_slices
 from tests import zoo
