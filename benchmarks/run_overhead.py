@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from fp16doctor.emulation.switch import as_on_a_gpu
+from fp16doctor.listeners.capture.script import Script
+from fp16doctor.listeners.run.runner import run
 from fp16doctor.records.map_file import as_map
-from fp16doctor.run.runner import run
-from fp16doctor.scripts.script import Script
 
 WIDE = ("1.linear2", "3.linear2")
 MAP = as_map({"schema": 1, "modules": dict.fromkeys(WIDE, "fp32"), "scaler": {"init_scale": 1024}})

@@ -13,6 +13,7 @@ from torch import nn
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
+from fp16doctor.listeners.capture.capture import Capture
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map, dtype_for, mode_for
 from fp16doctor.records.report import Report
@@ -24,7 +25,6 @@ from fp16doctor.reporting.terminal import tuning as tuning_text
 from fp16doctor.reporting.terminal.parts import as_text
 from fp16doctor.runtime.precision import MapSource
 from fp16doctor.scanning import scan as scanning
-from fp16doctor.scripts.capture import Capture
 from fp16doctor.workload.workload import Workload
 
 Batches = Iterable[Any] | Callable[[], Iterable[Any]]

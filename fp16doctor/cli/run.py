@@ -23,8 +23,8 @@ def run(
     with outcomes():
         check_outputs([save_map], [script])
         given = load(map_path) if map_path else None
-        from fp16doctor.run import runner
-        from fp16doctor.scripts.script import Script, exit_status
+        from fp16doctor.listeners.capture.script import Script, exit_status
+        from fp16doctor.listeners.run import runner
 
         # `scan` needs the separator, so people will type it here too.
         own = arguments[1:] if arguments and arguments[0] == "--" else arguments or []

@@ -44,10 +44,10 @@ def scan(
         given = load(map_path) if map_path else None
         mode, dtype = mode_for(given, mode), dtype_for(given, dtype)
         with progress() as on_progress:
+            from fp16doctor.listeners.capture.loading import ScriptOptions, load_workload
+            from fp16doctor.listeners.watch.runner import watch_instead
             from fp16doctor.replay.step_runner import Settings
             from fp16doctor.scanning import scan as scanning
-            from fp16doctor.scripts.loading import ScriptOptions, load_workload
-            from fp16doctor.watch.runner import watch_instead
             from fp16doctor.workload.sources import Source
 
             source, settings = Source(target, **loading), Settings(steps, seed, device, dtype)

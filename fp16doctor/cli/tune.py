@@ -74,8 +74,8 @@ def tune(
             storage = str(Path(storage).absolute())
         folder = last_scan.FOLDER.absolute()
         with progress() as on_progress:
+            from fp16doctor.listeners.capture.loading import ScriptOptions, load_workload
             from fp16doctor.replay.step_runner import Settings
-            from fp16doctor.scripts.loading import ScriptOptions, load_workload
             from fp16doctor.tuning import tuner
             from fp16doctor.workload import sources
 

@@ -28,8 +28,8 @@ def watch(
     with outcomes():
         check_outputs([json, html], [script])
         selection = choose(rules or (), select or (), ignore or ())
-        from fp16doctor.scripts.loading import ScriptOptions
-        from fp16doctor.watch import runner
+        from fp16doctor.listeners.capture.loading import ScriptOptions
+        from fp16doctor.listeners.watch import runner
 
         of_script = ScriptOptions(tuple(arguments or ()), is_module, is_script=True)
         watched = runner.watch(of_script.script(script), steps)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from fp16doctor.recording import frames
+from fp16doctor.torch_support import frames
 
 _CASTING_METHODS = frozenset({"half", "to", "type", "type_as"})
 

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from fp16doctor.identity import IdentityDict
-from fp16doctor.recording import frames
 from fp16doctor.records.profile import Site
+from fp16doctor.torch_support import frames
 
 Listener = Callable[[str, nn.Module, Any], None]
 

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp16doctor.recording import frames
+from fp16doctor.listeners.capture.sources import Source, Sources
+from fp16doctor.listeners.capture.tape import Block, Call, Constant, Tape
+from fp16doctor.listeners.capture.templates import tensors_within
 from fp16doctor.recording.state import ModelState
 from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.trainer_autocast import call_without_accelerates_autocast, has_accelerates_autocast
-from fp16doctor.scripts.sources import Source, Sources
-from fp16doctor.scripts.tape import Block, Call, Constant, Tape
-from fp16doctor.scripts.templates import tensors_within
-from fp16doctor.torch_support import private
+from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.full_precision import autocast_left_off
 from fp16doctor.torch_support.patching import replaced, wrapped
 from fp16doctor.torch_support.random_draws import RandomState

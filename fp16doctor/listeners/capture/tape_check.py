@@ -10,10 +10,10 @@ from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.analysis.thresholds import RERUN_TOLERANCE
 from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.recording import sketch
 from fp16doctor.recording.state import ModelState
 from fp16doctor.records.quantities import number, percent
-from fp16doctor.scripts.tape import Tape
 from fp16doctor.torch_support.random_draws import RandomState
 
 

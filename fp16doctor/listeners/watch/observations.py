@@ -14,6 +14,7 @@ from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.analysis.repeats import FirstSightings, median_signals
 from fp16doctor.analysis.thresholds import FEWEST_AVERAGE_UPDATES, HOPELESS_SKIPS
 from fp16doctor.formats import FP16
+from fp16doctor.listeners.watch.ops import ScriptTracer
 from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.ranges import RangeCollector
 from fp16doctor.recording.tracker import ModuleTracker
@@ -21,7 +22,6 @@ from fp16doctor.records.facts import GradientEdge
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.scaling import ScaleWindow
 from fp16doctor.torch_support.trees import tensors_in
-from fp16doctor.watch.probes.ops import ScriptTracer
 
 
 class Observations:

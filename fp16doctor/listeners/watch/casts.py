@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp16doctor.recording import frames
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.tensors import storage_key
 
 Original = Callable[..., Any]

@@ -9,13 +9,13 @@ import torch
 from fp16doctor.analysis.exceptions import raised, scaler_misuse
 from fp16doctor.emulation.switch import as_on_a_gpu, describe
 from fp16doctor.errors import InputError
+from fp16doctor.listeners.capture.script import Script
+from fp16doctor.listeners.watch import hooks
+from fp16doctor.listeners.watch.loop import Loop
 from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.replay.summaries import inner_peaks, versions, with_peak
-from fp16doctor.scripts.script import Script
-from fp16doctor.watch.probes import hooks
-from fp16doctor.watch.probes.loop import Loop
 
 NOT_CHECKED = (
     "With no FP32 rerun, watch cannot check lost precision, gradient error, whether an overflow that the loss hides "

@@ -9,20 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fp16doctor.listeners.capture.script import Stop
+from fp16doctor.listeners.watch.early_exits import EarlyExits
+from fp16doctor.listeners.watch.models import DiscoveringTracker
+from fp16doctor.listeners.watch.observations import Observations
+from fp16doctor.listeners.watch.ops import ScriptTracer
+from fp16doctor.listeners.watch.scaled_values import Scaled
+from fp16doctor.listeners.watch.updates import UpdateProbe, total_of, weights_of
 from fp16doctor.recording.gradient_flow import GradientFlowProbe, graph_nodes
 from fp16doctor.records.profile import Signal
 from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
-from fp16doctor.scripts.script import Stop
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
-from fp16doctor.watch.observations import Observations
-from fp16doctor.watch.probes.early_exits import EarlyExits
-from fp16doctor.watch.probes.models import DiscoveringTracker
-from fp16doctor.watch.probes.ops import ScriptTracer
-from fp16doctor.watch.probes.scaled_values import Scaled
-from fp16doctor.watch.probes.updates import UpdateProbe, total_of, weights_of
 
 Original = Callable[..., Any]
 

@@ -5,8 +5,8 @@ import sys
 from types import FrameType
 from typing import Any
 
-from fp16doctor.recording import frames
 from fp16doctor.records.profile import Site
+from fp16doctor.torch_support import frames
 
 _JUMPS = ("continue", "break", "return")
 

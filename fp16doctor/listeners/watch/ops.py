@@ -9,6 +9,9 @@ from torch import Tensor
 from fp16doctor.analysis.non_finite import NonFiniteCauses
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FP16
+from fp16doctor.listeners.watch.averages import AverageProbe
+from fp16doctor.listeners.watch.casts import CastProbe
+from fp16doctor.listeners.watch.scaled_values import Scaled, ScaledValues
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
@@ -17,9 +20,6 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
-from fp16doctor.watch.probes.averages import AverageProbe
-from fp16doctor.watch.probes.casts import CastProbe
-from fp16doctor.watch.probes.scaled_values import Scaled, ScaledValues
 
 
 class ScriptTracer(ShadowFp32Mode):

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp16doctor.recording import frames
-from fp16doctor.scripts.tape import Call, Constant, Key
-from fp16doctor.scripts.templates import Template, template_of, tensors_within
+from fp16doctor.listeners.capture.tape import Call, Constant, Key
+from fp16doctor.listeners.capture.templates import Template, template_of, tensors_within
+from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.tensors import is_plain, storage_key
 
 _SPELLS_A_DTYPE = re.compile(r"\btorch\.(float\d*|half|bfloat16|double)\b")

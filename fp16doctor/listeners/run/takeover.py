@@ -13,16 +13,16 @@ from torch import nn
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
+from fp16doctor.listeners.capture.models import Prefixes, owner_of
+from fp16doctor.listeners.capture.script import Stop
+from fp16doctor.listeners.run.governor import Governor, is_trainable
 from fp16doctor.records.scaling import ScalerSettings
-from fp16doctor.run.probes.governor import Governor, is_trainable
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.runtime.trainer_autocast import has_accelerates_autocast
-from fp16doctor.scripts.models import Prefixes, owner_of
-from fp16doctor.scripts.script import Stop
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.patching import wrapped
 

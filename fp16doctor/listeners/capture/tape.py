@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.recording.frames import Line
+from fp16doctor.listeners.capture.templates import Template, tensors_within
 from fp16doctor.recording.state import ModelState
-from fp16doctor.scripts.templates import Template, tensors_within
+from fp16doctor.torch_support.frames import Line
 from fp16doctor.torch_support.random_draws import RandomState
 
 _numbers = itertools.count()

@@ -13,6 +13,7 @@ from torch import nn
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentityDict
+from fp16doctor.listeners.capture.models import as_one_model
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.runtime import regions
@@ -21,7 +22,6 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.precision import Precision, autocast_every_call, continued
 from fp16doctor.runtime.scaler import Scaler
-from fp16doctor.scripts.models import as_one_model
 
 # As `apply` has it.
 _PATIENCE = 10

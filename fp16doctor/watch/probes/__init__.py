@@ -1,1 +1,0 @@
-"""What runs inside the watched script: hooks, wrappers and the op recorder."""
