@@ -9,7 +9,7 @@ import torch
 
 import fp16doctor
 from fp16doctor.emulation import switch
-from fp16doctor.torch_support.patching import SharedPatch
+from fp16doctor.loop.patching import SharedPatch
 from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*FP16 will be slower")

@@ -13,10 +13,10 @@ import fp16doctor
 from fp16doctor.bench import device
 from fp16doctor.emulation import probes
 from fp16doctor.emulation.switch import cuda_numerics
+from fp16doctor.loop.patching import wrapped
+from fp16doctor.replay.attention import one_attention_kernel
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import tf32_products
-from fp16doctor.torch_support.patching import wrapped
-from fp16doctor.torch_support.random_draws import one_attention_kernel
 from tests import zoo
 
 GPU = torch.device("cuda")

@@ -23,7 +23,7 @@ def run(
     with outcomes():
         check_outputs([save_map], [script])
         given = load(map_path) if map_path else None
-        from fp16doctor.listeners.capture.script import Script, exit_status
+        from fp16doctor.launch.script import Script, exit_status
         from fp16doctor.listeners.run import runner
 
         # `scan` needs the separator, so people will type it here too.

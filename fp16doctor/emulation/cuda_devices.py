@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fp16doctor.loop.patching import replaced, wrapped
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import replaced, wrapped
 
 Original = Callable[..., Any]
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 
 Original = Callable[..., Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fp16doctor.emulation.cuda_devices import on_cpu
-from fp16doctor.torch_support.patching import once_imported, replaced, wrapped
+from fp16doctor.loop.patching import once_imported, replaced, wrapped
 
 Original = Callable[..., Any]
 

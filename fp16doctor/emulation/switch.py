@@ -16,8 +16,8 @@ from fp16doctor.emulation import (
 )
 from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.errors import InputError
+from fp16doctor.loop.patching import SharedPatch
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import SharedPatch
 
 # Compiled code is cached on disk under a key that knows nothing of replaced kernels.
 _CACHE_TAG = "+fp16doctor-cuda-numerics-3"

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from fp16doctor.formats import HALF
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.recording.ops import OpInfo, OpRecorder, float_inputs
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import ChangedChoice
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values
 

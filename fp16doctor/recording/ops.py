@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private, random_draws
-from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.torch_support.trees import tensors_in

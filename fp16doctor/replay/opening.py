@@ -11,6 +11,7 @@ from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.formats import HALF, judging
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.state import ModelState
+from fp16doctor.replay.attention import one_attention_kernel
 from fp16doctor.replay.batches import fresh, on_device
 from fp16doctor.replay.inference import InferenceRunner
 from fp16doctor.replay.placement import choices_to_leave, choose_device, place
@@ -19,7 +20,7 @@ from fp16doctor.runtime import roles
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import outside_autocast
 from fp16doctor.torch_support.quantised import as_plain_products
-from fp16doctor.torch_support.random_draws import RandomState, one_attention_kernel, seed_everything
+from fp16doctor.torch_support.random_draws import RandomState, seed_everything
 from fp16doctor.torch_support.tensors import HALF_DTYPES
 from fp16doctor.workload.workload import Workload
 

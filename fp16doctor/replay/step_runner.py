@@ -16,6 +16,7 @@ from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.formats import HALF
 from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording import outputs, sketch
 from fp16doctor.recording.buffers import non_finite_buffers
 from fp16doctor.recording.choices import ChoiceReplayer
@@ -34,7 +35,7 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.names import named_modules_for
 from fp16doctor.runtime.swaps import casting_frozen_layers, widening_layers
-from fp16doctor.torch_support.full_precision import autocast_left_off, without_tf32
+from fp16doctor.torch_support.full_precision import without_tf32
 from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain
 from fp16doctor.workload.workload import Workload
 

@@ -9,15 +9,16 @@ from torch import nn
 
 from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentitySet
+from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import regions, roles
 from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
 from fp16doctor.runtime.inference_weights import InferenceWeights
-from fp16doctor.runtime.names import first_names, is_wrapper, named_modules_for, weighted_children
+from fp16doctor.runtime.names import first_names, named_modules_for, weighted_children
 from fp16doctor.runtime.rescale_entries import factors_by_module
-from fp16doctor.torch_support.full_precision import autocast_left_off
+from fp16doctor.torch_support.wrappers import is_wrapper
 
 
 class Enforcement:

@@ -6,11 +6,11 @@ from torch import Tensor, nn
 from fp16doctor.errors import InputError
 from fp16doctor.identity import IdentitySet
 from fp16doctor.runtime.half_buffers import HalfBuffers
-from fp16doctor.runtime.names import is_wrapper
 from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.tensors import widest_known
+from fp16doctor.torch_support.wrappers import is_wrapper
 
 
 def refuse_if_wrapped(model: nn.Module, mode: str) -> None:

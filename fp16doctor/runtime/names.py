@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterator
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.errors import InputError
 from fp16doctor.identity import IdentityDict
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import resolve
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.wrappers import is_wrapper
 
 Named = list[tuple[str, nn.Module]]
 
@@ -39,17 +39,6 @@ def first_names(named: Named) -> IdentityDict[nn.Module, str]:
     for name, module in named:
         names.setdefault(module, name)
     return names
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    parallel = isinstance(module, (DistributedDataParallel, nn.DataParallel))
-    return parallel or private.compiled_original(module) is not None
-
-
-def without_wrappers(model: nn.Module) -> nn.Module:
-    while is_wrapper(model):
-        model = next(model.children())
-    return model
 
 
 def _bare_names(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:

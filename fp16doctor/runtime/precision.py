@@ -29,10 +29,11 @@ from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import slow_fp16_reason
-from fp16doctor.runtime.names import named_modules_for, names_for, without_wrappers
+from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.runtime.scaler import Scaler, Stateful
 from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
 CatchOption = bool | Literal["warn", "raise"]

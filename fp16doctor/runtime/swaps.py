@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.quantised import as_plain_products, is_quantised
 from fp16doctor.torch_support.tensors import HALF_DTYPES, brief_cast, is_plain, widen
 

@@ -12,7 +12,7 @@ import torch
 
 _OURS = Path(__file__).parents[1]
 # These run in the middle of the user's code; the rest of the package only calls it.
-_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "listeners")
+_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "loop", "listeners", "replay/attention.py")
 _SEEN_THROUGH = [Path(torch.__file__).parent, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
 # The user's line below this one is `scaler.update()`, which has no part in what is replayed.
 _REPLAY = _OURS / "runtime" / "catch" / "replay.py"

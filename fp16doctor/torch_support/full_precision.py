@@ -1,12 +1,10 @@
 """Switches off the settings by which torch computes FP32 tensors with fewer bits."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-
-from fp16doctor.torch_support.patching import wrapped
 
 # They came with torch 2.9.
 _HAS_PRECISION_FLAGS = hasattr(torch.backends, "fp32_precision")
@@ -47,17 +45,6 @@ def _set(flags: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(flags, name, before)
-
-
-@contextlib.contextmanager
-def autocast_left_off() -> Iterator[None]:
-    """Make every `with autocast(...)` inside this do nothing."""
-
-    def stay_off(original: Callable[..., None], *device_and_enabled: Any) -> None:
-        original(*device_and_enabled[:-1], False)
-
-    with wrapped(torch, "set_autocast_enabled", stay_off):
-        yield
 
 
 @contextlib.contextmanager

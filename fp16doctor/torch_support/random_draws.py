@@ -1,18 +1,15 @@
 """The same random draws in an FP32 run and an FP16 run."""
 
-import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fp16doctor.formats import HALF
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
@@ -22,7 +19,6 @@ SAMPLERS = frozenset({
     "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "multinomial", "native_dropout",
     "normal", "normal_", "poisson", "rand", "rand_like", "randn", "randn_like", "uniform_",
 })  # fmt: skip
-_HEAD_ALIGNMENT = 8
 
 
 def seed_everything(seed: int) -> None:
@@ -65,25 +61,3 @@ def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return (
         args[0].copy_(result) if private.mutates(op) else map_tensors(lambda drawn: narrow(drawn, HALF.dtype), result)
     )
-
-
-@contextlib.contextmanager
-def one_attention_kernel(device: torch.device) -> Iterator[None]:
-    """Each of a GPU's attention kernels draws its dropout differently, so both precisions must take the same one.
-
-    Flash attention takes no FP32. Memory-efficient attention takes head sizes in FP32 that it refuses in 16 bits.
-    """
-
-    def attend(original: Callable[..., Any], query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-        is_aligned = not (query.shape[-1] % _HEAD_ALIGNMENT or value.shape[-1] % _HEAD_ALIGNMENT)
-        dropout = args[1] if len(args) > 1 else kwargs.get("dropout_p")
-        # Inside the call, since a model may choose kernels of its own around it.
-        with sdpa_kernel([SDPBackend.MATH] + [SDPBackend.EFFICIENT_ATTENTION] * (is_aligned or not dropout)):
-            return original(query, key, value, *args, **kwargs)
-
-    with contextlib.ExitStack() as undo:
-        if device.type == "cuda":
-            # This covers code that imported the function by name.
-            undo.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
-            undo.enter_context(wrapped(torch.nn.functional, "scaled_dot_product_attention", attend))
-        yield

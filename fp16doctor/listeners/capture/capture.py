@@ -13,19 +13,19 @@ from torch import Tensor, nn
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.errors import CaptureError, InputError
 from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.launch.script import Stop
 from fp16doctor.listeners.capture.held_weights import HeldWeights
-from fp16doctor.listeners.capture.models import Prefixes, as_one_model, owner_of
-from fp16doctor.listeners.capture.script import Stop
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
 from fp16doctor.listeners.capture.taping import Taper
+from fp16doctor.loop.models import Prefixes, as_one_model, owner_of
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpInfo, eager
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime import roles
-from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.swaps import widening_layers
 from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.wrappers import without_wrappers
 from fp16doctor.workload.workload import Workload
 
 _WHOLE_STEP = "The script opens no FP16 autocast, so its whole step was put under one."

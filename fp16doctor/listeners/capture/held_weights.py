@@ -11,8 +11,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from fp16doctor.identity import IdentityDict
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 
 Function = Callable[..., Any]
 

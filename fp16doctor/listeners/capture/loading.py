@@ -7,8 +7,8 @@ from torch import nn
 
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import CaptureError, InputError, UserCodeError
+from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.capture import Capture
-from fp16doctor.listeners.capture.script import Script
 from fp16doctor.workload import model_file, sources
 from fp16doctor.workload.workload import Workload
 

@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from fp16doctor.listeners.capture.sources import Source, Sources
 from fp16doctor.listeners.capture.tape import Block, Call, Constant, Tape
 from fp16doctor.listeners.capture.templates import tensors_within
+from fp16doctor.loop.patching import replaced, wrapped
+from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording.state import ModelState
-from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.trainer_autocast import call_without_accelerates_autocast, has_accelerates_autocast
 from fp16doctor.torch_support import frames, private
-from fp16doctor.torch_support.full_precision import autocast_left_off
-from fp16doctor.torch_support.patching import replaced, wrapped
 from fp16doctor.torch_support.random_draws import RandomState
 from fp16doctor.torch_support.tensors import HALF_DTYPES
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 Function = Callable[..., Any]
 

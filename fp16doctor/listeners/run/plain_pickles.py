@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import Retainer
 from fp16doctor.runtime.scaler import Scaler
-from fp16doctor.torch_support.patching import wrapped
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 

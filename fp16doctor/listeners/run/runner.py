@@ -11,10 +11,10 @@ from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
-from fp16doctor.listeners.capture.script import Script
-from fp16doctor.listeners.run.governor import Governor
+from fp16doctor.launch.script import Script
+from fp16doctor.listeners.run.listener import Takeover
 from fp16doctor.listeners.run.plain_pickles import plain_pickles
-from fp16doctor.listeners.run.takeover import Takeover
+from fp16doctor.listeners.run.precision import Governor
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.runtime.precision import is_switched_off
 

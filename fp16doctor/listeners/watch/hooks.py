@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fp16doctor.listeners.watch.loop import Loop
+from fp16doctor.listeners.watch.listener import Loop
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
 
 
 @contextlib.contextmanager

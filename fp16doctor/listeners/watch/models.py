@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fp16doctor.identity import IdentityDict
-from fp16doctor.listeners.capture.models import owner_of
+from fp16doctor.loop.models import owner_of
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.runtime.names import first_names, names_for, without_wrappers
+from fp16doctor.runtime.names import first_names, names_for
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 
 class DiscoveringTracker(ModuleTracker):

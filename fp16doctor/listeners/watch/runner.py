@@ -9,9 +9,9 @@ import torch
 from fp16doctor.analysis.exceptions import raised, scaler_misuse
 from fp16doctor.emulation.switch import as_on_a_gpu, describe
 from fp16doctor.errors import InputError
-from fp16doctor.listeners.capture.script import Script
+from fp16doctor.launch.script import Script
 from fp16doctor.listeners.watch import hooks
-from fp16doctor.listeners.watch.loop import Loop
+from fp16doctor.listeners.watch.listener import Loop
 from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range

@@ -15,11 +15,11 @@ from torch.utils.hooks import RemovableHandle
 from fp16doctor.errors import errors_to
 from fp16doctor.records.facts import Extremes
 from fp16doctor.runtime.catch.replay import Call, Retainer
-from fp16doctor.runtime.names import is_wrapper
 from fp16doctor.runtime.parallel import is_distributed
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, min_and_max
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
+from fp16doctor.torch_support.wrappers import is_wrapper
 
 # Each holds a batch, on a card that may be nearly full. A fault in an earlier call is placed when it comes again.
 _MOST_CALLS = 8

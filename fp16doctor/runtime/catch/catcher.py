@@ -26,9 +26,9 @@ from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.catch.responder import Policy, Responder, log
 from fp16doctor.runtime.catch.stack_tracker import ELSEWHERE
 from fp16doctor.runtime.enforcement import Enforcement
-from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 # Underflow and hidden overflow skip no step, so some steps are traced: early ones, then one in a thousand.
 _EARLY_PROBES = (0, 32)

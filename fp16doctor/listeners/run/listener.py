@@ -13,18 +13,18 @@ from torch import nn
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
-from fp16doctor.listeners.capture.models import Prefixes, owner_of
-from fp16doctor.listeners.capture.script import Stop
-from fp16doctor.listeners.run.governor import Governor, is_trainable
+from fp16doctor.launch.script import Stop
+from fp16doctor.listeners.run.precision import Governor, is_trainable
+from fp16doctor.loop.models import Prefixes, owner_of
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.catch.watcher import StepWatcher
-from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.runtime.trainer_autocast import has_accelerates_autocast
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.patching import wrapped
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 Function = Callable[..., Any]
 

@@ -18,7 +18,7 @@ import safetensors.torch
 import torch
 
 from fp16doctor.errors import InputError, is_out_of_memory
-from fp16doctor.torch_support.patching import wrapped
+from fp16doctor.loop.patching import wrapped
 from fp16doctor.workload.model_file import read_code
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.listeners.capture.script import Stop
+from fp16doctor.launch.script import Stop
 from fp16doctor.listeners.watch.early_exits import EarlyExits
 from fp16doctor.listeners.watch.models import DiscoveringTracker
 from fp16doctor.listeners.watch.observations import Observations

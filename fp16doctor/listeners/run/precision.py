@@ -13,7 +13,7 @@ from torch import nn
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentityDict
-from fp16doctor.listeners.capture.models import as_one_model
+from fp16doctor.loop.models import as_one_model
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.runtime import regions

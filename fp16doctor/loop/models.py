@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from torch import nn
 
 from fp16doctor.identity import IdentityDict, IdentitySet
-from fp16doctor.runtime.names import without_wrappers
 from fp16doctor.torch_support.frames import users_frames
+from fp16doctor.torch_support.wrappers import without_wrappers
 
 
 def owner_of(module: nn.Module) -> nn.Module | None:

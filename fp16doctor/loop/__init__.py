@@ -1,0 +1,1 @@
+"""The one layer that patches torch for a running program, and tells listeners what its training loop does."""

@@ -1,0 +1,17 @@
+"""The wrappers that training puts around a whole model: DDP, DataParallel and `torch.compile`."""
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fp16doctor.torch_support import private
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    parallel = isinstance(module, (DistributedDataParallel, nn.DataParallel))
+    return parallel or private.compiled_original(module) is not None
+
+
+def without_wrappers(model: nn.Module) -> nn.Module:
+    while is_wrapper(model):
+        model = next(model.children())
+    return model
