@@ -1,5 +1,9 @@
 """Sorts the exceptions that a step raises in FP16 by their cause."""
 
+import linecache
+import re
+
+from fp16doctor.credentials import conceal
 from fp16doctor.records.profile import Signal, Site
 
 # Torch has no exception types for these, only its wording.
@@ -21,10 +25,11 @@ _SCALER_PHRASES = {
 # These raise before any recorder sees the op.
 _RAISING_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
 _MOST_CHARACTERS = 200
+_JUMP = re.compile(r"(^|:)\s*(continue|break|return)\b")
 
 
 def one_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:_MOST_CHARACTERS]}"
+    return f"{type(error).__name__}: {' '.join(conceal(str(error)).split())[:_MOST_CHARACTERS]}"
 
 
 def raised(site: Site, error: BaseException, phase: str) -> Signal:
@@ -38,3 +43,13 @@ def raised(site: Site, error: BaseException, phase: str) -> Signal:
 def scaler_misuse(error: BaseException) -> str | None:
     """Which of a GradScaler's complaints about the order of its calls this is, if any."""
     return next((cause for cause, phrase in _SCALER_PHRASES.items() if phrase in str(error)), None)
+
+
+def jump_past_update(after: Site) -> Site | None:
+    """The `continue`, `break` or `return` between this line and the next `update()`, if there is exactly one."""
+    jumps: list[int] = []
+    for number, line in enumerate(linecache.getlines(after.file or "")[after.line or 0 :], (after.line or 0) + 1):
+        if ".update()" in (code := line.partition("#")[0]):
+            return Site(None, None, after.file, jumps[0]) if len(jumps) == 1 else None
+        jumps += [number] if _JUMP.search(code) else []
+    return None

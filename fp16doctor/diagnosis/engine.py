@@ -5,6 +5,7 @@ import linecache
 from collections.abc import Iterable
 from pathlib import Path
 
+from fp16doctor.credentials import conceal
 from fp16doctor.diagnosis.advice import fix_for
 from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
@@ -73,7 +74,7 @@ def finding(rule: Rule, signal: Signal) -> Finding:
         module=site.module,
         file=_short_path(site.file) if site.file else None,
         line=site.line,
-        source=source or None,
+        source=conceal(source) or None,
         message=fill(worded(rule.message), signal),
         fix=fill(worded(fix_for(rule, signal)), signal),
         step=signal.step,

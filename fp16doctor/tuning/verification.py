@@ -5,6 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
@@ -44,7 +45,7 @@ def verify(
                     on_progress(f"Verifying: {name}", len(losses), steps)
             except Exception as error:
                 reraise_unless_the_steps(error)
-                exception = f"{type(error).__name__}: {error}"
+                exception = one_line(error)
         curves.append(Curve(name, tuple(losses), scaler.skipped_steps, exception))
     return tuple(curves)
 
