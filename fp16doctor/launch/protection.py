@@ -1,0 +1,142 @@
+"""The command's side of file protection: a temporary folder for what is held back, and the paths that pass through."""
+
+import contextlib
+import getpass
+import os
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from fp16doctor.launch import overlay
+from fp16doctor.launch.overlay.changes import Overlay
+
+_DEVICES = ("/dev", "/proc")
+# Each of these trackers would start a run on its server. `overlay.uploads` covers a script that overrides them.
+_TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "DISABLED",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+}
+# Every Python that has the folder on its PYTHONPATH runs this as it starts, whether or not it has fp16doctor.
+_SITECUSTOMIZE = """\
+import importlib.util, os, sys
+try:
+    spec = importlib.util.spec_from_file_location("_fp16doctor_overlay", {package!r})
+    package = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+    package.install(*{settings!r})
+except Exception as error:
+    sys.stderr.write("fp16doctor cannot hold back the writes of %s: %r\\n" % (sys.executable, error))
+    os._exit(1)
+"""
+
+
+class Protection:
+    """The protection of one launch, until `remove`. The script may really write to the `allowed` paths."""
+
+    def __init__(self, allowed: Sequence[str]) -> None:
+        self._allowed = [Path(path).expanduser().resolve() for path in allowed]
+        self._project, self._made = Path.cwd(), list[Path]()
+        self.folder = os.path.realpath(tempfile.mkdtemp(prefix="fp16doctor-"))
+        self._temporary, self._boot = Path(self.folder, "tmp"), Path(self.folder, "boot")
+        # A variable such as TRITON_CACHE_DIR=. must not open the project itself.
+        caches = [cache for cache in _caches() if not self._project.is_relative_to(cache)]
+        self._passing = [self._temporary, *caches, *self._allowed]
+        self.writable = [self.folder, *_DEVICES, *map(str, self._passing)]
+        is_allowed = any(self._project.is_relative_to(path) for path in self._allowed)
+        self._settings = (self.folder, self.writable[1:], None if is_allowed else str(self._project))
+
+    def prepare(self) -> None:
+        """Make the folders. Those that pass through must exist for the kernel to allow them."""
+        for path in (self._boot, *self._passing):
+            if not (path in self._allowed and path.suffix):
+                missing = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
+                with contextlib.suppress(OSError):
+                    path.mkdir(parents=True)
+                    self._made = missing + self._made
+        source = _SITECUSTOMIZE.format(package=overlay.__file__, settings=self._settings)
+        (self._boot / "sitecustomize.py").write_text(source, encoding="utf-8")
+
+    def environment(self) -> dict[str, str]:
+        """The worker's environment."""
+
+        def before(name: str, first: str, separator: str) -> dict[str, str]:
+            return {name: separator.join(filter(None, (first, os.environ.get(name))))}
+
+        return {
+            **os.environ,
+            **_TRACKERS_OFF,
+            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._temporary)),
+            **before("PYTHONPATH", str(self._boot), os.pathsep),
+            # A stopped script never closes its workers' queues, which is no leak to warn of.
+            **before("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),
+            "TORCHINDUCTOR_CACHE_DIR": str(_inductor_cache()),
+            "MLFLOW_TRACKING_URI": f"sqlite:///{self._temporary / 'mlflow.db'}",
+        }
+
+    def deliver(self) -> None:
+        """Write out each allowed path that was held back all the same, as one is that the script made or replaced."""
+        files = Overlay(*self._settings)
+        for path in self._allowed:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                if (actual := files.find(str(path)).actual) != str(path) and os.path.lexists(actual):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    files.copy(actual, str(path))
+
+    def held_back(self) -> list[str]:
+        """The outermost paths that the script would have changed, from the current folder where they lie in it."""
+        changed = set(map(Path, Overlay(*self._settings).changed()))
+        delivered = {*self._allowed, *(parent for path in self._allowed for parent in path.parents)}
+        changed -= {path for path in changed if path in delivered or not set(self._allowed).isdisjoint(path.parents)}
+        outermost = sorted(path for path in changed if changed.isdisjoint(path.parents))
+        return [str(one.relative_to(self._project) if one.is_relative_to(self._project) else one) for one in outermost]
+
+    def remove(self) -> None:
+        """Delete all that was held back, and each folder that was made for the script and has stayed empty."""
+        for parent, folders, _ in os.walk(self.folder):
+            for path in (Path(parent, name) for name in folders):
+                if not path.is_symlink():
+                    path.chmod(0o700)
+        shutil.rmtree(self.folder, ignore_errors=True)
+        for path in self._made:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
+def _caches() -> list[Path]:
+    """The download and compiler caches, wherever the environment puts them."""
+
+    def at(variable: str, default: str | Path) -> Path:
+        return Path(os.path.realpath(os.path.expanduser(os.environ.get(variable) or default)))  # noqa: PTH111
+
+    cache = at("XDG_CACHE_HOME", "~/.cache")
+    hub = at("HF_HOME", cache / "huggingface")
+    made_if_missing = [
+        at("HF_HUB_CACHE", at("HUGGINGFACE_HUB_CACHE", hub / "hub")),
+        *(at(f"HF_{name.upper()}_CACHE", hub / name) for name in ("xet", "datasets", "modules", "assets")),
+        at("", at("TORCH_HOME", cache / "torch") / "hub"),
+        at("TORCH_EXTENSIONS_DIR", cache / "torch_extensions"),
+        at("TRITON_CACHE_DIR", at("TRITON_HOME", "~") / ".triton"),
+        _inductor_cache(),
+    ]
+    others = [
+        *(at("", cache / name) for name in ("torch/kernels", "pip", "matplotlib", "whisper", "clip", "kagglehub")),
+        *(at(name, hub / "hub") for name in ("TRANSFORMERS_CACHE", "SENTENCE_TRANSFORMERS_HOME")),
+        at("CUDA_CACHE_PATH", "~/.nv"),
+        at("", "~/nltk_data"),
+    ]
+    return [*made_if_missing, *filter(os.path.isdir, others)]
+
+
+def _inductor_cache() -> Path:
+    """Where torch would put it if the script did not have a temporary folder of its own."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = "unknown_user"
+    default = Path(tempfile.gettempdir(), f"torchinductor_{user}")
+    return Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default).resolve()
