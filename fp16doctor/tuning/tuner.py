@@ -1,14 +1,11 @@
 """Workload → Tuning."""
 
-import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import optuna
 from optuna.storages import BaseStorage
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
@@ -25,7 +22,8 @@ from fp16doctor.tuning.conclusion import Found, conclude
 from fp16doctor.tuning.evaluator import TrialEvaluator
 from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of
 from fp16doctor.tuning.search import search
-from fp16doctor.tuning.storage import open_storage, open_study
+from fp16doctor.tuning.storage import open_storage, quiet_optuna
+from fp16doctor.tuning.study import open_study
 from fp16doctor.tuning.verification import MADE_UP_OPTIMIZER, verify
 from fp16doctor.workload.workload import Workload
 
@@ -46,7 +44,7 @@ class Options:
     keep_fp16: tuple[str, ...] = ()
     trials: int = 100
     timeout: float | None = None
-    storage: str | None = None
+    storage: str | BaseStorage | None = None
     verify: int = 0
     # Off only to measure the search by itself.
     use_evidence: bool = True
@@ -63,8 +61,10 @@ class Options:
 
 def tune(workload: Workload, settings: Settings, options: Options, on_progress: OnProgress = quietly) -> Tuning:
     started, deadline = time.perf_counter(), options.timeout and time.monotonic() + options.timeout
-    with _quiet_optuna():
-        storage = open_storage(options.storage)
+    with quiet_optuna():
+        storage = options.storage
+        if storage is None or isinstance(storage, str):
+            storage = open_storage(storage)
         on_progress("Building the model", 0, None)
         with open_runner(workload, settings, options.mode) as runner:
             mode = mode_for_weights(runner, options.mode)
@@ -127,13 +127,3 @@ def _verify_warnings(curves: tuple[Curve, ...]) -> tuple[str, ...]:
     if not math.isclose(got, wanted, rel_tol=_VERIFY_TOLERANCE):
         return (f"Under the map the loss ended at {got:.4g}, and in FP32 at {wanted:.4g}.",)
     return ()
-
-
-@contextlib.contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        yield
-    finally:
-        optuna.logging.set_verbosity(before)
