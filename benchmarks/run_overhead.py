@@ -3,6 +3,7 @@
 `run` holds the whole process, so the variants cannot take turns step by step. They take turns in short rounds.
 """
 
+import contextlib
 import itertools
 import statistics
 import sys
@@ -51,8 +52,9 @@ def train(by_hand):
 
 def measure(variant):
     if variant.startswith("run"):
-        if crash := run(Script(__file__, ("--train",)), MAP, "--catch" in variant, None):
-            raise crash
+        with contextlib.ExitStack() as undo:
+            if crash := run(Script(__file__, ("--train",)), MAP, "--catch" in variant, None, sys.exit, undo.callback):
+                raise crash
     else:
         with as_on_a_gpu(None, None):
             train(by_hand=True)

@@ -2,13 +2,19 @@
 
 import contextlib
 import difflib
+import os
+import traceback
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from fp16doctor.credentials import conceal
 
 OUT_OF_MEMORY = (
     "Out of memory. The FP32 run needs about twice the activations of an FP16 step. Lower the batch size "
     "(--batch-size) or the sequence length (--max-length), switch gradient checkpointing on, load frozen "
     "weights in 16 or 4 bits (--load-dtype, --load-in-4bit), or pass --device cpu."
 )
+_NOT_THE_USERS = (f"{Path(__file__).parent}{os.sep}", "<frozen", contextlib.__file__)
 
 
 class InputError(ValueError):
@@ -68,6 +74,12 @@ def reraise_unless_the_steps(error: Exception) -> None:
     """For code that takes an exception as a result of the step: bad input and a full memory are not."""
     if isinstance(error, (InputError, InternalError)) or is_out_of_memory(error):
         raise error
+
+
+def users_traceback(error: BaseException) -> str:
+    """An exception's traceback without our own frames, and without its last line."""
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(_NOT_THE_USERS)]
+    return conceal("Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)).rstrip())
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

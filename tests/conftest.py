@@ -1,13 +1,15 @@
+import functools
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 import fp16doctor
-from fp16doctor.cli import app
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.runtime.precision import _emulating
+from tests import in_process
 
 # Test processes share a few cores, and the models are too small to gain from threads.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -48,8 +50,17 @@ def apply():
 
 
 @pytest.fixture
-def cli():
-    def run(*arguments):
-        return CliRunner().invoke(app, [str(each) for each in arguments], env={"COLUMNS": "80"}, catch_exceptions=False)
+def cli(monkeypatch):
+    """A command, with the user's code run in this process, which saves importing torch. No file is protected."""
+    return functools.partial(in_process.invoke, monkeypatch)
+
+
+@pytest.fixture
+def command():
+    """A command as a user runs it, in processes of its own."""
+
+    def run(*arguments, **options):
+        words = [sys.executable, "-m", "fp16doctor", *map(str, arguments)]
+        return subprocess.run(words, capture_output=True, text=True, timeout=300, check=False, **options)
 
     return run

@@ -1,16 +1,20 @@
 """`fp16doctor bench`."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from fp16doctor import jobs
 from fp16doctor.cli import options
-from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, progress, show
+from fp16doctor.cli.launching import launched
+from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, show
 from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.map_file import load
+from fp16doctor.records.request import Request
 from fp16doctor.reporting.html import pages
 from fp16doctor.reporting.terminal.bench import render
 
@@ -26,6 +30,7 @@ def bench(
         ),
     ] = "",
     timeout: Annotated[float, Option(min=1, metavar="SECONDS", help="The time budget.")] = 120,
+    allow_writes: options.AllowWrites = None,
     json: options.Json = None,
     html: options.Html = None,
     device: options.Device = None,
@@ -36,13 +41,8 @@ def bench(
     with outcomes():
         check_outputs([json, html], [target, map_path, loading["data"], loading["checkpoint"]])
         sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
-        with progress() as on_progress:
-            from fp16doctor.bench import sweep
-            from fp16doctor.replay.step_runner import Settings
-            from fp16doctor.workload import sources
-
-            workload = sources.load(sources.Source(target, **loading))
-            result = sweep.bench(workload, Settings(device=device), given, sizes, timeout, on_progress)
+        request = Request(target, allow_writes=tuple(allow_writes or ()), device=device, loading=loading)
+        result = launched(partial(jobs.bench, request, given, sizes, timeout), request)
         if json:
             write_json(json, result.to_dict())
         if html:

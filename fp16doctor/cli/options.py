@@ -29,6 +29,10 @@ OwnArguments = Annotated[list[str] | None, Argument(help="Its own arguments. Our
 IsModule = Annotated[bool, Option("-m", "--module", help="The script is a module's name, as for python -m.")]
 IsScript = Annotated[bool, Option("--script", help="Take the file for a script, even if it could be a model file.")]
 Skip = Annotated[int | None, Option(min=0, metavar="N", help="Let a script train for N optimizer steps first.")]
+AllowWrites = Annotated[
+    list[str] | None,
+    Option(metavar="PATH", help="Let your code really write to this file or folder. All else is held back."),
+]
 
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Also write the result as JSON.")]
 Html = Annotated[Path | None, Option("--html", metavar="FILE", help="Also write the result as one HTML page.")]

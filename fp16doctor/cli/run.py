@@ -1,13 +1,19 @@
 """`fp16doctor run`."""
 
+import atexit
 import sys
+import traceback
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
+from fp16doctor import credentials
 from fp16doctor.cli import options
-from fp16doctor.cli.session import check_outputs, outcomes, show_users_traceback
+from fp16doctor.cli.session import BAD_INPUT, check_outputs, complain, outcomes, show_on_stderr
+from fp16doctor.errors import users_traceback
+from fp16doctor.launch import processes
+from fp16doctor.launch.script import Script, exit_status
 from fp16doctor.records.map_file import load
 
 
@@ -20,17 +26,26 @@ def run(
     save_map: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the map, with what catch adds.")] = None,
 ) -> None:
     """Run your own training script with a precision map in force."""
-    with outcomes():
+    # The script runs in this very process, so that its signals and its exit status are its own.
+    with outcomes(handles_signals=False):
         check_outputs([save_map], [script])
         given = load(map_path) if map_path else None
-        from fp16doctor.launch.script import Script, exit_status
         from fp16doctor.listeners.run import runner
 
         # `scan` needs the separator, so people will type it here too.
-        own = arguments[1:] if arguments and arguments[0] == "--" else arguments or []
-        crash = runner.run(Script(script, tuple(own), is_module), given, catch, save_map and save_map.resolve())
+        own = tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())
+        credentials.remember(own)
+        save_to = save_map and save_map.resolve()
+        crash = runner.run(Script(script, own, is_module), given, catch, save_to, _refuse, atexit.register)
         if isinstance(crash, Exception):
-            show_users_traceback(crash)
+            last_line = "".join(traceback.format_exception_only(crash)).rstrip()
+            show_on_stderr(f"{users_traceback(crash)}\n{credentials.conceal(last_line)}")
         elif isinstance(crash, SystemExit) and not isinstance(crash.code, int):
             print(crash.code, file=sys.stderr)
         raise typer.Exit(exit_status(crash))
+
+
+def _refuse(reason: str) -> NoReturn:
+    """End the run from inside the script, whose `finally` might save an untrained model over a good one."""
+    complain(reason)
+    processes.exit_now(BAD_INPUT)

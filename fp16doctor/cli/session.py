@@ -1,22 +1,26 @@
-"""What every command needs around its work: progress, and turning exceptions into messages and exit statuses."""
+"""What every command needs around its work: checking its outputs, and turning exceptions into exit statuses."""
 
 import contextlib
-import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import typer
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fp16doctor.errors import OUT_OF_MEMORY, CaptureError, InputError, UserCodeError, is_out_of_memory
+from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
+from fp16doctor.launch import signals
 from fp16doctor.records.files import check_writable
 from fp16doctor.reporting.terminal.parts import text
 
-BAD_INPUT, UNFINISHED, INTERRUPTED = 2, 3, 130
-_PACKAGE = str(Path(__file__).parents[1])
+BAD_INPUT, UNFINISHED = 2, 3
+_SIGNS_OF_DENIAL = ("Permission denied", "CalledProcessError", "No such file")
+_DENIED = (
+    " If another program or a native library had to write a file, that was denied, to protect yours. "
+    "--allow-writes PATH lets it."
+)
 
 
 def show(renderable: RenderableType) -> None:
@@ -31,20 +35,8 @@ def complain(message: str, label: str = "error") -> None:
     Console(stderr=True, highlight=False).print(text(f"{label}: ", "bold red") + text(message), soft_wrap=True)
 
 
-def show_users_frames(error: BaseException) -> None:
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [
-        frame for frame in frames if not frame.filename.startswith((_PACKAGE + os.sep, "<frozen", contextlib.__file__))
-    ]
-    listed = "".join(traceback.format_list(theirs)).rstrip()
-    Console(stderr=True, highlight=False).print(text(f"Traceback (most recent call last):\n{listed}"), soft_wrap=True)
-
-
-def show_users_traceback(error: BaseException) -> None:
-    show_users_frames(error)
-    Console(stderr=True, highlight=False).print(
-        text("".join(traceback.format_exception_only(error)).rstrip()), soft_wrap=True
-    )
+def show_on_stderr(words: str) -> None:
+    Console(stderr=True, highlight=False).print(text(words), soft_wrap=True)
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
@@ -57,49 +49,25 @@ def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -
 
 
 @contextlib.contextmanager
-def outcomes() -> Iterator[None]:
+def outcomes(handles_signals: bool = True) -> Iterator[None]:
+    """Turn exceptions into messages and exit statuses. A worker's exception has its traceback in a note."""
     try:
-        yield
+        with signals.raising() if handles_signals else contextlib.nullcontext():
+            yield
     except typer.Exit:
         raise
-    except KeyboardInterrupt:
-        complain("No earlier file was changed. A study resumes where it stopped.", "interrupted")
-        raise typer.Exit(INTERRUPTED) from None
-    except InputError as error:
-        if isinstance(error, (UserCodeError, CaptureError)) and error.__cause__ is not None:
-            show_users_frames(error.__cause__)
-        complain(str(error))
-        raise typer.Exit(BAD_INPUT) from None
+    except (KeyboardInterrupt, signals.Signalled) as stop:
+        complain("The command did not finish.", "interrupted")
+        raise typer.Exit(128 + (stop.args[0] if isinstance(stop, signals.Signalled) else signal.SIGINT)) from None
     except Exception as error:
-        if is_out_of_memory(error):
-            complain(OUT_OF_MEMORY + " No earlier file was changed.")
-        elif isinstance(error, OSError):
-            complain(str(error))
+        notes = getattr(error, "__notes__", [])
+        for note in notes:
+            show_on_stderr(note)
+        if isinstance(error, (InputError, OSError)):
+            complain(str(error) + _DENIED * any(sign in str(error) for sign in _SIGNS_OF_DENIAL if notes))
+        elif is_out_of_memory(error):
+            complain(OUT_OF_MEMORY)
         else:
-            traceback.print_exc()
+            show_on_stderr("" if notes else traceback.format_exc())
             complain("fp16doctor could not finish. This is a bug of ours; please report it with the lines above.")
-        raise typer.Exit(UNFINISHED) from None
-
-
-@contextlib.contextmanager
-def progress() -> Iterator[Callable[[str, int, int | None], None]]:
-    """On stderr, as is anything that the user's code prints, so that stdout holds only the result."""
-    # Transformers' own bars would fight with ours.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    console = Console(stderr=True)
-    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task = bar.add_task("Starting", total=None)
-
-    def update(stage: str, done: int, total: int | None) -> None:
-        if not console.is_terminal and stage != bar.tasks[0].description:
-            console.print(text(f"{stage}…"))
-        bar.update(task, description=stage, completed=done, total=total)
-
-    # The user's code may change the folder, and the outputs must go where they were asked for.
-    with (
-        contextlib.chdir("."),
-        contextlib.redirect_stdout(sys.stderr),
-        bar if console.is_terminal else contextlib.nullcontext(),
-    ):
-        yield update
+        raise typer.Exit(BAD_INPUT if isinstance(error, InputError) else UNFINISHED) from None

@@ -1,18 +1,24 @@
 """`fp16doctor tune`."""
 
+import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from fp16doctor import jobs
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
-from fp16doctor.cli.session import check_outputs, outcomes, progress, show
+from fp16doctor.cli.launching import launched
+from fp16doctor.cli.session import check_outputs, outcomes, show
 from fp16doctor.cli.source_options import with_source_options
-from fp16doctor.records.files import write_json, write_text
+from fp16doctor.records.files import json_text, kept_copy, write_json, write_text
 from fp16doctor.records.map_file import dtype_for, mode_for
 from fp16doctor.records.precision_map import LOSS
+from fp16doctor.records.request import Request
+from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting.html import pages
 from fp16doctor.reporting.terminal.tuning import render
 
@@ -28,6 +34,7 @@ def tune(
     is_module: options.IsModule = False,
     is_script: options.IsScript = False,
     skip: options.Skip = None,
+    allow_writes: options.AllowWrites = None,
     steps: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Batches for the search, 8 by default. The proof takes as many more."),
@@ -58,48 +65,20 @@ def tune(
 ) -> None:
     """Find the fewest modules to keep in FP32, and the scaler's settings."""
     with outcomes():
-        of_source = {"target": target} | loading
-        given = of_source | {"dtype": dtype, "steps": steps, "seed": seed, "device": device, "mode": mode}
-        of_script = {
-            "arguments": arguments or None,
-            "is_module": is_module or None,
-            "is_script": is_script or None,
-            "skip": skip,
-        }
-        chosen = _with_defaults(given | of_script, {} if target else last_scan.recall())
-        check_outputs([out, json, html], [chosen["target"], chosen["data"], chosen["checkpoint"], storage])
-        mode = mode_for(None, chosen["mode"])
-        if "://" not in (storage := storage or str(last_scan.FOLDER / "studies.log")):
-            # The user's file may change the folder.
-            storage = str(Path(storage).absolute())
-        folder = last_scan.FOLDER.absolute()
-        with progress() as on_progress:
-            from fp16doctor.listeners.capture.loading import ScriptOptions, load_workload
-            from fp16doctor.replay.step_runner import Settings
-            from fp16doctor.tuning import tuner
-            from fp16doctor.workload import sources
-
-            settings = Settings(chosen["steps"], chosen["seed"], chosen["device"], dtype_for(None, chosen["dtype"]))
-            source = sources.Source(**{key: chosen[key] for key in of_source})
-            script = ScriptOptions(**{key: chosen[key] for key in of_script if chosen[key] is not None})
-            # The proof takes as many steps again.
-            workload = load_workload(source, script, 2 * settings.steps, settings.device, mode)
-            if Path(storage).parent == folder:
-                last_scan.ensure_folder(folder)
-            search = tuner.Options(
-                mode,
-                headroom,
-                _names(keep_fp32),
-                _names(keep_fp16),
-                trials,
-                timeout,
-                storage,
-                verify,
-                rescale=rescale,
-            )
-            tuning = tuner.tune(workload, settings, search, on_progress)
-        if tuning.map is not None:
-            tuning.map.save(out)
+        given: dict[str, Any] = {"target": target, "steps": steps, "seed": seed, "device": device, "mode": mode}
+        given |= {"dtype": dtype, "skip": skip, "is_module": is_module or None, "is_script": is_script or None}
+        given |= {"arguments": arguments or None, "allow_writes": allow_writes or None}
+        request = _request(given, loading, {} if target else last_scan.recall())
+        inputs = [request.target, request.loading["data"], request.loading["checkpoint"], storage]
+        check_outputs([out, json, html], inputs)
+        search: dict[str, Any] = {"headroom": headroom, "trials": trials, "timeout": timeout, "verify": verify}
+        search |= {"rescale": rescale, "keep_fp32": _names(keep_fp32), "keep_fp16": _names(keep_fp16)}
+        tuning = _tuned(request, search, storage)
+        if (found := tuning.map) is not None:
+            if (copy := kept_copy(out, json_text(found.to_dict()))) is not None:
+                replaced = f"{out} had another map in it, which is replaced. A copy of that one is in {copy}."
+                tuning = dataclasses.replace(tuning, warnings=(*tuning.warnings, replaced))
+            found.save(out)
         if json:
             write_json(json, tuning.to_dict())
         if html:
@@ -108,9 +87,26 @@ def tune(
         raise typer.Exit(int(tuning.map is None))
 
 
-def _with_defaults(given: dict[str, Any], recalled: dict[str, Any]) -> dict[str, Any]:
-    defaults = {"target": "model.py", "steps": 8, "seed": 0} | recalled
-    return {key: defaults.get(key) if value is None else value for key, value in given.items()}
+def _request(given: dict[str, Any], loading: dict[str, Any], recalled: dict[str, Any]) -> Request:
+    """Each option is as it was given, or else as in the last scan, or else its default."""
+
+    def chosen(options: dict[str, Any]) -> dict[str, Any]:
+        return {name: recalled.get(name) if value is None else value for name, value in options.items()}
+
+    own: dict[str, Any] = {
+        name: tuple(one) if isinstance(one, list) else one for name, one in chosen(given).items() if one is not None
+    }
+    own |= {"mode": mode_for(None, own.get("mode")), "dtype": dtype_for(None, own.get("dtype"))}
+    return Request(**own, loading=chosen(loading))
+
+
+def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tuning:
+    from fp16doctor.tuning.storage import open_storage, quiet_optuna
+
+    if storage is None and (folder := last_scan.made_state_folder()) is not None:
+        storage = str(folder / "studies.log")
+    with quiet_optuna():
+        return launched(partial(jobs.tune, request, search), request, storage=open_storage(storage))
 
 
 def _names(values: list[str] | None) -> tuple[str, ...]:

@@ -1,14 +1,17 @@
 """`fp16doctor watch`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
 
+from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
+from fp16doctor.cli.launching import launched
 from fp16doctor.cli.publish import publish
-from fp16doctor.cli.session import check_outputs, outcomes, show_users_frames
-from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.diagnosis.selection import choose
+from fp16doctor.records.request import Request
 
 
 def watch(
@@ -16,6 +19,7 @@ def watch(
     arguments: options.OwnArguments = None,
     is_module: options.IsModule = False,
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Stop it after this many optimizer steps.")] = 30,
+    allow_writes: options.AllowWrites = None,
     json: options.Json = None,
     html: options.Html = None,
     rules: options.Rules = None,
@@ -27,15 +31,10 @@ def watch(
     """Run your own training script for a few steps, and check its loop."""
     with outcomes():
         check_outputs([json, html], [script])
+        request = Request(script, tuple(arguments or ()), is_module, True, 0, tuple(allow_writes or ()), steps)
+        # These are optimizer steps, and far more than `tune` needs.
+        last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())
-        from fp16doctor.listeners.capture.loading import ScriptOptions
-        from fp16doctor.listeners.watch import runner
-
-        of_script = ScriptOptions(tuple(arguments or ()), is_module, is_script=True)
-        watched = runner.watch(of_script.script(script), steps)
-        last_scan.remember(of_script, target=script)
-        if watched.crash is not None:
-            show_users_frames(watched.crash)
-        report = diagnose(watched.profile, selection)
+        report = launched(partial(jobs.watch, request, selection, None), request)
         publish(report, style, json, html)
         raise typer.Exit(report.exit_status(fail_on))

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from fp16doctor.loop import points
 from fp16doctor.loop.patching import wrapped
 from fp16doctor.torch_support import private
 
@@ -22,10 +23,10 @@ _SAVED = "_fp16doctor_twin_states"
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
     with (
-        wrapped(torch.autocast, "__init__", _init_autocast),
-        wrapped(torch.autocast, "__enter__", _enter_autocast),
-        wrapped(torch.autocast, "__exit__", _exit_autocast),
-        wrapped(torch.amp.GradScaler, "__init__", _init_scaler),
+        points.AUTOCAST_INIT.around(_init_autocast),
+        points.AUTOCAST_ENTER.around(_enter_autocast),
+        points.AUTOCAST_EXIT.around(_exit_autocast),
+        points.SCALER_INIT.around(_init_scaler),
         wrapped(*private.CUSTOM_FWD_CAST, _cast_inputs),
     ):
         yield

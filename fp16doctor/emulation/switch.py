@@ -31,7 +31,7 @@ def cuda_numerics(device: str | None = None, dtype: torch.dtype = torch.float16)
     """
     with contextlib.ExitStack() as undo:
         # With a GPU, and no word that the model is on the CPU, an older torch does without.
-        if device == "cpu" or (device is None and (can_emulate() or not torch.cuda.is_available())):
+        if device == "cpu" or (device is None and (can_emulate() or not has_gpu())):
             undo.enter_context(_kernels)
             undo.enter_context(also_emulating(dtype))
             undo.enter_context(cuda_means_cpu(device))
@@ -43,7 +43,7 @@ def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[
     """For a whole script: CUDA's numerics, and if there is no GPU or `device` is "cpu", a pretended one."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(cuda_numerics("cpu" if device == "cpu" else None))
-        if device == "cpu" or not torch.cuda.is_available():
+        if device == "cpu" or not has_gpu():
             undo.enter_context(cuda_devices.patched(own_package))
             undo.enter_context(cuda_trainers.patched())
         yield
@@ -51,7 +51,12 @@ def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[
 
 def cuda_means_cpu(device: str | None = None) -> contextlib.AbstractContextManager[None]:
     """The spellings alone, for importing a file: its `@autocast("cuda")` decorators are made at that moment."""
-    return _spellings if device == "cpu" or not torch.cuda.is_available() else contextlib.nullcontext()
+    return _spellings if device == "cpu" or not has_gpu() else contextlib.nullcontext()
+
+
+def has_gpu() -> bool:
+    """`is_available` would start the driver, which then ignores a script's own CUDA_VISIBLE_DEVICES."""
+    return torch.cuda.device_count() > 0
 
 
 def can_emulate() -> bool:

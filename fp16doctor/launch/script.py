@@ -1,29 +1,22 @@
 """Runs the user's script in this process, as `python train.py` or `python -m package.module` would."""
 
+import builtins
 import contextlib
-import functools
 import importlib.machinery
 import os
 import runpy
 import shlex
 import sys
+import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple, NoReturn
 
-import safetensors.torch
-import torch
-
-from fp16doctor.errors import InputError, is_out_of_memory
-from fp16doctor.loop.patching import wrapped
-from fp16doctor.workload.model_file import read_code
-
-
-class Stop(BaseException):
-    """Ends the script early. It is no Exception, so that the script's own handlers let it by."""
+from fp16doctor import credentials
+from fp16doctor.errors import InputError, suggestion
 
 
 class Ending(NamedTuple):
@@ -45,7 +38,8 @@ class Script:
         return f"-m {self.target}" if self.is_module else self.target
 
     def command(self) -> str:
-        return shlex.join(["-m"] * self.is_module + [self.target, *self.arguments])
+        """The script and its arguments as a shell takes them, with placeholders for secrets."""
+        return " ".join(["-m"] * self.is_module + [shlex.quote(self.target), *credentials.shell_words(self.arguments)])
 
     @property
     def package(self) -> str | None:
@@ -57,25 +51,25 @@ class Script:
         read_code(path)
         return path.resolve()
 
-    def execute(self, on_workers: Callable[[str], None] = warnings.warn) -> Ending:
-        """`on_workers` is told if the script starts processes of its own to train in."""
+    def execute(self) -> Ending:
+        """Make the script this process's `__main__`, for good, and run it."""
         path, process = self.path(), os.getpid()
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+        sys.argv = [self.target, *self.arguments]
+        # In place of the folder that Python put there for us.
+        sys.path[: int(not sys.flags.safe_path)] = [str(Path.cwd() if self.is_module else path.parent)]
         try:
-            with (
-                _as_main(self, Path.cwd() if self.is_module else path.parent),
-                _no_saving_after_stop(),
-                wrapped(torch.multiprocessing, "spawn", functools.partial(_spawn, on_workers)),
-            ):
-                if self.is_module:
-                    ending = Ending(None, runpy.run_module(self.target, run_name="__main__", alter_sys=True))
-                else:
-                    ending = Ending(None, runpy.run_path(str(path), run_name="__main__"))
-        except Stop:
-            ending = Ending()
+            if self.is_module:
+                # What the interpreter itself calls for -m. `run_module` would take `__main__` away again.
+                runpy._run_module_as_main(self.target)  # type: ignore[attr-defined]
+            else:
+                main.__file__ = file = os.path.abspath(self.target)  # noqa: PTH100 (Python resolves no link here)
+                main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
+                exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
+            ending = Ending(None, vars(main))
         except (Exception, SystemExit) as error:
-            if is_out_of_memory(error):
-                raise
-            ending = Ending(None if isinstance(error, SystemExit) and not error.code else error)
+            ending = _ended_by(error)
         if os.getpid() != process:
             _end_forked_child(ending.crash)
         return ending
@@ -92,6 +86,41 @@ class Script:
         return Path(spec.origin)
 
 
+def read_code(path: Path) -> bytes:
+    """The source of a Python file. Raises InputError if it is missing or does not compile."""
+    if not path.is_file():
+        neighbours = (neighbour.name for neighbour in path.parent.glob("*.py"))
+        hub = " A hub model is written hf:NAME." if not path.suffix else ""
+        raise InputError(f"There is no file {path}.{suggestion(path.name, neighbours)}{hub}")
+    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ipynb"):
+        raise InputError(f"{path} is not a Python file. Weights go to --checkpoint; notebooks call fp16doctor.scan().")
+    try:
+        code = path.read_bytes()
+        compile(code, str(path), "exec", dont_inherit=True)
+    except SyntaxError as error:
+        raise InputError(f"{path}:{error.lineno}: syntax error: {error.msg}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as Python: {error}.") from None
+    return code
+
+
+@contextlib.contextmanager
+def exits_reported_to(end: Callable[[Ending], NoReturn]) -> Iterator[None]:
+    """Take an `os._exit` on this thread for the end of the script, and not of the process."""
+    stock, caller = os._exit, (os.getpid(), threading.get_ident())
+
+    def _exit(status: int) -> NoReturn:
+        if (os.getpid(), threading.get_ident()) == caller:
+            end(_ended_by(SystemExit(status)))
+        stock(status)
+
+    os._exit = _exit
+    try:
+        yield
+    finally:
+        os._exit = stock
+
+
 def exit_status(crash: BaseException | None) -> int:
     """What Python would exit with."""
     if isinstance(crash, SystemExit) and isinstance(crash.code, int):
@@ -99,57 +128,14 @@ def exit_status(crash: BaseException | None) -> int:
     return int(crash is not None)
 
 
-@contextlib.contextmanager
-def _as_main(script: Script, root: Path) -> Iterator[None]:
-    argv, folder = sys.argv, Path.cwd()
-    sys.argv = [script.target, *script.arguments]
-    # It stays there, as a model that is run again may import its neighbours only then.
-    sys.path.insert(0, str(root))
-    try:
-        yield
-    finally:
-        sys.argv = argv
-        os.chdir(folder)
-
-
-@contextlib.contextmanager
-def _no_saving_after_stop() -> Iterator[None]:
-    """A `finally` block would save a model that has barely trained, perhaps over a good one."""
-
-    def unless_stopping(original: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(stop := sys.exception(), Stop):
-            raise stop
-        return original(*args, **kwargs)
-
-    with wrapped(torch, "save", unless_stopping), wrapped(safetensors.torch, "save_file", unless_stopping):
-        yield
+def _ended_by(error: BaseException) -> Ending:
+    return Ending(None if isinstance(error, SystemExit) and not error.code else error)
 
 
 def _end_forked_child(crash: BaseException | None) -> None:
-    """It has left the script, and must not go on to write a report of its own."""
+    """End a fork that has come to the end of the script, so that it writes no report of its own."""
     if isinstance(crash, Exception):
         traceback.print_exception(crash)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(exit_status(crash))
-
-
-def _spawn(
-    on_workers: Callable[[str], None],
-    original: Callable[..., Any],
-    fn: Callable[..., Any],
-    args: Any = (),
-    nprocs: int = 1,
-    join: bool = True,
-    *more: Any,
-    **options: Any,
-) -> Any:
-    """A lone worker runs in this process, where it can be followed. The names are those of torch's arguments."""
-    if nprocs == 1 and join:
-        fn(0, *args)
-        return None
-    on_workers(
-        f"The script spawns {nprocs} processes, which fp16doctor cannot follow. Give it one GPU, as with "
-        "CUDA_VISIBLE_DEVICES=0, or start its ranks with torchrun."
-    )
-    return original(fn, args, nprocs, join, *more, **options)

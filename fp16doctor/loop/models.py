@@ -1,21 +1,53 @@
 """Finds a script's models as it calls them, and gives each a name that is the same in every run."""
 
+import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentitySet
 from fp16doctor.torch_support.frames import users_frames
 from fp16doctor.torch_support.wrappers import without_wrappers
 
+_UNKNOWN = object()
 
-def owner_of(module: nn.Module) -> nn.Module | None:
-    """The model that the script means by calling `module`, which may be only a part of it, as `model.encoder` is.
 
-    None for a module with no weights outside any model, such as a criterion, and while a model is being built.
-    """
-    module, methods, variables = without_wrappers(module), list[nn.Module](), IdentitySet[nn.Module]()
+class Models:
+    """Knows the model that each called module belongs to, and keeps none of them alive."""
+
+    def __init__(self) -> None:
+        # For each module, a weak reference to its model, or None.
+        self._owners = WeakIdKeyDictionary()
+        self._prefixes = WeakIdKeyDictionary()
+        self._counts: Counter[str] = Counter()
+
+    def of(self, module: nn.Module) -> nn.Module | None:
+        """None for a weightless module outside any model, such as a criterion, and while a model is being built."""
+        module = without_wrappers(module)
+        if (owner := self._owners.get(module, _UNKNOWN)) is None:
+            return None
+        model: nn.Module | None = None if owner is _UNKNOWN else owner()
+        if model is None and (model := _owner_of(module)) is not None:
+            self._owners.update((part, weakref.ref(model)) for part in model.modules())
+            self.prefix_of(model)
+        elif model is None and next(module.parameters(), None) is None:
+            self._owners[module] = None
+        return model
+
+    def prefix_of(self, model: nn.Module) -> str:
+        """A model goes by its class's name. The second of a class to be called is `Name#2`."""
+        if model not in self._prefixes:
+            name = type(model).__name__
+            self._counts[name] += 1
+            self._prefixes[model] = name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
+        return str(self._prefixes[model])
+
+
+def _owner_of(module: nn.Module) -> nn.Module | None:
+    """The model that the script means by calling `module`, which may be only a part of it, as `model.encoder` is."""
+    methods, variables = list[nn.Module](), IdentitySet[nn.Module]()
     for frame in users_frames():
         names = frame.f_locals
         if isinstance(caller := names.get("self"), nn.Module):
@@ -33,21 +65,9 @@ def owner_of(module: nn.Module) -> nn.Module | None:
     return None if is_parametrization or next(owner.parameters(), None) is None else without_wrappers(owner)
 
 
-class Prefixes:
-    """A model goes by its class's name. The second of a class to be called is `Name#2`."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-
-    def next_for(self, model: nn.Module) -> str:
-        name = type(model).__name__
-        self._counts[name] += 1
-        return name if self._counts[name] == 1 else f"{name}#{self._counts[name]}"
-
-
-def as_one_model(models: Sequence[nn.Module], prefixes: IdentityDict[nn.Module, str]) -> nn.Module:
-    """A single model keeps its bare names."""
-    return models[0] if len(models) == 1 else nn.ModuleDict({prefixes[model]: model for model in models})
+def as_one_model(models: dict[str, nn.Module]) -> nn.Module:
+    """Several models go under their prefixes. A single one keeps its bare names."""
+    return next(iter(models.values())) if len(models) == 1 else nn.ModuleDict(models)
 
 
 def _modules_among(values: list[object]) -> Iterator[nn.Module]:

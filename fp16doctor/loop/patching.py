@@ -4,30 +4,65 @@ import contextlib
 import functools
 import inspect
 import threading
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+Around = Callable[..., Any]
 
-@contextlib.contextmanager
-def wrapped(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Let `around(original, *args, **kwargs)` stand in for a function of a class or module."""
-    original = getattr(owner, name)
 
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(original, *args, **kwargs)
+class Point:
+    """A function or method that several parties may step into. It is patched once, while any of them does."""
 
-    setattr(owner, name, wrapper)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._arounds: list[Around] = []
+        self._patch = SharedPatch(self._patched)
+        # The function as it was found, and that inside every `around`.
+        self._original: Callable[..., Any]
+        self._call: Callable[..., Any]
+
+    @contextlib.contextmanager
+    def around(self, around: Around, is_outermost: bool = False) -> Iterator[None]:
+        """Let `around(original, *args, **kwargs)` stand in for the function. Uses may end in any order."""
+        with self._patch:
+            self._arounds.insert(len(self._arounds) if is_outermost else 0, around)
+            self._chain()
+            try:
+                yield
+            finally:
+                self._arounds.remove(around)
+                self._chain()
+
+    def _chain(self) -> None:
+        self._call = functools.reduce(lambda inner, one: functools.partial(one, inner), self._arounds, self._original)
+
+    def _patched(self) -> contextlib.AbstractContextManager[None]:
+        stock = getattr(self._owner, self._name)
+        static: Any = inspect.getattr_static(self._owner, self._name, None)
+        # `Function.apply` is a class method, written in Python or in C according to torch's version.
+        is_class_method = isinstance(static, (classmethod, types.ClassMethodDescriptorType))
+
+        def unbound(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            return static.__get__(None, cls)(*args, **kwargs)
+
+        @functools.wraps(stock)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return self._call(*args, **kwargs)
+
+        self._original = self._call = unbound if is_class_method else stock
+        return replaced(self._owner, self._name, classmethod(wrapper) if is_class_method else wrapper)
+
+
+def wrapped(owner: Any, name: str, around: Around) -> contextlib.AbstractContextManager[None]:
+    """Step into a function that nobody else does."""
+    return Point(owner, name).around(around)
 
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """For what `wrapped` cannot take: a class, a class method or a property."""
-    original, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
+    """Put `value` in place of any attribute, such as a class or a property."""
+    original, is_inherited = vars(owner).get(name), name not in vars(owner)
     setattr(owner, name, value)
     try:
         yield

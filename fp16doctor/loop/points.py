@@ -1,18 +1,53 @@
+"""Every function of torch that fp16doctor steps into, apart from the emulation's pretended GPU."""
+
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop.patching import Point
+from fp16doctor.torch_support import private
+
+# What a training loop does. `Loop` turns these calls into events.
+MODULE_CALL = Point(nn.Module, "__call__")
+MODULE_CONVERSION = Point(*private.MODULE_CONVERSION)
+MODULE_STATE = Point(nn.Module, "__getstate__")
+CUSTOM_FUNCTION = Point(torch.autograd.Function, "apply")
+AUTOCAST_INIT = Point(torch.autocast, "__init__")
+AUTOCAST_ENTER = Point(torch.autocast, "__enter__")
+AUTOCAST_EXIT = Point(torch.autocast, "__exit__")
+BACKWARD = (Point(Tensor, "backward"), Point(torch.autograd, "backward"))
+GRAD = Point(torch.autograd, "grad")
+REGISTER_HOOK = Point(Tensor, "register_hook")
+TENSOR_REPR = Point(Tensor, "__repr__")
+SCALER_INIT = Point(torch.amp.GradScaler, "__init__")
+OPTIMIZER_INIT = Point(torch.optim.Optimizer, "__init__")
+SPAWN = Point(torch.multiprocessing, "spawn")
+
+# What a replay of a step needs, to run it in one precision and compare it with another.
+LINEAR = Point(nn.functional, "linear")
+ATTENTION = Point(nn.functional, "scaled_dot_product_attention")
+COND = Point(*private.cond_op())
+# How scores leave torch for a solver, such as SciPy's Hungarian matching. `np.asarray` calls `numpy`.
+LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}
+_SET_AUTOCAST = Point(torch, "set_autocast_enabled")
+
+_method = functools.cache(Point)
 
 
-@contextlib.contextmanager
-def autocast_left_off() -> Iterator[None]:
+def methods(cls: Any, name: str) -> list[Point]:
+    """A method of a scaler or a scheduler, and each override of it in the subclasses that exist by now."""
+    overrides = [point for subclass in cls.__subclasses__() for point in methods(subclass, name)]
+    return [_method(cls, name), *overrides] if name in vars(cls) else overrides
+
+
+def autocast_left_off() -> contextlib.AbstractContextManager[None]:
     """Make every `with autocast(...)` inside this do nothing."""
 
     def stay_off(original: Callable[..., None], *device_and_enabled: Any) -> None:
         original(*device_and_enabled[:-1], False)
 
-    with wrapped(torch, "set_autocast_enabled", stay_off):
-        yield
+    return _SET_AUTOCAST.around(stay_off)

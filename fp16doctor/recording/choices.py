@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.formats import HALF
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop import points
 from fp16doctor.recording.ops import OpInfo, OpRecorder, float_inputs
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import ChangedChoice
@@ -29,8 +29,6 @@ _COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge", "bucketize", "sear
 # How `amax` finds its maxima again, and on which side of its kink `abs` was. A clamp's masks are no choices.
 _IN_BACKWARD = ("eq", "sgn")
 _DRAWS = (torch.ops.aten.multinomial.default, torch.ops.aten.bernoulli.default)
-# How scores leave torch for a solver, such as SciPy's Hungarian matching. `np.asarray` calls `numpy`.
-_EXITS = ("numpy", "tolist")
 
 
 class Choice(NamedTuple):
@@ -62,8 +60,8 @@ class _ChoiceMode(OpRecorder):
         self._patches = contextlib.ExitStack()
 
     def __enter__(self) -> Any:
-        for name in _EXITS:
-            self._patches.enter_context(wrapped(Tensor, name, functools.partial(self._exit_torch, name)))
+        for name, point in points.LEAVING_TORCH.items():
+            self._patches.enter_context(point.around(functools.partial(self._exit_torch, name)))
         return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop import points
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
@@ -65,7 +65,7 @@ def eager() -> Iterator[None]:
         torch.compiler.set_stance("force_eager"),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
         # `torch.cond` has no gradient unless it is compiled.
-        wrapped(*private.cond_op(), lambda _, test, then, otherwise, inputs: (then if test else otherwise)(*inputs)),
+        points.COND.around(lambda _, test, then, otherwise, inputs: (then if test else otherwise)(*inputs)),
     ):
         # The extra hook call that it warns of is for a wrapper that no tracker knows.
         warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")

@@ -1,5 +1,6 @@
 """Reading small hand-edited files, and writing files whole or not at all."""
 
+import itertools
 import json
 import math
 import os
@@ -45,28 +46,43 @@ def check_writable(path: StrPath) -> None:
         raise InputError(f"Cannot write {path}: the folder is read-only.")
 
 
-def write_text(path: StrPath, text: str) -> None:
+def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
+    """Write a file whole or not at all. One that `is_private` can never be read by anyone but its owner."""
     check_writable(path)
     if Path(path).exists() and not Path(path).is_file():
         # A pipe or a device, such as /dev/stdout, must not be replaced.
         Path(path).write_text(text, encoding="utf-8")
         return
     target = Path(path).resolve()
+    mode = 0o600 if is_private else 0o666
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
+        with open(draft, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
-        if target.exists():
+        if target.exists() and not is_private:
             shutil.copymode(target, draft)
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)
 
 
+def kept_copy(path: Path, new_text: str) -> Path | None:
+    """Copy a file that is about to be replaced, to a name that loses no earlier copy. None if nothing would be lost."""
+    if not path.is_file() or (old := path.read_bytes()) == new_text.encode():
+        return None
+    names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
+    copy = next(name for name in names if not os.path.lexists(name) or (name.is_file() and name.read_bytes() == old))
+    return copy if copy.exists() else Path(shutil.copy2(path, copy))
+
+
 def write_json(path: StrPath, value: Any) -> None:
-    write_text(path, json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_text(path, json_text(value))
+
+
+def json_text(value: Any) -> str:
+    return json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def plain(value: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop import points
 
 _HEAD_ALIGNMENT = 8
 
@@ -30,5 +30,5 @@ def one_attention_kernel(device: torch.device) -> Iterator[None]:
         if device.type == "cuda":
             # This covers code that imported the function by name.
             undo.enter_context(sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]))
-            undo.enter_context(wrapped(torch.nn.functional, "scaled_dot_product_attention", attend))
+            undo.enter_context(points.ATTENTION.around(attend))
         yield

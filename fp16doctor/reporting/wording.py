@@ -18,6 +18,7 @@ _IN_BFLOAT16 = {
     "safe": "is safe on the same batches. It needs a card from Ampere on.",
     "at-risk": "works on the same batches, with a warning: see --dtype bf16.",
 }
+_MOST_PATHS = 4
 CURVE_NAMES = {"fp32": "FP32", "fp16": "plain FP16", "map": "with the map"}
 
 
@@ -135,6 +136,12 @@ def tuning_summary(tuning: Tuning) -> str:
     return f"{rescaled}Keep {' and '.join(parts)} in FP32: {share}. {effort}"
 
 
+def held_back(paths: list[str]) -> str:
+    """The line that says which of the script's changes to files were not made."""
+    more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+    return f"Held back, so your files are as they were: changes to {', '.join(paths[:_MOST_PATHS])}{more}."
+
+
 def next_step(report: Report) -> tuple[str, str | None]:
     """Advice, and the command that follows it."""
     if report.verdict == "inconclusive":
@@ -216,4 +223,6 @@ def after_bench(bench: Bench) -> tuple[str, str]:
 def _scan_command(run: Run) -> str:
     words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
-    return shlex.join(["fp16doctor", "scan", *words[:own], *["--"] * bool(words[own:]), *words[own:]])
+    target = shlex.join(words[:own])
+    # The arguments are quoted already, apart from the placeholders for secrets.
+    return f"fp16doctor scan {target}" + (f" --{run.script.removeprefix(target)}" if run.script and words[own:] else "")

@@ -99,39 +99,43 @@ class Precision:
     """A precision map in force on a model. `fp16doctor.apply` makes one."""
 
     def __init__(
-        self,
-        model: nn.Module,
-        precision_map: PrecisionMap,
-        policy: Policy | None,
-        emulate: bool,
-        scaler: Scaler | None = None,
+        self, model: nn.Module | None, precision_map: PrecisionMap, policy: Policy | None, emulate: bool
     ) -> None:
-        device = next(model.parameters(), torch.empty(0)).device
-        self._given = precision_map
+        device = torch.device("cpu") if model is None else next(model.parameters(), torch.empty(0)).device
+        self._given, self._policy = precision_map, policy if precision_map.scales_loss else None
         self._enforcement: Enforcement | None = None
         self._catcher: Catcher | None = None
+        self._progress, self._saved = Progress(), _SavedState(self)
         self._undo = contextlib.ExitStack()
         self._active = not is_switched_off()
-        self._scaler = scaler or Scaler(precision_map.scaler, device.type, self._active and precision_map.scales_loss)
-        if not self._active:
-            return
+        self._scaler = Scaler(precision_map.scaler, device.type, self._active and precision_map.scales_loss)
+        if self._active and model is not None:
+            self._enforce(model, precision_map, emulate)
+
+    def _enforce(self, model: nn.Module, precision_map: PrecisionMap, emulate: bool = False) -> None:
+        """Put the map into force on `model`, in place of the model before. Catch's progress carries over."""
+        self._undo.close()
         self._enforcement = Enforcement(model, precision_map)
         self._undo.callback(self._enforcement.remove)
         attributes = vars(without_wrappers(model))
         attributes[anchor.KEY] = anchor.Anchor(self, self._enforcement)
         self._undo.callback(attributes.pop, anchor.KEY, None)
         self._enforcement.on_change = attributes[anchor.KEY].update_copies
-        self._scaler.extra_state = _Progress(self)
         if emulate:
             _emulating.add(self)
             self._undo.callback(_emulating.discard, self)
             self._undo.enter_context(cuda_numerics(dtype=FORMATS[precision_map.dtype].dtype))
         elif not is_emulating() and precision_map.dtype == "fp16":
-            _warn_if_slow(device)
-        if policy is not None and precision_map.scales_loss:
-            self._catcher = Catcher(model, self._enforcement, self._scaler, policy)
+            _warn_if_slow(next(model.parameters(), torch.empty(0)).device)
+        if self._policy is not None:
+            self._catcher = Catcher(model, self._enforcement, self._scaler, self._policy)
+            self._catcher.progress = self._progress
             self._undo.callback(self._catcher.remove)
-        self._scaler.watcher = StepWatcher(self._scaler, self._catcher)
+        self._scaler.extra_state, self._scaler.watcher = self._saved, StepWatcher(self._scaler, self._catcher)
+
+    def _resume_map(self, saved: PrecisionMap) -> None:
+        if self._enforcement is not None:
+            self._enforcement.change(resumed(self.map, saved))
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
@@ -171,7 +175,7 @@ class Precision:
             "scale": self._scaler.get_scale(),
             "steps": self._scaler.steps,
             "skipped_steps": self._scaler.skipped_steps,
-            "promotions": len(self._catcher.progress.promotions) if self._catcher else 0,
+            "promotions": len(self._progress.promotions),
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -196,16 +200,13 @@ class Precision:
         return f"Precision({self.map})"
 
 
-def continued(
-    earlier: Precision | None, model: nn.Module, wanted: PrecisionMap, policy: Policy | None, scaler: Scaler | None
-) -> Precision:
-    """A Precision that takes over from `earlier`, with its catch's progress, and with a scaler that a loop holds."""
-    if earlier is not None:
-        earlier.remove()
-    precision = Precision(model, wanted, policy, False, scaler)
-    if earlier is not None and earlier._catcher is not None and precision._catcher is not None:
-        precision._catcher.progress = earlier._catcher.progress
-    return precision
+def resumed(now: PrecisionMap, saved: PrecisionMap) -> PrecisionMap:
+    """The map in force, with what catch had added to it when a checkpoint was saved."""
+    loss = "fp32" if "fp32" in (saved.loss, now.loss) else "fp16"
+    modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
+    # In a half-weight mode, factors decide how weights are stored, and cannot be added later.
+    rescale = now.rescale if now.half_weights else saved.rescale | now.rescale
+    return dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons, rescale=rescale)
 
 
 def autocast_every_call(precision: Precision, model: nn.Module, context: Callable[[], Any] | None = None) -> None:
@@ -219,8 +220,7 @@ def autocast_every_call(precision: Precision, model: nn.Module, context: Callabl
 
 
 def save_state_of(other: Precision, inside: Precision) -> None:
-    if isinstance(progress := inside._scaler.extra_state, _Progress):
-        progress.other = other._scaler.extra_state
+    inside._saved.other = other._scaler.extra_state
 
 
 def on_remove(precision: Precision, undo: Callable[[], Any]) -> None:
@@ -242,7 +242,7 @@ def without_weight_cache() -> Iterator[None]:
 _emulating: set[Precision] = set()
 
 
-class _Progress:
+class _SavedState:
     """What a resumed run needs beyond the scale: the map as catch has left it, and catch's own counters."""
 
     def __init__(self, precision: Precision) -> None:
@@ -251,8 +251,8 @@ class _Progress:
         self.other: Stateful | None = None
 
     def progress(self) -> dict[str, Any]:
-        catcher = self._precision._catcher
-        progress = {"map": self._precision.map.to_dict(), "catch": catcher.progress.to_stored() if catcher else None}
+        catch = self._precision._progress.to_stored() if self._precision._policy else None
+        progress = {"map": self._precision.map.to_dict(), "catch": catch}
         enforcement = self._precision._enforcement
         buffers = (
             enforcement.weights.buffers.to_stored(enforcement.names) if enforcement and enforcement.weights else {}
@@ -264,20 +264,14 @@ class _Progress:
         )
 
     def resume(self, progress: dict[str, Any]) -> None:
-        enforcement, catcher = self._precision._enforcement, self._precision._catcher
-        saved, now = as_map(progress["map"]), self._precision.map
-        if saved.mode != now.mode:
-            raise InputError(f"This state was saved in mode {saved.mode!r}, and the run is in mode {now.mode!r}.")
-        loss = "fp32" if "fp32" in (saved.loss, now.loss) else "fp16"
-        modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
-        # In a half-weight mode, factors decide how weights are stored, and cannot be added later.
-        rescale = now.rescale if now.half_weights else saved.rescale | now.rescale
-        if enforcement is not None:
-            enforcement.change(dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons, rescale=rescale))
-            if enforcement.weights is not None:
-                enforcement.weights.buffers.load(progress.get("buffers", {}), enforcement.names)
-        if catcher is not None and progress["catch"] is not None:
-            catcher.progress = Progress.from_stored(progress["catch"])
+        precision, saved = self._precision, as_map(progress["map"])
+        if saved.mode != (mode := precision.map.mode):
+            raise InputError(f"This state was saved in mode {saved.mode!r}, and the run is in mode {mode!r}.")
+        precision._resume_map(saved)
+        if (enforcement := precision._enforcement) is not None and enforcement.weights is not None:
+            enforcement.weights.buffers.load(progress.get("buffers", {}), enforcement.names)
+        if precision._policy is not None and progress["catch"] is not None:
+            vars(precision._progress).update(vars(Progress.from_stored(progress["catch"])))
         if self.other is not None and "other" in progress:
             self.other.resume(progress["other"])
 
@@ -288,4 +282,4 @@ def _warn_if_slow(device: torch.device) -> None:
     if device.type == "cpu" and torch.cuda.is_available():
         device = torch.device("cuda")
     if reason := slow_fp16_reason(device):
-        warnings.warn(f"{reason}, so FP16 will be slower than FP32. `fp16doctor bench` measures it.", stacklevel=4)
+        warnings.warn(f"{reason}, so FP16 will be slower than FP32. `fp16doctor bench` measures it.", stacklevel=5)

@@ -1,6 +1,7 @@
 """Gives a module a role, through a subclass that looks and pickles like its own class."""
 
 import contextlib
+import copyreg
 import functools
 import inspect
 from collections.abc import Callable
@@ -35,6 +36,8 @@ _RUNNERS: dict[str | None, Runner] = {
     "narrowing-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16),
 }
 _IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16", "narrowing": "narrowing-to-bf16"}
+# Off under `fp16doctor run`, whose checkpoints must load without fp16doctor.
+pickles_keep_roles = True
 
 
 def role_of(module: nn.Module) -> str | None:
@@ -101,7 +104,8 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
         return map_tensors(widen, result) if context else result
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
-        return reduced(base, self.__getstate__())
+        state = self.__getstate__()
+        return (rebuild, (base,), state) if pickles_keep_roles else reduced_as(base, state)
 
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
@@ -145,9 +149,9 @@ def _under_entry(method: Callable[..., Any]) -> Callable[..., Any]:
     return entered
 
 
-def reduced(base: type[nn.Module], state: Any) -> tuple[Any, ...]:
-    """How a module with a role is pickled and copied."""
-    return rebuild, (base,), state
+def reduced_as(cls: type, state: Any) -> tuple[Any, ...]:
+    """What `object.__reduce_ex__` gives for an instance of `cls` with this state."""
+    return copyreg._reconstructor, (cls, object, None), state  # type: ignore[attr-defined]
 
 
 def rebuild(base: Any) -> nn.Module:

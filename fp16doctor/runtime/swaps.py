@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop import points
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
@@ -55,7 +55,7 @@ def widening_layers(is_on: Callable[[], bool] = lambda: True) -> contextlib.Abst
     Linear layers and embeddings do not, and are left to Fp32Guard, which widens a slice of them at a time.
     """
 
-    def around(call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def around(call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_half = any(
             getattr(weight, "dtype", None) in HALF_DTYPES for _, weight in private.own_parameters(module).items()
         )
@@ -64,7 +64,7 @@ def widening_layers(is_on: Callable[[], bool] = lambda: True) -> contextlib.Abst
             return call_widened(call, module, (args, kwargs))
         return call(module, *args, **kwargs)
 
-    return wrapped(nn.Module, "__call__", around)
+    return points.MODULE_CALL.around(around)
 
 
 def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
@@ -87,7 +87,7 @@ def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManag
         biases = [None] * len(pieces) if bias is None else bias.split(rows)
         return torch.cat([of_piece(linear, input, *pair) for pair in zip(pieces, biases, strict=True)], -1)
 
-    return wrapped(torch.nn.functional, "linear", around)
+    return points.LINEAR.around(around)
 
 
 @contextlib.contextmanager

@@ -43,6 +43,16 @@ def users_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_called_by_us() -> bool:
+    """Whether the patched torch function that is running was called by fp16doctor's own code."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(
+        ("fp16doctor.loop", "contextlib")
+    ):
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").startswith("fp16doctor."))
+
+
 def calling_line() -> Line:
     frame = next(users_frames(), None)
     return (None, None) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["TorchDispatchMode"]
@@ -37,6 +37,26 @@ def without_modes() -> Iterator[None]:
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
     with modes, torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
         yield
+
+
+@contextlib.contextmanager
+def leavable_anywhere(context: Any) -> Iterator[None]:
+    """Enter a context. If it is a torch mode, leaving it drops any modes that a stopped script has put above it."""
+    context.__enter__()
+    drop: Any
+    try:
+        yield
+    finally:
+        if isinstance(context, TorchDispatchMode):
+            modes, drop = _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode
+        else:
+            modes, drop = torch.overrides._get_current_function_mode_stack, torch.overrides._pop_mode
+        is_mode = isinstance(context, (TorchDispatchMode, torch.overrides.TorchFunctionMode))
+        while is_mode and context in modes()[:-1]:
+            drop()
+        # A mode that was entered on another thread is not this thread's to leave.
+        if not is_mode or context in modes():
+            context.__exit__(None, None, None)
 
 
 def is_operator(op: Op) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from fp16doctor.emulation.switch import cuda_means_cpu
 from fp16doctor.errors import InputError, suggestion, user_code
+from fp16doctor.launch.script import read_code
 from fp16doctor.workload.workload import Workload
 
 # A DataLoader's spawned worker finds the file's classes by importing this name, and the file through this variable.
@@ -26,23 +27,6 @@ _SIGNATURES = {
 }
 
 
-def read_code(path: Path) -> bytes:
-    if not path.is_file():
-        neighbours = (neighbour.name for neighbour in path.parent.glob("*.py"))
-        hub = " A hub model is written hf:NAME." if not path.suffix else ""
-        raise InputError(f"There is no file {path}.{suggestion(path.name, neighbours)}{hub}")
-    if path.suffix in (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".ipynb"):
-        raise InputError(f"{path} is not a Python file. Weights go to --checkpoint; notebooks call fp16doctor.scan().")
-    try:
-        code = path.read_bytes()
-        compile(code, str(path), "exec", dont_inherit=True)
-    except SyntaxError as error:
-        raise InputError(f"{path}:{error.lineno}: syntax error: {error.msg}.") from None
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read {path} as Python: {error}.") from None
-    return code
-
-
 def execute(path: Path) -> ModuleType:
     code, path = read_code(path), path.resolve()
     module = sys.modules[_MODULE_NAME] = ModuleType(_MODULE_NAME)
@@ -51,12 +35,9 @@ def execute(path: Path) -> ModuleType:
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     # A file that parses its arguments must not see ours.
-    ours, sys.argv = sys.argv, [str(path)]
-    try:
-        with user_code(path.name), cuda_means_cpu():
-            exec(compile(code, str(path), "exec", dont_inherit=True), vars(module))
-    finally:
-        sys.argv = ours
+    sys.argv = [str(path)]
+    with user_code(path.name), cuda_means_cpu():
+        exec(compile(code, str(path), "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp16doctor.errors import InputError
+from fp16doctor.launch.script import read_code
 from fp16doctor.workload import checkpoints, hub, model_class, model_file
 from fp16doctor.workload.hub_options import HubOptions
 from fp16doctor.workload.workload import Workload
@@ -25,7 +26,7 @@ class Source(HubOptions):
     def may_be_a_script(self) -> bool:
         if self.is_hub_model() or self.input_shape or _path_and_class(self.target)[1]:
             return False
-        return not model_file.gives_the_functions(model_file.read_code(Path(self.target)))
+        return not model_file.gives_the_functions(read_code(Path(self.target)))
 
 
 def load(source: Source, is_inference: bool = False) -> Workload:

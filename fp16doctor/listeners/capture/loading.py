@@ -1,14 +1,14 @@
-"""Whatever was named on the command line as a Workload: a script is captured, and the rest is loaded."""
+"""Tells a script from a model file, and makes a Workload of the steps that were captured from it."""
 
 import dataclasses
-from dataclasses import dataclass
 
 from torch import nn
 
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import CaptureError, InputError, UserCodeError
-from fp16doctor.launch.script import Script
+from fp16doctor.launch.script import Ending, Script
 from fp16doctor.listeners.capture.capture import Capture
+from fp16doctor.records.request import Request
 from fp16doctor.workload import model_file, sources
 from fp16doctor.workload.workload import Workload
 
@@ -18,33 +18,17 @@ _BOTH_FORMS = (
 )
 
 
-@dataclass(frozen=True)
-class ScriptOptions:
-    """What the command line says about a script. With any of these set, the target is one."""
-
-    arguments: tuple[str, ...] = ()
-    is_module: bool = False
-    is_script: bool = False
-    skip: int = 0
-
-    def script(self, target: str) -> Script:
-        return Script(target, tuple(self.arguments), self.is_module)
+def is_script(source: sources.Source, request: Request) -> bool:
+    """Raises InputError if the target is none, and has been given a script's options."""
+    if request.is_module or request.is_script or source.may_be_a_script():
+        return True
+    if request.arguments or request.skip:
+        raise InputError(f"{source.target} is no script, so it takes no arguments or --skip. If it is, pass --script.")
+    return False
 
 
-def load_workload(
-    source: sources.Source, options: ScriptOptions, steps: int, device: str | None, mode: str
-) -> Workload:
-    """`steps` is how many to capture. Raises CaptureError if a script's cannot be."""
-    is_certain = options.is_module or options.is_script
-    if not is_certain and not source.may_be_a_script():
-        if options.arguments or options.skip:
-            raise InputError(
-                f"{source.target} is no script, so it takes no arguments or --skip. If it is, pass --script."
-            )
-        return sources.load(source, mode == "inference")
-    script = options.script(source.target)
-    with Capture(steps, options.skip, device, script.package) as capture:
-        ending = script.execute()
+def captured(capture: Capture, script: Script, ending: Ending, source: sources.Source, is_certain: bool) -> Workload:
+    """Raises CaptureError if the steps cannot be used. Unless it `is_certain`, the script may prove a model file."""
     if not capture.saw_a_model():
         if ending.crash is not None:
             raise UserCodeError(f"{script} raised {one_line(ending.crash)}") from ending.crash

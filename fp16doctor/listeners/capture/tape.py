@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.listeners.capture.templates import Template, tensors_within
+from fp16doctor.loop.events import Block
 from fp16doctor.recording.state import ModelState
 from fp16doctor.torch_support.frames import Line
 from fp16doctor.torch_support.random_draws import RandomState
@@ -25,14 +26,6 @@ _numbers = itertools.count()
 # What a call gave: its n-th tensor, or that of an inner module's n-th call, or that of an attribute that it set.
 Key = int | tuple[str, int, Any, int]
 Results = dict[tuple["Call", Key], Tensor]
-
-
-@dataclass(eq=False)
-class Block:
-    """One of the script's `with autocast(...)` blocks: for FP16, or switched off."""
-
-    is_fp16: bool
-    calls_a_model: bool = False
 
 
 @dataclass(eq=False)
@@ -94,7 +87,7 @@ class Tape:
 
     @property
     def has_fp16_block(self) -> bool:
-        return any(call.block is not None and call.block.is_fp16 for call in self.calls)
+        return any(_is_fp16(call.block) for call in self.calls)
 
     def replay(self, device: str, honours_blocks: bool) -> Tensor:
         """The loss. The caller has opened the precision, and it is closed again wherever the script's was."""
@@ -107,9 +100,13 @@ class Tape:
         return results[self.calls[-1], 0]
 
 
+def _is_fp16(block: Block | None) -> bool:
+    return block is not None and block.dtype == torch.float16
+
+
 def _is_outside(call: Call, honours_blocks: bool) -> bool:
     if honours_blocks:
-        return call.block is None or not call.block.is_fp16
+        return not _is_fp16(call.block)
     # A block that is off around the model is the script's own AMP, with its flag unset. Any other is a guard.
     return call.block is not None and not call.block.calls_a_model
 

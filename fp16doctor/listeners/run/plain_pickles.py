@@ -3,13 +3,13 @@
 import contextlib
 import copyreg
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
-from fp16doctor.loop.patching import wrapped
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import Retainer
 from fp16doctor.runtime.scaler import Scaler
@@ -17,27 +17,28 @@ from fp16doctor.runtime.scaler import Scaler
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
 
-@contextlib.contextmanager
-def plain_pickles() -> Iterator[None]:
+def keep_pickles_plain(loop: Loop) -> None:
     """Deep copies become plain too. They get their roles when they are first called."""
+    loop.hold(_as_stock_classes())
+    loop.on(events.Pickling, _without_ours)
+
+
+@contextlib.contextmanager
+def _as_stock_classes() -> Iterator[None]:
     copyreg.pickle(Scaler, _stock_scaler)
+    roles.pickles_keep_roles = False
     try:
-        with wrapped(nn.Module, "__getstate__", _without_ours), wrapped(roles, "reduced", _as_its_own_class):
-            yield
+        yield
     finally:
+        roles.pickles_keep_roles = True
         del copyreg.dispatch_table[Scaler]
 
 
-def _without_ours(original: Callable[..., dict[str, Any]], module: nn.Module) -> dict[str, Any]:
-    state = {name: value for name, value in original(module).items() if not name.startswith("_fp16doctor_")}
+def _without_ours(call: events.Pickling) -> dict[str, Any]:
+    state = {name: value for name, value in call.proceed().items() if not name.startswith("_fp16doctor_")}
     for table in filter(state.__contains__, _HOOK_TABLES):
         state[table] = OrderedDict((key, hook) for key, hook in state[table].items() if not isinstance(hook, Retainer))
     return state
-
-
-def _as_its_own_class(_: Any, base: type, state: Any) -> tuple[Any, ...]:
-    # What `object.__reduce_ex__` gives for an instance of `base`.
-    return copyreg._reconstructor, (base, object, None), state  # type: ignore[attr-defined]
 
 
 def _stock_scaler(scaler: Scaler) -> tuple[Any, ...]:
@@ -45,4 +46,4 @@ def _stock_scaler(scaler: Scaler) -> tuple[Any, ...]:
     state = {
         name: value for name, value in scaler.__getstate__().items() if type(value) in plain or name.startswith("_per_")
     }
-    return _as_its_own_class(None, torch.amp.GradScaler, state)
+    return roles.reduced_as(torch.amp.GradScaler, state)

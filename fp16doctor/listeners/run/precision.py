@@ -1,32 +1,32 @@
-"""Keeps one map in force on all of a script's models, which turn up one at a time."""
+"""The Precision of a whole script, whose models turn up one at a time."""
 
 import contextlib
 import dataclasses
-import weakref
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
-from fp16doctor.identity import IdentityDict
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.loop.models import as_one_model
-from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
+from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime import regions
 from fp16doctor.runtime.catch.responder import Policy
+from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.names import named_modules_for, names_for
-from fp16doctor.runtime.precision import Precision, autocast_every_call, continued
+from fp16doctor.runtime.precision import Precision, autocast_every_call, resumed
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support import private
 
 # As `apply` has it.
 _PATIENCE = 10
-
-
 # The fields of a map that go by module name.
 _BY_NAME = ("modules", "rescale", "reasons")
 
@@ -39,75 +39,76 @@ class _Part:
     map: PrecisionMap
 
 
-class Governor:
-    """The models of the training step share one Precision, made anew as each joins. Others, such as an EMA, follow."""
+class ScriptPrecision(Precision):
+    """What `apply` returns, for all the models of a training step. Others, such as an EMA, follow its map.
+
+    `on_change` is called after each promotion.
+    """
 
     def __init__(self, given: PrecisionMap, catch: bool, on_change: Callable[[], None]) -> None:
-        self.given, self.catch = given, catch
-        self.scaler: Scaler | None = None
-        self.precision: Precision | None = None
+        super().__init__(None, given, Policy("promote", _PATIENCE, lambda _: self._changed()) if catch else None, False)
+        self.given, self.catches, self.has_scaler = given, catch, False
         self._on_change = on_change
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
-        self._followers: list[tuple[weakref.ref[nn.Module], str]] = []
-        self._under_a_trainer: list[nn.Module] = []
+        # Each follower's prefix.
+        self._followers = WeakIdKeyDictionary()
+        self._under_a_trainer: IdentitySet[nn.Module] = IdentitySet()
         self._used: set[str] = set()
-        # The parts that `precision` was made from.
-        self._joined_parts: list[_Part] = []
+
+    @property
+    def has_models(self) -> bool:
+        return bool(self._parts)
 
     @property
     def map(self) -> PrecisionMap:
         """With what catch has added. Names are bare unless several models train or have entries."""
-        if self.precision is None:
+        if not self._parts:
             return self.given
         self._read_back()
-        parts = [part for model, part in self._parts.items() if _entries(part.map) or is_trainable(model)]
-        return self._joined(parts, self.precision.map)
+        return self._joined([part for model, part in self._parts.items() if _entries(part.map) or is_trainable(model)])
 
-    def autocast(self, device: str) -> contextlib.AbstractContextManager[Any]:
-        """What stands in for one of the script's FP16 blocks."""
-        if self.precision is not None:
-            return self.precision.autocast()
-        return (
-            regions.fp32_loss_region(device)
-            if self.given.loss == "fp32"
-            else torch.autocast(device, FORMATS[self.given.dtype].dtype)
-        )
+    def block_on(self, device: str) -> contextlib.AbstractContextManager[Any]:
+        """What stands in for one of the script's FP16 blocks, also before any model is known."""
+        if self._parts:
+            return self.autocast()
+        if self.given.loss == "fp32":
+            return regions.fp32_loss_region(device)
+        return torch.autocast(device, FORMATS[self.given.dtype].dtype)
 
-    def governs(self, model: nn.Module) -> bool:
+    def trains(self, model: nn.Module) -> bool:
         return model in self._parts
 
-    def govern(self, model: nn.Module, prefix: str) -> None:
+    def add(self, model: nn.Module, prefix: str) -> None:
+        """Take in a model of the training step."""
         self._read_back()
-        self._followers = [pair for pair in self._followers if pair[0]() is not model]
+        self._followers.pop(model, None)
         self._parts[model] = self._part_for(model, prefix)
-        self.renew()
+        self._renew()
 
     def follow(self, model: nn.Module, prefix: str) -> None:
-        self._followers.append((weakref.ref(model), prefix))
-        self._update_followers()
+        """Have a model that does not train keep to the map."""
+        if model not in self._followers:
+            self._followers[model] = prefix
+            self._update_followers()
 
     def open_a_block_for_each_call(self, model: nn.Module) -> None:
-        if not any(model is other for other in self._under_a_trainer):
-            self._under_a_trainer.append(model)
-        if self.precision is not None:
-            autocast_every_call(self.precision, model)
+        self._under_a_trainer.add(model)
+        if self._parts:
+            autocast_every_call(self, model)
 
-    def renew(self) -> None:
-        if not self._parts:
-            return
+    def take_over(self, scaler: Any, settings: ScalerSettings) -> Scaler:
+        """Turn a GradScaler that the script holds into one of ours, whose state carries the map."""
+        scaler.__class__ = Scaler
+        Scaler.__init__(scaler, settings, private.device_of(scaler), self.given.scales_loss)
+        scaler.extra_state, scaler.watcher = self._saved, StepWatcher(scaler, None)
+        return cast(Scaler, scaler)
+
+    def step_with(self, scaler: Scaler) -> None:
+        """Make this the scaler whose steps catch counts."""
         self._read_back()
-        root = as_one_model(
-            list(self._parts), IdentityDict((model, part.prefix) for model, part in self._parts.items())
-        )
-        wanted = self._joined(list(self._parts.values()), self.precision.map if self.precision else self.given)
-        wanted = dataclasses.replace(wanted, loss="fp32") if self.given.loss == "fp32" else wanted
-        policy = Policy("promote", _PATIENCE, lambda _: self._changed()) if self.catch else None
-        self._joined_parts = list(self._parts.values())
-        self.precision = continued(self.precision, root, wanted, policy, self.scaler)
-        if self.scaler is not None:
-            self.scaler.extra_state = self
-        for model in self._under_a_trainer:
-            autocast_every_call(self.precision, model)
+        self._scaler.watcher = None
+        self._scaler, self.has_scaler = scaler, True
+        self._renew()
 
     def check_entries(self) -> None:
         """Raises InputError if the map fits none of the models so far, unless it may be for one that is yet to come."""
@@ -116,28 +117,24 @@ class Governor:
         if entries and not self._used and not may_be_prefixed:
             names_for(max(self._parts, key=is_trainable), entries)
 
-    def progress(self) -> dict[str, Any]:
-        return {"map": self.map.to_dict(), "catch": None}
-
-    def resume(self, progress: dict[str, Any]) -> None:
-        """A script loads its scaler's state before it calls its models, so promotions join the map that was given."""
-        saved, given = as_map(progress["map"]), self.given
-        loss = "fp32" if "fp32" in (saved.loss, given.loss) else "fp16"
-        self._read_back()
-        self.given = dataclasses.replace(
-            given, loss=loss, modules=given.modules | saved.modules, reasons=given.reasons | saved.reasons
-        )
-        earlier, self._parts, self._joined_parts = self._parts, IdentityDict(), []
-        for model, part in earlier.items():
-            self._parts[model] = self._part_for(model, part.prefix)
-        self.renew()
-
     def unused_entries(self) -> list[str]:
         return [entry for entry in _entries(self.given) if entry not in self._used]
 
-    def close(self) -> None:
-        if self.precision is not None:
-            self.precision.remove()
+    def _renew(self) -> None:
+        if self._parts:
+            root = as_one_model({part.prefix: model for model, part in self._parts.items()})
+            self._enforce(root, self._joined(list(self._parts.values())))
+            for model in self._under_a_trainer:
+                autocast_every_call(self, model)
+
+    def _resume_map(self, saved: PrecisionMap) -> None:
+        """A script loads its scaler's state before it calls its models, so promotions join the map that was given."""
+        self._read_back()
+        self.given = resumed(self.given, saved)
+        earlier, self._parts = self._parts, IdentityDict()
+        for model, part in earlier.items():
+            self._parts[model] = self._part_for(model, part.prefix)
+        self._renew()
 
     def _changed(self) -> None:
         self._update_followers()
@@ -145,15 +142,18 @@ class Governor:
 
     def _update_followers(self) -> None:
         self._read_back()
-        self._followers = [pair for pair in self._followers if pair[0]() is not None]
-        loss = (self.precision.map if self.precision else self.given).loss
-        for reference, prefix in self._followers:
-            if (model := reference()) is not None:
-                own = dataclasses.replace(self._part_for(model, prefix).map, loss=loss)
-                # A map for inference would halve a model that it was not made for.
-                if own.mode != "inference" or _entries(own) or not _entries(self.given):
-                    # The roles stay on the modules, so nothing here keeps the model alive.
-                    Enforcement(model, own)
+        for model, prefix in list(self._followers.items()):
+            own = dataclasses.replace(self._part_for(model, prefix).map, loss=self._shared.loss)
+            # A map for inference would halve a model that it was not made for.
+            if own.mode != "inference" or _entries(own) or not _entries(self.given):
+                # The roles stay on the modules, so nothing here keeps the model alive.
+                Enforcement(model, own)
+
+    @property
+    def _shared(self) -> PrecisionMap:
+        """The map's settings that belong to no model, such as the precision of the loss code."""
+        now = self.given if self._enforcement is None else self._enforcement.map
+        return dataclasses.replace(now, loss="fp32") if self.given.loss == "fp32" else now
 
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
         """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
@@ -174,17 +174,17 @@ class Governor:
 
     def _read_back(self) -> None:
         """Take in what catch has added since the parts were last joined."""
-        if self.precision is not None:
-            for part in self._joined_parts:
-                part.map = _under(part.prefix if len(self._joined_parts) > 1 else None, self.precision.map)
+        if self._enforcement is not None:
+            for part in self._parts.values():
+                part.map = _under(part.prefix if len(self._parts) > 1 else None, self._enforcement.map)
 
-    def _joined(self, parts: list[_Part], base: PrecisionMap) -> PrecisionMap:
-        shares = [_renamed(base, lambda name: name if name == LOSS else None)]
+    def _joined(self, parts: list[_Part]) -> PrecisionMap:
+        shares = [_renamed(self._shared, lambda name: name if name == LOSS else None)]
         shares += [_prefixed(part.prefix if len(parts) > 1 else None, part.map) for part in parts]
         fields: dict[str, Any] = {
             key: dict(ChainMap(*(getattr(share, key) for share in reversed(shares)))) for key in _BY_NAME
         }
-        return dataclasses.replace(base, **fields)
+        return dataclasses.replace(self._shared, **fields)
 
 
 def is_trainable(model: nn.Module) -> bool:

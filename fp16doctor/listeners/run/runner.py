@@ -1,26 +1,37 @@
 """Script and map → a training run."""
 
-import contextlib
 import os
 import warnings
+from collections.abc import Callable
 from pathlib import Path
-
-import torch
+from typing import NoReturn
 
 from fp16doctor.emulation.dtypes import also_emulating
-from fp16doctor.emulation.switch import as_on_a_gpu
+from fp16doctor.emulation.switch import as_on_a_gpu, has_gpu
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.launch.script import Script
-from fp16doctor.listeners.run.listener import Takeover
-from fp16doctor.listeners.run.plain_pickles import plain_pickles
-from fp16doctor.listeners.run.precision import Governor
+from fp16doctor.listeners.following import keep_to_one_process
+from fp16doctor.listeners.run.listener import RunListener
+from fp16doctor.listeners.run.plain_pickles import keep_pickles_plain
+from fp16doctor.listeners.run.precision import ScriptPrecision
+from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.runtime.precision import is_switched_off
 
 
-def run(script: Script, given: PrecisionMap | None, catch: bool, save_to: Path | None) -> BaseException | None:
-    """Gives the script's own exception, if it had one."""
+def run(
+    script: Script,
+    given: PrecisionMap | None,
+    catch: bool,
+    save_to: Path | None,
+    refuse: Callable[[str], NoReturn],
+    at_exit: Callable[[Callable[[], None]], object],
+) -> BaseException | None:
+    """Run the script in this process, and give its exception, if it had one.
+
+    The map stays in force for the script's threads and exit handlers. `at_exit` is given the function that lifts it.
+    """
     if given is not None and given.mode in ("master", "memory-efficient"):
         raise InputError(
             f"In mode {given.mode!r} the optimizer must be replaced, which run cannot do. Call fp16doctor.apply() and "
@@ -30,25 +41,26 @@ def run(script: Script, given: PrecisionMap | None, catch: bool, save_to: Path |
         return script.execute().crash
 
     def save() -> None:
-        # Every rank has the same map.
-        if save_to is not None and os.environ.get("RANK", "0") == "0":
-            governor.map.save(save_to)
+        # Every rank has the same map. A script that never reached its model must not wipe an earlier run's.
+        if (
+            save_to is not None
+            and os.environ.get("RANK", "0") == "0"
+            and (precision.has_models or not save_to.exists())
+        ):
+            precision.map.save(save_to)
 
-    governor = Governor(given or PrecisionMap(), catch, save)
-    takeover = Takeover(governor, keeps_scaler_settings=given is None)
+    loop = Loop(stop=lambda: refuse("The run was stopped."))
+    at_exit(loop.close)
     # With a GPU, a model on the CPU keeps the CPU's own kernels.
-    surroundings = contextlib.nullcontext() if torch.cuda.device_count() else as_on_a_gpu(None, script.package)
-    with (
-        surroundings,
-        also_emulating(FORMATS[governor.given.dtype].dtype),
-        plain_pickles(),
-        takeover.installed(),
-        contextlib.closing(governor),
-    ):
-        crash = script.execute(takeover.refuse).crash
-        if takeover.refusal is not None:
-            raise InputError(takeover.refusal)
-        save()
-    if crash is None and (unused := governor.unused_entries()):
+    if not has_gpu():
+        loop.hold(as_on_a_gpu(None, script.package))
+    precision = ScriptPrecision(given or PrecisionMap(), catch, save)
+    loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
+    keep_pickles_plain(loop)
+    keep_to_one_process(loop, refuse)
+    RunListener(loop, precision, refuse, sets_scaler=given is not None)
+    crash = script.execute().crash
+    save()
+    if crash is None and (unused := precision.unused_entries()):
         warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
     return crash

@@ -1,7 +1,7 @@
 """Sees where weights are cast to FP16: for good by the script, and for one block by autocast's cache."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.tensors import storage_key
-
-Original = Callable[..., Any]
 
 
 class _Copy(NamedTuple):
@@ -25,17 +25,17 @@ class _Copy(NamedTuple):
 
 
 class CastProbe:
-    """Its `around_` methods stand in for `Module._apply`, and for entering and leaving autocast."""
+    """Listens to the loop's conversions. Its tracer tells it of each cast, write and read."""
 
-    def __init__(self) -> None:
-        self._cast_at = WeakIdKeyDictionary()
-        self._blocks: list[Site] = []
+    def __init__(self, loop: Loop) -> None:
+        self._cast_at, self._blocks = WeakIdKeyDictionary(), loop.blocks
         self._copies: WeakKeyDictionary[torch.UntypedStorage, _Copy] = WeakKeyDictionary()
         self._writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        loop.on(events.Conversion, self._on_conversion)
 
-    def around_conversion(self, original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        wide = [weight for weight in module.parameters(recurse=False) if weight.dtype != torch.float16]
-        result = original(module, *args, **kwargs)
+    def _on_conversion(self, call: events.Conversion) -> Any:
+        wide = [weight for weight in call.subject.parameters(recurse=False) if weight.dtype != torch.float16]
+        result = call.proceed()
         for weight in (weight for weight in wide if weight.dtype == torch.float16):
             self._cast_at[weight] = Site(None, None, *frames.calling_line())
         return result
@@ -43,14 +43,6 @@ class CastProbe:
     def line_that_cast(self, weights: Sequence[Tensor]) -> Site | None:
         sites = Counter[Site](self._cast_at[weight] for weight in weights if weight in self._cast_at)
         return next((site for site, _ in sites.most_common(1) if site.file), None)
-
-    def around_enter(self, original: Original, autocast: torch.autocast) -> Any:
-        self._blocks.append(Site(None, None, *frames.calling_line()))
-        return original(autocast)
-
-    def around_exit(self, original: Original, autocast: torch.autocast, *error: Any) -> Any:
-        del self._blocks[-1:]
-        return original(autocast, *error)
 
     def after_cast(self, weight: Tensor, copy: Tensor) -> None:
         if self._blocks and isinstance(weight, nn.Parameter) and weight.requires_grad and copy.dtype == torch.float16:
@@ -66,8 +58,9 @@ class CastProbe:
         """It is put down to the outermost block, which is what keeps the cache."""
         for tensor in inputs if self._blocks else ():
             if (copy := self._copies.get(storage_key(tensor))) is not None:
+                site = Site(None, None, *self._blocks[0].line)
                 if self._writes[copy.weight] > copy.writes:
-                    return Signal("stale-cache", self._blocks[0], {"cause": "old-values"}, "optimizer")
+                    return Signal("stale-cache", site, {"cause": "old-values"}, "optimizer")
                 if copy.lost_its_gradient and torch.is_grad_enabled():
-                    return Signal("stale-cache", self._blocks[0], {"cause": "no-gradient"}, "optimizer")
+                    return Signal("stale-cache", site, {"cause": "no-gradient"}, "optimizer")
         return None

@@ -2,69 +2,84 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.launch.script import Stop
-from fp16doctor.listeners.watch.early_exits import EarlyExits
-from fp16doctor.listeners.watch.models import DiscoveringTracker
+from fp16doctor.listeners.watch.casts import CastProbe
+from fp16doctor.listeners.watch.models import WatchedModels
 from fp16doctor.listeners.watch.observations import Observations
 from fp16doctor.listeners.watch.ops import ScriptTracer
 from fp16doctor.listeners.watch.scaled_values import Scaled
 from fp16doctor.listeners.watch.updates import UpdateProbe, total_of, weights_of
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.gradient_flow import GradientFlowProbe, graph_nodes
-from fp16doctor.records.profile import Signal
+from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import tensors_in
 
-Original = Callable[..., Any]
 
+class WatchListener:
+    """Checks each step of a loop as it runs, and stops the loop after `most_steps`."""
 
-class Loop:
-    """Each `around_` method stands in for the torch function that it is given first."""
-
-    def __init__(self, most_steps: int) -> None:
-        self.tracker = DiscoveringTracker()
-        self.tracer = ScriptTracer(self.tracker)
+    def __init__(self, loop: Loop, most_steps: int) -> None:
+        self.models = WatchedModels(loop)
+        self.tracker = self.models.tracker
+        self.tracer = ScriptTracer(self.tracker, CastProbe(loop))
         self.seen = Observations(self.tracker)
-        self.early_exits = EarlyExits()
         self.has_trained = False
+        # The loop's latest call of `unscale_` or `step` that no `update` has followed.
+        self.awaits_update: Site | None = None
+        self._loop, self._most_steps = loop, most_steps
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
-        self._most_steps = most_steps
         self._optimizers: list[Optimizer] = []
         self._unscaled: list[Optimizer] = []
-        self._scaler: torch.amp.GradScaler | None = None
-        self._scaled_loss_waiting = self._scaled_this_step = self._inside_scaler = False
+        self._has_scaler = self._scaled_loss_waiting = self._scaled_this_step = False
         self._stepping = contextlib.ExitStack()
         self._step_signals: list[Signal] = []
         self._optimizer_depth = self._backwards = 0
+        loop.on(events.Block, self._on_block)
+        loop.on(events.Printing, self._on_printing)
+        loop.on(events.GradientHook, self._on_hook)
+        loop.on(events.NewScaler, self._on_new_scaler)
+        loop.on(events.NewOptimizer, self._on_new_optimizer)
+        loop.on(events.SchedulerStep, self._on_scheduler_step)
+        loop.on(events.ScaleRead, self._on_scale_read)
+        loop.on(events.Scale, self._on_scale)
+        loop.on(events.Grad, self._on_grad)
+        loop.on(events.Backward, self._on_backward)
+        loop.on(events.Unscale, self._on_unscaling)
+        loop.on(events.ScalerStep, self._on_unscaling)
+        loop.on(events.ScalerUpdate, self._on_update)
+        loop.on(events.StepBegins, self._before_step)
+        loop.on(events.StepEnded, self._after_step)
+        for context in (self.tracker.tracking(self._on_output), self.tracer, self.tracer.calls):
+            loop.hold(context)
 
-    def on_output(self, name: str, module: nn.Module, output: Any) -> None:
+    def _on_output(self, name: str, module: nn.Module, output: Any) -> None:
         if torch.is_grad_enabled():
             self.seen.on_output(name, module, output)
         if self._backwards and self.tracer.weight_writes and not self._optimizers and self.tracer.phase == "forward":
             # The loop updates its weights by hand.
             self._end_step(None)
 
-    def around_autocast(self, original: Original, autocast: Any, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(("device_type", "dtype", "enabled"), args, strict=False)) | kwargs
-        default = torch.float16 if given.get("device_type") == "cuda" else None
-        is_fp16 = (given.get("dtype") or default) == torch.float16
-        self.seen.asked_for_fp16 |= bool(given.get("enabled", True)) and is_fp16
-        original(autocast, *args, **kwargs)
+    def _on_block(self, block: events.Block) -> None:
+        self.seen.asked_for_fp16 |= block.dtype == torch.float16
 
-    def around_repr(self, original: Original, tensor: Tensor, **kwargs: Any) -> Any:
-        self._scaled.printed(tensor, self.tracker.site(None))
-        return original(tensor, **kwargs)
+    def _on_printing(self, call: events.Printing) -> Any:
+        self._scaled.printed(call.subject, self.tracker.site(None))
+        return call.proceed()
 
-    def around_register_hook(self, original: Original, tensor: Tensor, hook: Original) -> Any:
+    def _on_hook(self, call: events.GradientHook) -> Any:
+        hook = call.argument(1, "hook")
+
         def followed(gradient: Tensor) -> Any:
             self.tracer.hooked_gradient = gradient if self.seen.ranges.scale > 1 else None
             try:
@@ -72,58 +87,56 @@ class Loop:
             finally:
                 self.tracer.hooked_gradient = None
 
-        return original(tensor, followed)
+        call.args, call.kwargs = (call.subject, followed), {}
+        return call.proceed()
 
-    def around_new_scaler(self, original: Original, *args: Any, **kwargs: Any) -> None:
-        original(*args, **kwargs)
+    def _on_new_scaler(self, call: events.NewScaler) -> None:
+        call.proceed()
         self.seen.scaler_line = self.tracker.site(None)
 
-    def around_new_optimizer(self, original: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        original(optimizer, *args, **kwargs)
-        self._optimizers.append(optimizer)
+    def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
+        call.proceed()
+        self._optimizers.append(call.subject)
 
-    def around_scheduler_step(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _on_scheduler_step(self, call: events.SchedulerStep) -> Any:
         self._updates.scheduler_line = self.tracker.site(None)
-        return original(*args, **kwargs)
+        return call.proceed()
 
-    def around_get_scale(self, original: Original, scaler: torch.amp.GradScaler) -> Any:
+    def _on_scale_read(self, call: events.ScaleRead) -> Any:
         self._scaled.user_knows_scale |= not self.tracer.paused
         with self._paused():
-            return original(scaler)
+            return call.proceed()
 
-    def around_scale(self, original: Original, scaler: torch.amp.GradScaler, outputs: Any) -> Any:
-        if not scaler.is_enabled() or self._inside_scaler:
-            return original(scaler, outputs)
-        self._scaler, self._scaled_loss_waiting, self.seen.asked_for_fp16 = scaler, True, True
-        self._note_losses(outputs)
-        with self._as_scaler():
-            result, self._scaled.scale = original(scaler, outputs), scaler.get_scale()
-        for loss, scaled in zip(tensors_in(outputs), tensors_in(result), strict=False):
+    def _on_scale(self, call: events.Scale) -> Any:
+        if not call.subject.is_enabled():
+            return call.proceed()
+        self._has_scaler = self._scaled_loss_waiting = self.seen.asked_for_fp16 = True
+        self._note_losses(losses := call.argument(1, "outputs"))
+        with self._paused():
+            result, self._scaled.scale = call.proceed(), call.subject.get_scale()
+        for loss, scaled in zip(tensors_in(losses), tensors_in(result), strict=False):
             self._scaled.scaled(loss, scaled, self.tracker.site(None))
         return result
 
-    def around_grad(self, original: Original, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_grad(self, call: events.Grad) -> Any:
         """Scaled gradients from here may overflow, and whatever the step computes from them is then non-finite too."""
-        power = max(map(self._scaled.power_of, tensors_in(outputs)), default=0.0)
-        if self._optimizers and any(
-            isinstance(one, nn.Parameter) for one in tensors_in(args[:1] or kwargs.get("inputs"))
-        ):
+        power = max(map(self._scaled.power_of, tensors_in(call.argument(0, "outputs"))), default=0.0)
+        if self._optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
             # The loop may set `.grad` from these, and never call `backward`.
             self._backwards, self.has_trained = self._backwards + 1, True
         if self.tracer.phase == "backward" or not power:
-            return original(outputs, *args, **kwargs)
+            return call.proceed()
         self._scaled_loss_waiting, self._scaled_this_step = False, True
         with self._backward_pass(self._scaled.scale**power, []):
-            gradients = original(outputs, *args, **kwargs)
+            gradients = call.proceed()
         for gradient in tensors_in(gradients):
             self._scaled.mark(gradient, Scaled(power, self.tracker.site("backward"), from_gradients=True))
         return gradients
 
-    def around_backward(self, original: Original, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    def _on_backward(self, call: events.Backward) -> Any:
         if self.tracer.phase == "backward":
-            # A reentrant checkpoint's inner pass, or this call again from inside a torch function mode.
-            return original(tensors, *args, **kwargs)
-        losses, seeds = list(tensors_in(tensors)), list(tensors_in(args[:1] or kwargs.get("grad_tensors")))
+            return call.proceed()
+        losses, seeds = list(tensors_in(call.outputs)), list(tensors_in(call.seeds))
         loss = next(filter(None, map(self._scaled.of, losses + seeds)), Scaled(0.0))
         was_noted, self._scaled_loss_waiting = self._scaled_loss_waiting, False
         if not was_noted:
@@ -134,59 +147,55 @@ class Loop:
         self.tracer.weights |= {storage_key(weight) for weight in weights if has_values(weight)}
         before = {weight: (_stamp(weight.grad), self._scaled.of(weight.grad)) for weight in (*weights, *leaves)}
         with self._backward_pass(self._scaled.scale if was_noted or loss.power else 1.0, losses):
-            result = original(tensors, *args, **kwargs)
-        if self._scaler is not None:
+            result = call.proceed()
+        if self._has_scaler:
             loss = loss._replace(site=self.tracker.site("backward")) if loss.other_power is None else loss
             for weight, (stamp, known) in before.items():
                 if _stamp(weight.grad) != stamp:
                     self._scaled.accumulated(weight.grad, known, loss)
         return result
 
-    def around_unscale(self, original: Original, scaler: torch.amp.GradScaler, optimizer: Optimizer) -> None:
-        if scaler.is_enabled():
-            self._before_unscaling(optimizer)
-            self.early_exits.start()
-        with self._as_scaler():
-            original(scaler, optimizer)
-
-    def around_scaler_step(
-        self, original: Original, scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any
-    ) -> Any:
-        if not scaler.is_enabled():
-            return original(scaler, optimizer, *args, **kwargs)
-        # A fused optimizer unscales for itself.
+    def _on_unscaling(self, call: events.Unscale | events.ScalerStep) -> Any:
+        """`step` unscales too, unless `unscale_` has."""
+        if not call.subject.is_enabled():
+            return call.proceed()
+        optimizer, site = call.argument(1, "optimizer"), self.tracker.site(None)
         self._before_unscaling(optimizer)
-        self.early_exits.start()
-        with self._as_scaler():
-            self._updates.offered(optimizer, self.tracker.weights(), self.tracker.site(None))
-            return original(scaler, optimizer, *args, **kwargs)
+        self.awaits_update = self.awaits_update or site
+        with self._paused():
+            if isinstance(call, events.ScalerStep):
+                self._updates.offered(optimizer, self.models.weights(), site)
+            return call.proceed()
 
-    def around_update(self, original: Original, scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
-        with self._as_scaler():
-            original(scaler, *args, **kwargs)
-            scale = scaler.get_scale()
-        self.early_exits.forget()
-        self._unscaled = []
-        if scaler.is_enabled() and self._backwards:
+    def _on_update(self, call: events.ScalerUpdate) -> None:
+        with self._paused():
+            call.proceed()
+            scale = call.subject.get_scale()
+        self._unscaled, self.awaits_update = [], None
+        if call.subject.is_enabled() and self._backwards:
             self._end_step(scale)
 
-    def before_optimizer_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _is_scalers_step(self) -> bool:
+        """Whether a scaler that is switched on is stepping the optimizer."""
+        return self._loop.is_inside(events.ScalerStep) and self.awaits_update is not None
+
+    def _before_step(self, step: events.StepBegins) -> None:
         self._optimizer_depth += 1
         if self._optimizer_depth > 1:
             return
-        weights, site = weights_of(optimizer), self.tracker.site(None)
-        if not self._inside_scaler:
+        weights, site = weights_of(step.optimizer), self.tracker.site(None)
+        if not self._is_scalers_step():
             self._scaled.stepping(_gradients(weights), site)
             with self._paused():
-                self._updates.offered(optimizer, self.tracker.weights(), site)
+                self._updates.offered(step.optimizer, self.models.weights(), site)
         # With a closure, as under Lightning, the forward pass is still to come.
-        if self._backwards or not any(map(callable, (*args[1:], *kwargs.values()))):
+        if self._backwards or step.closure is None:
             self._stepping.enter_context(self._paused())
             halves = [weight for weight in weights if weight.dtype == torch.float16]
             template = Signal("", self.tracer.casts.line_that_cast(halves) or site, {"optimizer": "plain"})
-            self._step_signals = self._stepping.enter_context(watching_step(optimizer, halves, template))
+            self._step_signals = self._stepping.enter_context(watching_step(step.optimizer, halves, template))
 
-    def after_optimizer_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_step(self, step: events.StepEnded) -> None:
         self._optimizer_depth -= 1
         if self._optimizer_depth:
             return
@@ -195,27 +204,24 @@ class Loop:
         self._step_signals = []
         with self._paused():
             self._check_writes()
-            if not private.was_told_to_skip(optimizer):
-                self._updates.taken(optimizer)
-            if not math.isfinite(total_of(weights_of(optimizer))):
-                was_refused = self._scaled_this_step or (self._scaler is not None and not self._backwards)
-                self.seen.weights_failed(
-                    self.tracer,
-                    self.tracker.site(None),
-                    "refused" if was_refused and not self._inside_scaler else "step",
-                )
-        if not self._inside_scaler and self._backwards:
+            if not private.was_told_to_skip(step.optimizer):
+                self._updates.taken(step.optimizer)
+            if not math.isfinite(total_of(weights_of(step.optimizer))):
+                was_refused = self._scaled_this_step or (self._has_scaler and not self._backwards)
+                cause = "refused" if was_refused and not self._is_scalers_step() else "step"
+                self.seen.weights_failed(self.tracer, self.tracker.site(None), cause)
+        if not self._is_scalers_step() and self._backwards:
             self._end_step(None)
 
     def finish(self, has_crashed: bool) -> None:
         """Take in what came after the last step, and what takes the whole run to see."""
         self._check_writes()
         self.seen.finish(self.tracer, is_failing=has_crashed or not self.has_trained)
-        self.seen.late_signals += self._updates.signals(self.tracker.weights()) if self.tracer.saw_fp16 else []
+        self.seen.late_signals += self._updates.signals(self.models.weights()) if self.tracer.saw_fp16 else []
 
     def _weights(self) -> list[Tensor]:
         stepped = (weight for optimizer in self._optimizers for weight in weights_of(optimizer))
-        return list(dict.fromkeys([*self.tracker.weights(), *stepped]))
+        return list(dict.fromkeys([*self.models.weights(), *stepped]))
 
     def _before_unscaling(self, optimizer: Optimizer) -> None:
         if any(optimizer is done for done in self._unscaled):
@@ -237,7 +243,7 @@ class Loop:
             yield
         finally:
             self.tracer.phase = "forward"
-            with self._as_scaler():
+            with self._paused():
                 edges = [edge for probe in probes for edge in probe.edges]
                 self.seen.after_backward(self.tracer, edges, self._scaled_this_step, is_whole=bool(losses))
 
@@ -257,7 +263,7 @@ class Loop:
             self.seen.end_step(self.tracer, scale if self._scaled_this_step else None)
         self._backwards, self._scaled_this_step = 0, False
         if self.seen.steps >= self._most_steps:
-            raise Stop
+            self._loop.stop()
 
     def _note_losses(self, losses: Any) -> None:
         with self._paused():
@@ -271,15 +277,6 @@ class Loop:
             yield
         finally:
             self.tracer.paused = before
-
-    @contextlib.contextmanager
-    def _as_scaler(self) -> Iterator[None]:
-        before, self._inside_scaler = self._inside_scaler, True
-        try:
-            with self._paused():
-                yield
-        finally:
-            self._inside_scaler = before
 
 
 def _gradients(weights: list[Tensor]) -> list[Tensor]:

@@ -25,7 +25,7 @@ from fp16doctor.torch_support.trees import tensors_in
 
 
 class Observations:
-    """Collects signals as the Loop reports each forward pass, backward pass and step."""
+    """Collects signals as its listener reports each forward pass, backward pass and step."""
 
     def __init__(self, tracker: ModuleTracker) -> None:
         self.ranges = RangeCollector()

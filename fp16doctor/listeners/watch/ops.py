@@ -25,10 +25,10 @@ from fp16doctor.torch_support.trees import tensors_in
 class ScriptTracer(ShadowFp32Mode):
     """Records a whole script, in which the optimizer, evaluation and data loading run between the steps."""
 
-    def __init__(self, tracker: ModuleTracker) -> None:
+    def __init__(self, tracker: ModuleTracker, casts: CastProbe) -> None:
         self.causes = NonFiniteCauses()
         super().__init__(tracker, self.causes, live=True)
-        self.scaled, self.casts = ScaledValues(), CastProbe()
+        self.scaled, self.casts = ScaledValues(), casts
         self.saw_fp16 = False
         # While set, ops pass unseen: the scaler's and the optimizer's own work.
         self.paused = False

@@ -1,0 +1,77 @@
+"""Launches a command's job, shows its progress, and adds to its result what was held back."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from fp16doctor import credentials
+from fp16doctor.cli.session import complain
+from fp16doctor.launch import landlock, supervisor
+from fp16doctor.launch.worker import Link
+from fp16doctor.records.report import Report
+from fp16doctor.records.request import Request
+from fp16doctor.records.timing import Bench
+from fp16doctor.records.tuning import Tuning
+from fp16doctor.reporting import wording
+from fp16doctor.reporting.terminal.parts import text
+
+Result = TypeVar("Result", Report, Tuning, Bench)
+
+_NO_BACKSTOP = (
+    "What your code writes through Python, torch or safetensors is held back. This system has no Landlock, so other "
+    "programs that it starts, such as cp or rm, and other native libraries can still change your files."
+)
+
+
+class _Progress:
+    """On stderr, so that stdout holds only the result.
+
+    The bar waits for the first stage that is counted. Until then the user's code is loading, and may show a prompt.
+    """
+
+    def __init__(self) -> None:
+        self._console, self._stage = Console(stderr=True, highlight=False), ""
+        columns = (
+            TextColumn("{task.description}", markup=False),
+            BarColumn(),
+            MofNCompleteColumn(),
+            TimeElapsedColumn(),
+        )
+        self.bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self.bar.add_task("", total=None)
+
+    def update(self, stage: str, done: int, total: int | None) -> None:
+        self.bar.update(self._task, description=stage, completed=done, total=total)
+        if total is not None:
+            self.bar.start()
+        if stage != self._stage and not self.bar.live.is_started:
+            self.show(f"{stage}…")
+        self._stage = stage
+
+    def show(self, words: str) -> None:
+        self._console.print(text(words), soft_wrap=True)
+
+
+def launched(job: Callable[[Link], Result], request: Request, **services: Any) -> Result:
+    """Do the job in a worker process, with the user's files protected."""
+    credentials.remember(request.arguments)
+    if not landlock.version():
+        complain(_NO_BACKSTOP, "note")
+    # Transformers' own bars would fight with ours.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    progress = _Progress()
+    result: Result
+    held: list[str]
+    try:
+        result, held = supervisor.launch(
+            job, request.arguments, request.allow_writes, services | {"progress": progress}
+        )
+    finally:
+        if progress.bar.live.is_started:
+            progress.bar.stop()
+    caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
+    return dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats))

@@ -1,0 +1,106 @@
+"""Does a job in a worker process, serves it meanwhile, and leaves nothing of it behind."""
+
+import contextlib
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import psutil
+
+from fp16doctor.launch import processes, signals
+from fp16doctor.launch.protection import Protection
+from fp16doctor.launch.worker import Link
+
+Result = TypeVar("Result")
+
+# The worker finds its modules where this process does.
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from fp16doctor.launch.worker import main; main(int(sys.argv[2]))"
+)
+_STDERR = 2
+_POLL_SECONDS = 0.1
+
+
+def launch(
+    job: Callable[[Link], Result], arguments: Sequence[str], allowed: Sequence[str], services: Mapping[str, Any]
+) -> tuple[Result, list[str]]:
+    """Give the job's result, and the paths whose changes were held back. The job's exception is raised here.
+
+    Args:
+        job: A function that pickles.
+        arguments: The script's own. Any secret among them is kept out of what comes back.
+        allowed: Paths that the job may really write to.
+        services: Objects that the job may call, by name.
+    """
+    undo = contextlib.ExitStack()
+    try:
+        protection = Protection(allowed)
+        undo.callback(protection.remove)
+        protection.prepare()
+        pipe, worker = _start(protection.environment())
+        undo.callback(pipe.close)
+        with contextlib.ExitStack() as running:
+            running.callback(_end, worker, protection)
+            pipe.send((job, arguments, protection.writable, os.getpid()))
+            result: Result = _serve(pipe, worker, services)
+        return result, protection.held_back()
+    finally:
+        with signals.ignored():
+            undo.close()
+
+
+def _start(environment: dict[str, str]) -> tuple[Any, subprocess.Popen[bytes]]:
+    """The worker shares our terminal, so that a script's prompts work. Its stdout goes to stderr."""
+    ours, theirs = multiprocessing.Pipe()
+    with theirs:
+        getattr(os, "set_handle_inheritable", os.set_inheritable)(theirs.fileno(), True)
+        command = [sys.executable, "-u", "-c", _START, json.dumps(sys.path, default=str), str(theirs.fileno())]
+        return ours, subprocess.Popen(command, env=environment, stdout=_STDERR, close_fds=False)
+
+
+def _serve(pipe: Any, worker: subprocess.Popen[bytes], services: Mapping[str, Any]) -> Any:
+    while True:
+        kind, content = _next_message(pipe, worker)
+        if kind == "result":
+            return content
+        if kind == "error":
+            raise content
+        service, method, args, kwargs = content
+        reply: tuple[Any, Exception | None]
+        try:
+            reply = (getattr(services[service], method)(*args, **kwargs), None)
+        except Exception as error:
+            reply = (None, error)
+        pipe.send(reply)
+
+
+def _next_message(pipe: Any, worker: subprocess.Popen[bytes]) -> Any:
+    # A fork of the worker keeps the pipe open, so the pipe alone does not tell that the worker is gone.
+    while worker.poll() is None:
+        with contextlib.suppress(EOFError, ConnectionError):
+            if pipe.poll(_POLL_SECONDS):
+                return pipe.recv()
+            continue
+        worker.wait()
+    if (status := worker.returncode) >= 0:
+        raise ChildProcessError(f"Your code ended its process, with status {status}, before there was a result.")
+    cause = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
+    raise ChildProcessError(f"Your code's process was ended by signal {-status} ({signal.strsignal(-status)}).{cause}")
+
+
+def _end(worker: subprocess.Popen[bytes], protection: Protection) -> None:
+    """The worker is killed first, or it would report the end of its data loaders as their failure."""
+    with signals.ignored():
+        family = []
+        with contextlib.suppress(psutil.Error):
+            family = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
+        worker.kill()
+        worker.wait()
+        processes.end([*family, *processes.marked_with(protection.folder)])
+        protection.deliver()

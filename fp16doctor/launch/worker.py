@@ -1,0 +1,119 @@
+"""The process in which the user's code runs. It does one job for the command, and sends back the result."""
+
+import _thread
+import contextlib
+import functools
+import os
+import shutil
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing import connection
+from typing import Any, NoReturn
+
+import psutil
+
+from fp16doctor import credentials
+from fp16doctor.errors import CaptureError, InputError, UserCodeError, is_out_of_memory, users_traceback
+from fp16doctor.launch import landlock, processes
+
+_COMMAND_CHECK_SECONDS = 0.5
+
+
+class Link:
+    """A job's way back to the command that launched it."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._pipe, self._process, self._exit = pipe, os.getpid(), os._exit
+
+    def service(self, name: str) -> Any:
+        """A stand-in for an object in the command's process, whose files are not held back."""
+        return _Remote(functools.partial(self._call, name))
+
+    def finish(self, work: Callable[[], Any]) -> NoReturn:
+        """Send the result of `work`, or its exception, and wait to be ended."""
+        if os.getpid() != self._process:
+            # A fork of the script has inherited its listeners.
+            self._exit(0)
+        try:
+            message = ("result", work())
+        except BaseException as error:
+            message = ("error", _portable(error))
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        try:
+            self._pipe.send(message)
+            self._pipe.recv()
+        finally:
+            self._exit(1)
+
+    def _call(self, service: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        self._pipe.send(("call", (service, method, args, kwargs)))
+        result, error = self._pipe.recv()
+        if error is not None:
+            raise error
+        return result
+
+
+class _Remote:
+    """Passes each call of a method on, by its name."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+
+def main(handle: int) -> NoReturn:
+    """`handle` is this end of the command's pipe, down which the job comes."""
+    if sys.platform == "win32":
+        pipe = connection.PipeConnection(handle)
+    else:
+        pipe = connection.Connection(handle)
+        os.set_inheritable(handle, False)
+    job, arguments, writable, command = pipe.recv()
+    link = Link(pipe)
+
+    def work() -> Any:
+        if "_fp16doctor_overlay" not in sys.modules:
+            raise OSError(f"{sys.executable} ignores PYTHONPATH, so your files cannot be protected. Nothing was run.")
+        landlock.deny_writes_outside(writable)
+        credentials.remember(arguments)
+        # Unlike a Thread, this one stays out of the script's sight.
+        _thread.start_new_thread(_end_with, (psutil.Process(command), tempfile.gettempdir(), os._exit))
+        return job(link)
+
+    link.finish(work)
+
+
+def _end_with(command: psutil.Process, temporary: str, exit_now: Callable[[int], NoReturn]) -> None:
+    """If the command is killed outright, nobody else is left to end the script."""
+    with contextlib.suppress(psutil.Error):
+        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_COMMAND_CHECK_SECONDS)
+    processes.end(psutil.Process().children(recursive=True))
+    shutil.rmtree(temporary, ignore_errors=True)
+    exit_now(1)
+
+
+def _portable(error: BaseException) -> BaseException:
+    """An exception of the same kind that the command can load without torch. Its note is the traceback to show."""
+    message, note = credentials.conceal(str(error)), None
+    portable: BaseException
+    if isinstance(error, InputError):
+        portable = type(error)(message)
+        if isinstance(error, (UserCodeError, CaptureError)) and error.__cause__ is not None:
+            note = users_traceback(error.__cause__)
+    elif is_out_of_memory(error):
+        portable = MemoryError()
+    elif isinstance(error, (KeyboardInterrupt, OSError)):
+        portable = OSError(message) if isinstance(error, OSError) else KeyboardInterrupt()
+    else:
+        portable, note = RuntimeError(message), credentials.conceal("".join(traceback.format_exception(error)).rstrip())
+    if note is not None:
+        portable.add_note(note)
+    return portable

@@ -1,0 +1,155 @@
+"""What a `Loop` tells its listeners."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from fp16doctor.torch_support.frames import Line
+
+Subject = TypeVar("Subject")
+
+
+class Call(Generic[Subject]):
+    """A call into torch that is about to be made. A listener makes it with `proceed`, and returns its result."""
+
+    def __init__(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.original, self.args, self.kwargs = original, args, kwargs
+        self.listeners: Iterator[Callable[[Any], Any]] = iter(())
+
+    @property
+    def subject(self) -> Subject:
+        """The object whose method is called."""
+        subject: Subject = self.args[0]
+        return subject
+
+    def proceed(self) -> Any:
+        """Hand the call to the next listener, or after the last to torch, with `args` and `kwargs` as they are now."""
+        listener = next(self.listeners, None)
+        return self.original(*self.args, **self.kwargs) if listener is None else listener(self)
+
+    def argument(self, position: int, *names: str) -> Any:
+        """An argument, whether it was given by position or by one of these names. None if it was left out."""
+        given = [*self.args[position : position + 1], *(self.kwargs[name] for name in names if name in self.kwargs)]
+        return given[0] if given else None
+
+
+class ModuleCall(Call[nn.Module]):
+    """A module is called from outside any model. `model` is the one that it belongs to, and None for a criterion."""
+
+    model: nn.Module | None = None
+
+
+class InnerCall(Call[nn.Module]):
+    """A module is called from inside a model."""
+
+
+class Conversion(Call[nn.Module]):
+    """`to`, `half` or `float` converts a module."""
+
+
+class Pickling(Call[nn.Module]):
+    """A module is asked for its state, to be pickled or copied."""
+
+
+class CustomFunction(Call[type]):
+    """An `autograd.Function` is applied."""
+
+
+class Backward(Call[Any]):
+    """A backward pass, by `loss.backward()` or `torch.autograd.backward`."""
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        return _as_sequence(self.argument(0, "tensors"))
+
+    @property
+    def seeds(self) -> Sequence[Tensor | None]:
+        """The gradients that it starts from. A scalar loss needs none."""
+        return _as_sequence(self.argument(1, "gradient", "grad_tensors"))
+
+
+class Grad(Call[Any]):
+    """`torch.autograd.grad(outputs, inputs)`."""
+
+
+class GradientHook(Call[Tensor]):
+    """`tensor.register_hook(hook)`."""
+
+
+class Printing(Call[Tensor]):
+    """A tensor is turned into text."""
+
+
+class NewScaler(Call[GradScaler]):
+    """A GradScaler is initialised."""
+
+
+class Scale(Call[GradScaler]):
+    """`scaler.scale(outputs)`."""
+
+
+class Unscale(Call[GradScaler]):
+    """`scaler.unscale_(optimizer)`."""
+
+
+class ScalerStep(Call[GradScaler]):
+    """`scaler.step(optimizer)`."""
+
+
+class ScalerUpdate(Call[GradScaler]):
+    """`scaler.update()`."""
+
+
+class ScaleRead(Call[GradScaler]):
+    """`scaler.get_scale()`."""
+
+
+class NewOptimizer(Call[Optimizer]):
+    """An optimizer is initialised."""
+
+
+class SchedulerStep(Call[Any]):
+    """`scheduler.step()`."""
+
+
+class Spawn(Call[Any]):
+    """`torch.multiprocessing.spawn(fn, args, nprocs, join)`."""
+
+
+@dataclass(eq=False)
+class Block:
+    """An autocast block is about to open. A listener may open a context in its place, and leave it in `stand_in`."""
+
+    autocast: torch.autocast
+    # None if the block switches autocast off.
+    dtype: torch.dtype | None
+    line: Line
+    # Whether fp16doctor's own code opened it, as a precision map does.
+    is_ours: bool
+    calls_a_model: bool = False
+    stand_in: ExitStack | None = None
+
+
+@dataclass
+class StepBegins:
+    """An optimizer is about to step. A listener may replace `closure`."""
+
+    optimizer: Optimizer
+    closure: Callable[[], Any] | None
+
+
+@dataclass
+class StepEnded:
+    """An optimizer has stepped."""
+
+    optimizer: Optimizer
+
+
+def _as_sequence(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value]

@@ -1,0 +1,166 @@
+"""Turns the calls that a training loop makes into events."""
+
+import contextlib
+import functools
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from fp16doctor.loop import events, points
+from fp16doctor.loop.models import Models
+from fp16doctor.loop.patching import Point
+from fp16doctor.torch_support import frames, private
+
+Event = TypeVar("Event")
+Function = Callable[..., Any]
+
+_POINTS: dict[type, tuple[Point, ...]] = {
+    events.Conversion: (points.MODULE_CONVERSION,),
+    events.Pickling: (points.MODULE_STATE,),
+    events.CustomFunction: (points.CUSTOM_FUNCTION,),
+    events.Backward: points.BACKWARD,
+    events.Grad: (points.GRAD,),
+    events.GradientHook: (points.REGISTER_HOOK,),
+    events.Printing: (points.TENSOR_REPR,),
+    events.NewOptimizer: (points.OPTIMIZER_INIT,),
+    events.Spawn: (points.SPAWN,),
+}
+_METHODS: dict[type, tuple[type, str]] = {
+    events.Scale: (torch.amp.GradScaler, "scale"),
+    events.Unscale: (torch.amp.GradScaler, "unscale_"),
+    events.ScalerStep: (torch.amp.GradScaler, "step"),
+    events.ScalerUpdate: (torch.amp.GradScaler, "update"),
+    events.ScaleRead: (torch.amp.GradScaler, "get_scale"),
+    events.SchedulerStep: (torch.optim.lr_scheduler.LRScheduler, "step"),
+}
+# Each child of a module is a call of its own. Any other call inside one of its kind is a part of that one, as
+# `super().step()` and a reentrant checkpoint's backward pass are.
+_MAY_NEST = (events.Conversion, events.Pickling)
+
+
+class Loop:
+    """The training loop on this thread, from now until `close`. A listener that has seen enough calls `stop`."""
+
+    def __init__(self, stop: Callable[[], NoReturn]) -> None:
+        self.stop = stop
+        self.models = Models()
+        # The autocast blocks that are open, outermost first.
+        self.blocks: list[events.Block] = []
+        self.is_in_model = False
+        self._listeners: defaultdict[type, list[Function]] = defaultdict(list)
+        self._running: set[type] = set()
+        self._patched: set[Point] = set()
+        self._thread, self._undo = threading.get_ident(), contextlib.ExitStack()
+        self._patch(points.MODULE_CALL, self._call_module)
+        self._patch(points.AUTOCAST_ENTER, self._enter_block)
+        self._patch(points.AUTOCAST_EXIT, self._exit_block)
+        self._patch(points.SCALER_INIT, self._init_scaler)
+
+    def on(self, kind: type[Event], listener: Callable[[Event], Any]) -> None:
+        """Tell `listener` of each event of this kind. Torch is patched only where somebody listens."""
+        if not self._listeners[kind] and kind is events.StepBegins:
+            self.hold(register_optimizer_step_pre_hook(self._begin_step))
+        if not self._listeners[kind] and kind is events.StepEnded:
+            self.hold(register_optimizer_step_post_hook(lambda optimizer, *_: self._tell(events.StepEnded(optimizer))))
+        self._listeners[kind].append(listener)
+        self._patch_for(kind)
+
+    def hold(self, context: Any) -> None:
+        """Enter a context or a torch mode, and leave it when the loop is closed."""
+        self._undo.enter_context(private.leavable_anywhere(context))
+
+    def is_inside(self, kind: type[events.Call[Any]]) -> bool:
+        """Whether a call of this kind is running."""
+        return kind in self._running
+
+    def is_on_its_thread(self) -> bool:
+        """False on the threads of DataParallel and of data loaders, and while Dynamo traces."""
+        return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
+
+    def close(self) -> None:
+        """Put torch back as it was. This may happen in the middle of a step, which must then never go on."""
+        while self.blocks and self.is_on_its_thread():
+            self.blocks[-1].autocast.__exit__(None, None, None)
+        self._listeners.clear()
+        self._undo.close()
+
+    def _patch(self, point: Point, around: Function) -> None:
+        if point not in self._patched:
+            self._patched.add(point)
+            self.hold(point.around(around, is_outermost=True))
+
+    def _patch_for(self, kind: type) -> None:
+        for point in points.methods(*_METHODS[kind]) if kind in _METHODS else _POINTS.get(kind, ()):
+            self._patch(point, functools.partial(self._call, kind))
+
+    def _tell(self, event: object) -> None:
+        for listener in self._listeners[type(event)]:
+            listener(event)
+
+    def _made(self, call: events.Call[Any]) -> Any:
+        call.listeners = iter(self._listeners[type(call)])
+        return call.proceed()
+
+    def _call(self, kind: type[events.Call[Any]], original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or kind in self._running:
+            return original(*args, **kwargs)
+        self._running |= set() if kind in _MAY_NEST else {kind}
+        try:
+            return self._made(kind(original, args, kwargs))
+        finally:
+            self._running.discard(kind)
+
+    def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on_its_thread() or (self.is_in_model and not self._listeners[events.InnerCall]):
+            return original(module, *args, **kwargs)
+        # In a backward pass, a checkpoint is running some part of a model again.
+        if self.is_in_model or private.running_node() is not None:
+            return self._made(events.InnerCall(original, (module, *args), kwargs))
+        call = events.ModuleCall(original, (module, *args), kwargs)
+        call.model = self.models.of(module)
+        self.is_in_model = call.model is not None
+        for block in self.blocks:
+            block.calls_a_model |= self.is_in_model
+        try:
+            return self._made(call)
+        finally:
+            self.is_in_model = False
+
+    def _enter_block(self, original: Function, autocast: torch.autocast) -> Any:
+        if not self.is_on_its_thread():
+            return original(autocast)
+        dtype = autocast.fast_dtype if private.is_enabled(autocast) else None
+        block = events.Block(autocast, dtype, frames.calling_line(), frames.is_called_by_us())
+        self.blocks.append(block)
+        self._tell(block)
+        return original(autocast) if block.stand_in is None else autocast
+
+    def _exit_block(self, original: Function, autocast: torch.autocast, *error: Any) -> Any:
+        blocks = [block for block in self.blocks if block.autocast is autocast] if self.is_on_its_thread() else []
+        if blocks:
+            self.blocks.remove(blocks[-1])
+            if (stand_in := blocks[-1].stand_in) is not None:
+                return stand_in.__exit__(*error)
+        return original(autocast, *error)
+
+    def _init_scaler(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
+        # Its class may have been imported only now, with overrides of its own.
+        for kind in _METHODS:
+            if self._listeners[kind]:
+                self._patch_for(kind)
+        self._call(events.NewScaler, original, *args, **kwargs)
+
+    def _begin_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = args[1] if len(args) > 1 else kwargs.get("closure")
+        self._tell(step := events.StepBegins(optimizer, given if callable(given) else None))
+        if step.closure in (None, given):
+            return None
+        if len(args) > 1:
+            return (args[0], step.closure, *args[2:]), kwargs
+        return args, kwargs | {"closure": step.closure}

@@ -1,0 +1,22 @@
+"""What the command line asks to have run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Request:
+    """A target and the options of the same names. `loading` holds those for loading a model and its data."""
+
+    target: str = "model.py"
+    arguments: tuple[str, ...] = ()
+    is_module: bool = False
+    is_script: bool = False
+    skip: int = 0
+    allow_writes: tuple[str, ...] = ()
+    steps: int = 8
+    seed: int = 0
+    device: str | None = None
+    mode: str = "autocast"
+    dtype: str = "fp16"
+    loading: dict[str, Any] = field(default_factory=dict)

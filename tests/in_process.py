@@ -1,0 +1,65 @@
+"""Runs a command without a worker process. Where that would end, an exception unwinds the script instead."""
+
+import contextlib
+import pickle
+import sys
+import types
+from pathlib import Path
+
+import torch
+from typer.testing import CliRunner
+
+from fp16doctor import credentials
+from fp16doctor.cli import app, run
+from fp16doctor.launch import processes, supervisor, worker
+
+
+class Ended(BaseException):
+    pass
+
+
+class Link:
+    def __init__(self, services):
+        self.service, self.result, self.error = services.__getitem__, None, None
+
+    def finish(self, work):
+        try:
+            self.result = pickle.loads(pickle.dumps(work()))
+        except Ended:
+            raise
+        except BaseException as error:
+            self.error = worker._portable(error)
+        raise Ended
+
+
+def launch(job, arguments, allowed, services):
+    link = Link(services)
+    with as_it_was(), contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Ended):
+        link.finish(lambda: pickle.loads(pickle.dumps(job))(link))
+    if link.error is not None:
+        raise link.error
+    return link.result, []
+
+
+@contextlib.contextmanager
+def as_it_was():
+    """Undo what a script does to its process."""
+    before = sys.modules["__main__"], sys.argv, sys.path[:]
+    try:
+        with contextlib.chdir(Path.cwd()):
+            yield
+    finally:
+        sys.modules["__main__"], sys.argv, sys.path[:] = before
+        # Autocast blocks that were closed for a stopped script have been left once more.
+        while torch.autocast_increment_nesting() < 1:
+            pass
+        torch.autocast_decrement_nesting()
+
+
+def invoke(monkeypatch, *arguments):
+    with monkeypatch.context() as patch, as_it_was(), contextlib.ExitStack() as at_exit:
+        patch.setattr(supervisor, "launch", launch)
+        patch.setattr(processes, "exit_now", sys.exit)
+        patch.setattr(credentials, "_known", {})
+        patch.setattr(run, "atexit", types.SimpleNamespace(register=at_exit.callback))
+        return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "80"}, catch_exceptions=False)
