@@ -15,6 +15,7 @@ from fp16doctor.emulation import probes
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.loop.patching import wrapped
 from fp16doctor.replay.attention import one_attention_kernel
+from fp16doctor.recording.sketch import sketch
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import tf32_products
 from tests import zoo
@@ -111,6 +112,13 @@ def test_nan_never_reaches_a_kernel_that_would_trip_a_device_assert():
     with DeviceAsserts() as gpu:
         report = fp16doctor.scan(zoo.loud_net(), zoo.data(), loss, steps=1)
     assert (gpu.tripped, report.findings[0].code, report.findings[0].module) == (False, "OV005", "0")
+
+
+def test_our_own_random_numbers_ignore_the_default_device():
+    gradient = torch.ones(50_000)
+    with torch.device("meta"):
+        assert sketch(gradient).norm() > 0
+        assert device.wrong_answers(torch.device("cpu")) == ()
 
 
 def test_bench_sets_tf32_after_the_newer_flag_has_been_used():

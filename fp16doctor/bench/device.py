@@ -58,7 +58,7 @@ def wrong_answers(device: torch.device) -> tuple[str, ...]:
     }
     problems = []
     for name, (op, *shapes) in cases.items():
-        first, second = (torch.randn(shape, generator=generator).half() for shape in shapes)
+        first, second = (torch.randn(shape, generator=generator, device="cpu").half() for shape in shapes)
         wanted, got = op(first.double(), second.double()), op(first.to(device), second.to(device)).cpu().double()
         if not float((got - wanted).norm() / wanted.norm()) < _WRONG:
             problems.append(f"its FP16 {name} gives wrong answers")

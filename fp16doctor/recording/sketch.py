@@ -56,4 +56,5 @@ def compare(result: Sketches, reference: Sketches) -> dict[str, SquaredNorms]:
 
 @functools.lru_cache(maxsize=256)
 def _signs(count: int, device: torch.device) -> Tensor:
-    return (torch.randint(2, (count,), generator=torch.Generator().manual_seed(count)) * 2.0 - 1).to(device)
+    bits = torch.randint(2, (count,), generator=torch.Generator().manual_seed(count), device="cpu")
+    return bits.to(device, torch.float32) * 2 - 1
