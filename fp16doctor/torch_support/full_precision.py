@@ -14,18 +14,33 @@ _HAS_PRECISION_FLAGS = hasattr(torch.backends, "fp32_precision")
 def without_tf32(device: torch.device) -> Iterator[None]:
     """TF32 has FP16's ten fraction bits, and cuDNN uses it by default. A CPU can be set to use bfloat16 likewise."""
     backends: Any = torch.backends
+    newer = []
+    if _HAS_PRECISION_FLAGS:
+        on_gpu = [backends.cudnn, backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+        newer = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn] + on_gpu * (device.type == "cuda")
     with contextlib.ExitStack() as undo:
-        if not _HAS_PRECISION_FLAGS:
-            for flags in (backends.cuda.matmul, backends.cudnn):
-                undo.enter_context(_set(flags, "allow_tf32", False))
-        else:
-            on_gpu = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-            for flags in (
-                on_gpu if device.type == "cuda" else (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn)
-            ):
-                if flags.fp32_precision not in ("ieee", "none"):
-                    undo.enter_context(_set(flags, "fp32_precision", "ieee"))
+        # Setting an older flag overwrites newer ones, so those are put back last.
+        for flags in reversed(newer):
+            undo.callback(_restore_precision, flags, flags.fp32_precision)
+        # Reading an older flag, as `cudnn.flags()` does, raises if the newer ones disagree with it. So both are set,
+        # unless the user's own settings disagree already.
+        with contextlib.suppress(RuntimeError):
+            if (products := torch.get_float32_matmul_precision()) != "highest":
+                undo.callback(torch.set_float32_matmul_precision, products)
+                torch.set_float32_matmul_precision("highest")
+        if device.type == "cuda":
+            with contextlib.suppress(RuntimeError):
+                undo.enter_context(_set(backends.cudnn, "allow_tf32", False))
+        for flags in newer:
+            if flags.fp32_precision not in ("ieee", "none"):
+                flags.fp32_precision = "ieee"
         yield
+
+
+def _restore_precision(flags: Any, precision: str) -> None:
+    """A flag that is written no longer follows its parent, so one that is right already is left alone."""
+    if flags.fp32_precision != precision:
+        flags.fp32_precision = precision
 
 
 def tf32_products(device: torch.device, enabled: bool) -> contextlib.AbstractContextManager[None]:
