@@ -14,8 +14,9 @@ from fp16doctor.bench import device
 from fp16doctor.emulation import probes
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.loop.patching import wrapped
-from fp16doctor.replay.attention import one_attention_kernel
 from fp16doctor.recording.sketch import sketch
+from fp16doctor.replay.attention import one_attention_kernel
+from fp16doctor.runtime.hardware import missing_kernels
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.full_precision import tf32_products
 from tests import zoo
@@ -132,10 +133,37 @@ def test_bench_sets_tf32_after_the_newer_flag_has_been_used():
         matmul.fp32_precision = before
 
 
-def test_bench_names_a_build_with_no_kernels_for_the_card(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 0))
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90", "compute_90"])
-    assert "no kernels for the card (sm_70)" in device.lacks_kernels(GPU)
+@pytest.fixture
+def card(monkeypatch):
+    def install(capability, architectures):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: capability)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", architectures.split)
+
+    return install
+
+
+@pytest.mark.parametrize("command", ["check-gpu", "scan", "tune", "bench"])
+def test_a_build_with_no_kernels_for_the_card_is_named(cli, card, command):
+    card((7, 0), "sm_75 sm_90 compute_90")
+    model = [] if command == "check-gpu" else [zoo.CASES / "silent_norm.py"]
+    result = cli(command, *model, "--device", "cuda")
+    assert (result.exit_code, "no kernels for the card (sm_70)" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("capability", "architectures", "runs"),
+    [
+        ((8, 9), "sm_80 sm_86 sm_90a", True),
+        ((12, 0), "sm_80 sm_90", False),
+        ((12, 0), "sm_80 sm_90 compute_90", True),
+        ((7, 0), "sm_75 compute_75", False),
+        ((9, 0), "gfx90a gfx942", True),
+    ],
+)
+def test_a_binary_suits_its_own_generation_and_ptx_any_later_card(card, capability, architectures, runs):
+    card(capability, architectures)
+    assert (missing_kernels(GPU) is None) == runs
 
 
 def test_check_gpu_lists_where_a_device_differs_from_the_emulation(cli):

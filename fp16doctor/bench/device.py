@@ -30,20 +30,9 @@ def examine(device: torch.device, model: nn.Module) -> Facts:
         bf16_matmul_ratio=_matmul_seconds(device, torch.bfloat16) / fp32 if has_bf16(device) else None,
         no_fast_fp16=slow_fp16_reason(device),
         wrong_answers=wrong_answers(device),
-        build_problems=_cuda_build_problems(device) if device.type == "cuda" else (),
+        build_problems=build_problems() if device.type == "cuda" else (),
         misaligned=misaligned(model),
     )
-
-
-def lacks_kernels(device: torch.device) -> str | None:
-    """Asked before anything runs, since every kernel would raise."""
-    problems = _cuda_build_problems(device) if device.type == "cuda" else ()
-    # A build with PTX for an older card still compiles kernels for this one.
-    can_compile = any(
-        name.startswith("compute_") and int(name[8:].rstrip("af")) // 10 <= torch.cuda.get_device_capability(device)[0]
-        for name in (torch.cuda.get_arch_list() if problems else ())
-    )
-    return next((problem for problem in problems if "no kernels" in problem and not can_compile), None)
 
 
 def has_tf32(device: torch.device) -> bool:
@@ -65,18 +54,6 @@ def wrong_answers(device: torch.device) -> tuple[str, ...]:
     return tuple(problems)
 
 
-def build_problems(capability: tuple[int, int], architectures: list[str], cudnn: int | None) -> tuple[str, ...]:
-    problems = []
-    built = [int(digits) for name in architectures if name.startswith("sm_") and (digits := name[3:].rstrip("af"))]
-    # A binary runs on later minor versions of its own generation only.
-    if built and not any(kernel // 10 == capability[0] and kernel % 10 <= capability[1] for kernel in built):
-        card = f"sm_{capability[0]}{capability[1]}"
-        problems.append(f"This torch build has no kernels for the card ({card}). Install one for a CUDA that has.")
-    if cudnn is None:
-        problems.append("cuDNN is missing or switched off, so convolutions and RNNs cannot use tensor cores.")
-    return tuple(problems)
-
-
 def misaligned(model: nn.Module) -> tuple[Misalignment, ...]:
     """In the layers with the most weights."""
     found = []
@@ -89,9 +66,10 @@ def misaligned(model: nn.Module) -> tuple[Misalignment, ...]:
     return tuple(misaligned for _, misaligned in sorted(found, key=lambda pair: -pair[0])[:_MOST_LISTED])
 
 
-def _cuda_build_problems(device: torch.device) -> tuple[str, ...]:
-    cudnn = torch.backends.cudnn.version() if torch.backends.cudnn.enabled else None
-    return build_problems(torch.cuda.get_device_capability(device), torch.cuda.get_arch_list(), cudnn)
+def build_problems() -> tuple[str, ...]:
+    if torch.backends.cudnn.enabled and torch.backends.cudnn.is_available():
+        return ()
+    return ("cuDNN is missing or switched off, so convolutions and RNNs cannot use tensor cores.",)
 
 
 def _matmul_seconds(device: torch.device, dtype: torch.dtype) -> float:

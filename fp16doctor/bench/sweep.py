@@ -17,7 +17,6 @@ from fp16doctor.errors import InputError, is_out_of_memory, user_code
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.timing import BENCH_MODES, FP16_MODES, Bench, Facts, Timing
 from fp16doctor.replay.opening import open_runner
-from fp16doctor.replay.placement import choose_device
 from fp16doctor.replay.progress import OnProgress, quietly
 from fp16doctor.replay.step_runner import Settings, StepRunner
 from fp16doctor.replay.summaries import describe_run
@@ -67,8 +66,6 @@ def bench(
         raise InputError("bench times the device's own kernels. Remove emulate_cuda from the model file.")
     if given is not None and given.mode == "inference":
         raise InputError("bench times training steps, and this map is for inference.")
-    if problem := device.lacks_kernels(choose_device(settings.device)):
-        raise InputError(problem)
     started = time.perf_counter()
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings, emulate=False, trains=True) as runner:

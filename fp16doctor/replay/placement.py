@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.runtime.hardware import missing_kernels
 from fp16doctor.torch_support.trees import tensors_in
 
 # A batch has few tensors that could be lengths, and each choice costs a forward pass to try.
@@ -21,6 +22,8 @@ def choose_device(name: str | None) -> torch.device:
         raise InputError(f"The device is {name!r}, but must be cpu, cuda or cuda:N.")
     if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(f"There is no device {name!r} here. On cpu, CUDA's numerics are emulated.")
+    if kind == "cuda" and (problem := missing_kernels(torch.device(name))):
+        raise InputError(f"{problem} Or use --device cpu, where CUDA's numerics are emulated.")
     return torch.device(name)
 
 

@@ -1,6 +1,19 @@
-"""Whether a device has fast FP16, as far as can be told without timing it."""
+"""Whether torch can use a device, and whether it has fast FP16, as far as can be told without running it."""
 
 import torch
+
+
+def missing_kernels(card: torch.device) -> str | None:
+    """Say so if this build of torch cannot run on the card, where every kernel would raise."""
+    capability = torch.cuda.get_device_capability(card)
+    targets = [name.partition("_") for name in torch.cuda.get_arch_list() if name.startswith(("sm_", "compute_"))]
+    for kind, _, digits in targets:
+        built = divmod(int(digits.rstrip("af")), 10)
+        # A binary runs on later minor versions of its own generation only. PTX compiles for any later card.
+        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+            return None
+    name = f"sm_{capability[0]}{capability[1]}"
+    return f"This torch build has no kernels for the card ({name}). Install one that has." if targets else None
 
 
 def slow_fp16_reason(device: torch.device) -> str | None:

@@ -75,10 +75,9 @@ def test_loading_time_and_odd_dimensions_are_named():
     assert all(words in reasons for words in ("0: out_features is 50257", "50264", "takes 60% of a step"))
 
 
-def test_a_build_that_does_not_suit_the_card_is_named():
-    assert device.build_problems((8, 9), ["sm_80", "sm_86", "sm_90a"], 90100) == ()
-    assert "sm_120" in device.build_problems((12, 0), ["sm_80", "sm_90", "compute_90"], 90100)[0]
-    assert "cuDNN" in device.build_problems((8, 0), ["sm_80"], None)[0]
+def test_cudnn_switched_off_is_named():
+    with torch.backends.cudnn.flags(enabled=False):
+        assert "cuDNN" in device.build_problems()[0]
 
 
 def test_a_device_whose_fp16_convolution_is_wrong_is_found_out(monkeypatch):
