@@ -1,8 +1,9 @@
 """The same random draws in an FP32 run and an FP16 run."""
 
 import functools
+import pickle
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,20 +36,32 @@ class RandomState:
 
     def __init__(self, generators: Sequence[Any] = ()) -> None:
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        everyone = (random, np.random, torch.default_generator, *on_gpus, *generators)
-        self._restorers = [_restorer(one) for one in everyone if not isinstance(one, random.SystemRandom)]
+        everyone: tuple[Any, ...] = (random, np.random, torch.default_generator, *on_gpus, *generators)
+        self._states = [(one, _shared(_state_of(one))) for one in everyone if not isinstance(one, random.SystemRandom)]
 
     def restore(self) -> None:
-        for restore in self._restorers:
-            restore()
+        for generator, state in self._states:
+            if isinstance(generator, torch.Generator):
+                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+            elif isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = pickle.loads(state)
+            else:
+                (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
 
 
-def _restorer(generator: Any) -> Callable[[], None]:
+def _state_of(generator: Any) -> bytes:
+    if isinstance(generator, torch.Generator):
+        with private.without_modes():
+            return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
-        return functools.partial(setattr, generator.bit_generator, "state", generator.bit_generator.state)
-    if generator is random or isinstance(generator, random.Random):
-        return functools.partial(generator.setstate, generator.getstate())
-    return functools.partial(generator.set_state, generator.get_state())
+        return pickle.dumps(generator.bit_generator.state)
+    return pickle.dumps((getattr(generator, "getstate", None) or generator.get_state)())
+
+
+@functools.lru_cache(maxsize=16)
+def _shared(state: bytes) -> bytes:
+    """One copy of equal states. A tape keeps a state for each call, and few calls draw anything."""
+    return state
 
 
 def draw_in_fp32(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,7 @@
 """Tapes what a script computes between its backward passes."""
 
 import contextlib
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -77,9 +78,11 @@ class TapeRecorder(TorchFunctionMode):
         written = list(tensors_within(kwargs.get("out", args[:1] if is_in_place else ())))
         for tensor in written:
             self._sources.before_write(tensor)
-        if not self._is_part_of_the_step(name, args, kwargs):
+        # A deep copy's other argument is its memo, which holds all that has been copied so far.
+        taped, given = (copy.deepcopy, args[:1]) if name == "__deepcopy__" else (func, args)
+        if not self._is_part_of_the_step(name, given, kwargs):
             return func(*args, **kwargs)
-        call = self._new_call(func, args, kwargs)
+        call = self._new_call(taped, given, kwargs)
         for tensor in written:
             self._sources.before_write(tensor)
         result = self._run(call, lambda: func(*args, **kwargs))
