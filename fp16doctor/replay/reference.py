@@ -2,10 +2,11 @@
 
 import contextlib
 import math
+import os
 import tempfile
+import weakref
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 from torch import Tensor
@@ -34,10 +35,10 @@ class Reference:
         self._irreproducible: Signal | None = None
         self._choices: dict[int, Choices] = {}
         self._optimizer = runner.optimizer()
-        # The step whose weights the model holds now, and on disk the trainable ones of steps that were kept.
+        # The step whose weights the model holds now, and where in `_file` those of each kept step begin.
         self._current_step: int | None = None
-        self._kept_weights: dict[int, Path] = {}
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._kept_weights: dict[int, int] = {}
+        self._file: IO[bytes] | None = None
 
     @property
     def is_fp32(self) -> bool:
@@ -73,19 +74,24 @@ class Reference:
     def keep(self, snapshot: StepSnapshot) -> StepSnapshot:
         """Call this on the latest snapshot, to come back to it with `at` once the optimizer has moved on."""
         if self._optimizer is not None and snapshot.step not in self._kept_weights:
-            self._folder = self._folder or tempfile.TemporaryDirectory(prefix="fp16doctor-")
-            file = self._kept_weights[snapshot.step] = Path(self._folder.name, f"{snapshot.step}.pt")
-            torch.save([weight.data for weight in self.runner.weights.values()], file)
+            if self._file is None:
+                # It has no name, so the system removes it however this process ends.
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._kept_weights[snapshot.step] = self._file.seek(0, os.SEEK_END)
+            # Torch's zip format must have a file to itself.
+            weights = [weight.data for weight in self.runner.weights.values()]
+            torch.save(weights, self._file, _use_new_zipfile_serialization=False)
         return snapshot
 
     @contextlib.contextmanager
     def at(self, snapshot: StepSnapshot) -> Iterator[None]:
         """Give the model the weights that it had at this snapshot."""
-        file = self._kept_weights.get(snapshot.step)
-        if file is None or snapshot.step == self._current_step:
+        if self._file is None or snapshot.step not in self._kept_weights or snapshot.step == self._current_step:
             yield
             return
-        with swapped(list(self.runner.weights.values()), torch.load(file, weights_only=True)):
+        self._file.seek(self._kept_weights[snapshot.step])
+        with swapped(list(self.runner.weights.values()), torch.load(self._file, weights_only=True)):
             yield
 
     def rerun(self, snapshot: StepSnapshot) -> Choices:
