@@ -73,7 +73,7 @@ class Overlay(View):
             raise error(errno.EINVAL)
         if is_within(old, new):
             raise error(errno.ENOTEMPTY)
-        if self.is_held(source.slot) and not self.is_held(target.slot):
+        if not self.is_held(target.slot) and self.is_held(source.slot) and self._has_users_files(source):
             # A stub must never leave the overlay.
             raise error(errno.EXDEV)
         kernels(self._take(source), self.cleared_for(target, is_folder))
@@ -93,7 +93,7 @@ class Overlay(View):
             _make_folders(destination)
             for name in self.names_in(actual):
                 self.copy(self.child(actual, name).actual, os.path.join(destination, name))
-            real.chmod(destination, stat.S_IMODE(status.st_mode))
+            _restamp(destination, status)
         elif stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
             draft = _draft_of(actual, destination, True)
             try:
@@ -117,6 +117,12 @@ class Overlay(View):
 
         paths = {path for line in set(self.read_journal()) for path in json.loads(line)}
         return [path for path in paths if status_of(path) is not None or is_there(path)]
+
+    def _has_users_files(self, entry: Entry) -> bool:
+        if entry.actual != entry.slot:
+            return True
+        names = self.names_in(entry.actual) if _is_folder(entry.actual) else []
+        return any(self._has_users_files(self.child(entry.actual, name)) for name in names)
 
     def _append(self, paths: list[str]) -> None:
         with real.open_file(self.journal, "ab", buffering=0) as journal:
