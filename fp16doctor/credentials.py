@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 # The last word of an option's name. "secret" and "password" count anywhere in it.
 _SECRET_NAME = re.compile(
@@ -30,6 +30,8 @@ _SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]\s*["']?(?=(?:Bearer |
 # A shorter secret is hidden in its command alone. In other text it would be found by chance.
 _SHORTEST_IN_TEXT = 6
 
+# Where a secret starts and ends in some text, and its placeholder's name.
+_Secret = tuple[int, int, str]
 # The placeholder for each secret that this process has been told of.
 _known: dict[str, str] = {}
 
@@ -37,47 +39,48 @@ _known: dict[str, str] = {}
 def remember(arguments: Sequence[str]) -> None:
     """Have `conceal` hide the secrets among these arguments, and those in the environment."""
     variables = [f"{name}={value}" for name, value in os.environ.items() if name not in ("PWD", "OLDPWD")]
-    for secrets in (*_secrets_of_each(variables), *_secrets_of_each(arguments)):
-        _known.update((value, name) for value, name in secrets.items() if len(value) >= _SHORTEST_IN_TEXT)
+    for argument, secrets in (*_with_secrets(variables), *_with_secrets(arguments)):
+        _known.update((argument[start:end], name) for start, end, name in secrets if end - start >= _SHORTEST_IN_TEXT)
 
 
 def conceal(text: str) -> str:
     """Free text, such as an exception's message, with a placeholder for each secret."""
-    secrets = _by_shape(text) | _known
-    return "".join(f"${secrets[piece]}" if piece in secrets else piece for piece in _split(text, secrets))
+    known = [(*found.span(), name) for value, name in _known.items() for found in re.finditer(re.escape(value), text)]
+    return _replaced(text, known + _by_shape(text), lambda piece, _: piece)
 
 
 def shell_words(arguments: Sequence[str]) -> list[str]:
     """The arguments as a shell takes them, with a variable such as $HUB_TOKEN in place of each secret."""
-    return [
-        "".join(f"${secrets[piece]}" if piece in secrets else _quoted(piece, index) for index, piece in pieces) or "''"
-        for argument, secrets in zip(arguments, _secrets_of_each(arguments), strict=True)
-        for pieces in [enumerate(_split(argument, secrets))]
-    ]
+
+    def quoted(piece: str, is_first: bool) -> str:
+        # After a variable, a letter would be taken for a part of its name.
+        return "''" * bool(not is_first and re.match(r"\w", piece)) + (piece and shlex.quote(piece))
+
+    return [_replaced(argument, secrets, quoted) or "''" for argument, secrets in _with_secrets(arguments)]
 
 
-def _quoted(piece: str, index: int) -> str:
-    # After a variable, a letter would be taken for a part of its name.
-    return "''" * bool(index and re.match(r"\w", piece)) + shlex.quote(piece)
+def _replaced(text: str, secrets: list[_Secret], change_rest: Callable[[str, bool], str]) -> str:
+    result, done = "", 0
+    for start, end, name in sorted(secrets, key=lambda secret: (secret[0], -secret[1])):
+        if start >= done:
+            result += f"{change_rest(text[done:start], not done)}${name}"
+        done = max(done, end)
+    return result + change_rest(text[done:], not done)
 
 
-def _split(text: str, secrets: dict[str, str]) -> list[str]:
-    pattern = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
-    return list(filter(None, re.split(f"({pattern})", text) if pattern else [text]))
-
-
-def _secrets_of_each(arguments: Sequence[str]) -> Iterator[dict[str, str]]:
+def _with_secrets(arguments: Sequence[str]) -> Iterator[tuple[str, list[_Secret]]]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
-        name, _, value = argument.partition("=")
-        settings = [*_SETTING.findall(argument), (name, value)]
+        settings = [(*found.span(2), found[1]) for found in _SETTING.finditer(argument)]
+        if option := re.match(r"\+*([\w.-]+)=", argument):
+            settings.append((option.end(), len(argument), option[1]))
         if before.startswith("-") and "=" not in before and not argument.startswith("--"):
-            settings.append((before, argument))
-        named = {value: _variable(name) for name, value in settings if _is_secret(_variable(name), value)}
-        yield _by_shape(argument) | named
+            settings.append((0, len(argument), before))
+        named = [(start, end, _variable(name)) for start, end, name in settings]
+        yield argument, [one for one in named if _is_secret(one[2], argument[one[0] : one[1]])] + _by_shape(argument)
 
 
-def _by_shape(text: str) -> dict[str, str]:
-    return {value: name for name, shape in _SHAPES.items() for value in shape.findall(text)}
+def _by_shape(text: str) -> list[_Secret]:
+    return [(*found.span(1), name) for name, shape in _SHAPES.items() for found in shape.finditer(text)]
 
 
 def _variable(name: str) -> str:
