@@ -48,7 +48,11 @@ class Protection:
         self._passing = [self._temporary, *caches, *self._allowed]
         self.writable = [self.folder, *_DEVICES, *map(str, self._passing)]
         is_allowed = any(self._project.is_relative_to(path) for path in self._allowed)
-        self._settings = (self.folder, self.writable[1:], None if is_allowed else str(self._project))
+        self._settings = (
+            self.folder,
+            [*_DEVICES, *map(str, self._passing)],
+            None if is_allowed else str(self._project),
+        )
 
     def prepare(self) -> None:
         """Make the folders. Those that pass through must exist for the kernel to allow them."""
@@ -97,14 +101,19 @@ class Protection:
 
     def remove(self) -> None:
         """Delete all that was held back, and each folder that was made for the script and has stayed empty."""
-        for parent, folders, _ in os.walk(self.folder):
-            for path in (Path(parent, name) for name in folders):
-                if not path.is_symlink():
-                    path.chmod(0o700)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        remove_folder(self.folder)
         for path in self._made:
             with contextlib.suppress(OSError):
                 path.rmdir()
+
+
+def remove_folder(folder: str) -> None:
+    """Like `rmtree`, but also where the script has made a folder read-only."""
+    for parent, names, _ in os.walk(folder):
+        for path in (Path(parent, name) for name in names):
+            if not path.is_symlink():
+                path.chmod(0o700)
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def _caches() -> list[Path]:

@@ -1,28 +1,22 @@
 """Does a job in a worker process, serves it meanwhile, and leaves nothing of it behind."""
 
 import contextlib
-import json
 import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import psutil
 
 from fp16doctor.launch import processes, signals
-from fp16doctor.launch.protection import Protection
-from fp16doctor.launch.worker import Link
+from fp16doctor.launch.protection import Protection, remove_folder
+from fp16doctor.launch.worker import Link, main
 
 Result = TypeVar("Result")
 
-# The worker finds its modules where this process does.
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from fp16doctor.launch.worker import main; main(int(sys.argv[2]))"
-)
 _STDERR = 2
 _POLL_SECONDS = 0.1
 
@@ -41,13 +35,14 @@ def launch(
     undo = contextlib.ExitStack()
     try:
         protection = Protection(allowed)
+        undo.enter_context(_janitor(protection.folder))
         undo.callback(protection.remove)
         protection.prepare()
         pipe, worker = _start(protection.environment())
         undo.callback(pipe.close)
         with contextlib.ExitStack() as running:
             running.callback(_end, worker, protection)
-            pipe.send((job, arguments, protection.writable, os.getpid()))
+            pipe.send((job, arguments, protection.writable))
             result: Result = _serve(pipe, worker, services)
         return result, protection.held_back()
     finally:
@@ -55,12 +50,33 @@ def launch(
             undo.close()
 
 
+def _python_calling(function: Callable[[Any], Any], argument: object) -> list[str]:
+    """A command line for a new Python that finds its modules where this one does."""
+    call = f"from {function.__module__} import {function.__name__} as main; main({argument!a})"
+    return [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {call}"]
+
+
+@contextlib.contextmanager
+def _janitor(folder: str) -> Iterator[None]:
+    """Keep a small process in reserve, which cleans up if this one is killed outright."""
+    command = _python_calling(_clean_up_once_alone, folder)
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as janitor:
+        yield
+        janitor.kill()
+
+
+def _clean_up_once_alone(folder: str) -> None:
+    sys.stdin.read()
+    processes.end(processes.marked_with(folder))
+    remove_folder(folder)
+
+
 def _start(environment: dict[str, str]) -> tuple[Any, subprocess.Popen[bytes]]:
     """The worker shares our terminal, so that a script's prompts work. Its stdout goes to stderr."""
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         getattr(os, "set_handle_inheritable", os.set_inheritable)(theirs.fileno(), True)
-        command = [sys.executable, "-u", "-c", _START, json.dumps(sys.path, default=str), str(theirs.fileno())]
+        command = _python_calling(main, theirs.fileno())
         return ours, subprocess.Popen(command, env=environment, stdout=_STDERR, close_fds=False)
 
 

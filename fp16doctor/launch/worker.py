@@ -1,25 +1,17 @@
 """The process in which the user's code runs. It does one job for the command, and sends back the result."""
 
-import _thread
 import contextlib
 import functools
 import os
-import shutil
 import sys
-import tempfile
-import time
 import traceback
 from collections.abc import Callable
 from multiprocessing import connection
 from typing import Any, NoReturn
 
-import psutil
-
 from fp16doctor import credentials
 from fp16doctor.errors import CaptureError, InputError, UserCodeError, is_out_of_memory, users_traceback
-from fp16doctor.launch import landlock, processes
-
-_COMMAND_CHECK_SECONDS = 0.5
+from fp16doctor.launch import landlock
 
 
 class Link:
@@ -75,7 +67,7 @@ def main(handle: int) -> NoReturn:
     else:
         pipe = connection.Connection(handle)
         os.set_inheritable(handle, False)
-    job, arguments, writable, command = pipe.recv()
+    job, arguments, writable = pipe.recv()
     link = Link(pipe)
 
     def work() -> Any:
@@ -83,21 +75,9 @@ def main(handle: int) -> NoReturn:
             raise OSError(f"{sys.executable} ignores PYTHONPATH, so your files cannot be protected. Nothing was run.")
         landlock.deny_writes_outside(writable)
         credentials.remember(arguments)
-        # Unlike a Thread, this one stays out of the script's sight.
-        _thread.start_new_thread(_end_with, (psutil.Process(command), tempfile.gettempdir(), os._exit))
         return job(link)
 
     link.finish(work)
-
-
-def _end_with(command: psutil.Process, temporary: str, exit_now: Callable[[int], NoReturn]) -> None:
-    """If the command is killed outright, nobody else is left to end the script."""
-    with contextlib.suppress(psutil.Error):
-        while command.is_running() and command.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_COMMAND_CHECK_SECONDS)
-    processes.end(psutil.Process().children(recursive=True))
-    shutil.rmtree(temporary, ignore_errors=True)
-    exit_now(1)
 
 
 def _portable(error: BaseException) -> BaseException:

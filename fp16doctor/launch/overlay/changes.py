@@ -49,8 +49,9 @@ class Overlay(View):
         # A folder that passes through was made ahead of the script, which may expect to make it itself.
         seen = self.seen_as(entry.slot)
         if seen in self.passing and _is_folder(seen) and not real.listdir(seen):
-            if status_of(entry.actual) is None:
-                self._stub(self.place_for(entry), seen)
+            if status_of(entry.actual) is not None:
+                return
+            self._stub(self.place_for(entry), seen)
         else:
             real.mkdir(self.place_for(entry), mode)
         self.note(entry.slot)
