@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -193,3 +194,38 @@ def test_a_password_is_never_shown(cli, url):
     Path("model.py").write_text(GOOD)
     result = cli("tune", "--storage", url.format(Path.cwd()))
     assert (result.exit_code, "MadeUp123" in result.output) == (2, False)
+
+
+def test_tune_keeps_each_map_that_it_replaces(cli):
+    Path("model.py").write_text(GOOD)
+    for text, copy in [("mine", "precision_map.json.bak"), ("mine again", "precision_map.json.bak1")]:
+        Path("precision_map.json").write_text(text)
+        assert copy in cli("tune", "--steps", 1).stdout
+        assert Path(copy).read_text() == text
+    assert "replaced" not in cli("tune", "--steps", 1).stdout
+
+
+def test_after_a_scan_that_failed_a_bare_tune_does_not_take_the_one_before(cli):
+    Path("old.py").write_text(GOOD)
+    Path("new.py").write_text(GOOD + "import not_installed_yet")
+    assert [cli("scan", name, "--steps", 1).exit_code for name in ("old.py", "new.py")] == [0, 2]
+    assert "not_installed_yet" in cli("tune").stderr
+
+
+def test_a_read_only_folder_is_scanned_and_tuned(cli, monkeypatch, tmp_path_factory):
+    home, access = tmp_path_factory.mktemp("home"), os.access
+    Path("model.py").write_text(GOOD)
+    monkeypatch.setenv("HOME", str(home))
+    # Root may write to any folder, whatever its mode.
+    monkeypatch.setattr(os, "access", lambda path, *more: Path(path).resolve() != Path.cwd() and access(path, *more))
+    assert cli("scan", "model.py", "--steps", 1).exit_code == 0
+    assert cli("tune", "--out", home / "map.json", "--json", home / "tune.json").exit_code == 0
+    assert (strict_json(home / "tune.json")["run"]["steps"], list(Path().iterdir())) == (1, [Path("model.py")])
+
+
+def test_a_model_file_never_sees_our_arguments(cli):
+    parses = (
+        "import argparse\ndef build_model():\n    argparse.ArgumentParser().parse_args()\n    return nn.Linear(32, 10)"
+    )
+    Path("model.py").write_text(GOOD + parses)
+    assert cli("scan", "model.py", "--steps", 1).exit_code == 0

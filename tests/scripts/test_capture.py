@@ -1,7 +1,11 @@
 """What a capture can follow, and that it refuses the rest."""
 
 import copy
+import cProfile
+import functools
 import json
+import pstats
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -216,3 +220,34 @@ def test_run_refuses_workers_that_it_cannot_follow(cli):
     Path("train.py").write_text("import torch\ntorch.multiprocessing.spawn(print, nprocs=2)")
     result = cli("run", "train.py")
     assert (result.exit_code, "torchrun" in result.stderr) == (2, True)
+
+
+def test_copying_a_model_takes_work_in_proportion_to_its_size():
+    def calls(layers):
+        model, profile = nn.Sequential(*(nn.BatchNorm1d(4) for _ in range(layers))), cProfile.Profile()
+        with fp16doctor.capture():
+            profile.runcall(copy.deepcopy, model)
+        return pstats.Stats(profile).total_calls
+
+    assert calls(32) < 5 * calls(8)
+
+
+def test_a_long_loss_keeps_little_for_each_op():
+    def long_loss(x, label):
+        return functools.reduce(lambda y, _: y.neg(), range(300), model(x[:1])).sum()
+
+    model = zoo.mlp()
+    captured(model, long_loss, 1)
+    tracemalloc.start()
+    steps = captured(model, long_loss, 1)
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (len(steps), kept / 300 < 8000) == (1, True)
+
+
+@pytest.mark.parametrize(("status", "caveats"), [(0, []), (4, ["The script then raised SystemExit: 4"])])
+def test_os_exit_ends_the_script_and_its_steps_are_still_judged(cli, status, caveats):
+    one_bad_step = LATE.replace("data(40)", "data(1)").replace(">= 20", ">= 0")
+    Path("train.py").write_text(f"{one_bad_step}import os\nos._exit({status})")
+    assert cli("scan", "train.py", "--json", "report.json", "--", "--gain", 600).exit_code == 1
+    assert [one for one in json.loads(Path("report.json").read_text())["run"]["caveats"] if "raised" in one] == caveats

@@ -237,3 +237,30 @@ def test_the_headline_claims_no_more_than_was_seen(cli, source, headline):
     Path("train.py").write_text(source)
     report = watch(cli, "train.py")[1]
     assert (report["headline"].startswith(headline), report["verdict"] != "safe") == (True, True)
+
+
+TWO_MODELS = """
+import copy, torch
+from tests import zoo
+class Generator(torch.nn.Linear):
+    pass
+generator, critic = Generator(8, 32), zoo.loud_net()
+average, optimizer = copy.deepcopy(critic), torch.optim.SGD(critic.parameters())
+scaler = torch.amp.GradScaler("cpu")
+for x, _ in zoo.data():
+    with torch.autocast("cpu", torch.float16):
+        loss = critic({}).float().mean()
+    scaler.scale(loss).backward()
+    with torch.no_grad():
+        average(x)
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(("given", "name"), [("generator(x[:, :8])", "Sequential.0"), ("x", "0")])
+def test_a_module_has_the_name_that_a_scan_gives_it(cli, given, name):
+    Path("train.py").write_text(TWO_MODELS.format(given))
+    assert watch(cli, "train.py", steps=2)[1]["findings"][0]["module"] == name
+    cli("scan", "train.py", "--steps", 2, "--json", "scan.json")
+    assert json.loads(Path("scan.json").read_text())["findings"][0]["module"] == name
