@@ -69,7 +69,7 @@ class Script:
                 exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
             ending = Ending(None, vars(main))
         except (Exception, SystemExit) as error:
-            ending = _ended_by(error)
+            ending = Ending(None if isinstance(error, SystemExit) and not error.code else error)
         if os.getpid() != process:
             _end_forked_child(ending.crash)
         return ending
@@ -106,12 +106,12 @@ def read_code(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def exits_reported_to(end: Callable[[Ending], NoReturn]) -> Iterator[None]:
-    """Take an `os._exit` on this thread for the end of the script, and not of the process."""
+    """Take an `os._exit` on this thread for a crash of the script, and not for the end of the process."""
     stock, caller = os._exit, (os.getpid(), threading.get_ident())
 
     def _exit(status: int) -> NoReturn:
         if (os.getpid(), threading.get_ident()) == caller:
-            end(_ended_by(SystemExit(status)))
+            end(Ending(SystemExit(f"os._exit({status})")))
         stock(status)
 
     os._exit = _exit
@@ -126,10 +126,6 @@ def exit_status(crash: BaseException | None) -> int:
     if isinstance(crash, SystemExit) and isinstance(crash.code, int):
         return crash.code
     return int(crash is not None)
-
-
-def _ended_by(error: BaseException) -> Ending:
-    return Ending(None if isinstance(error, SystemExit) and not error.code else error)
 
 
 def _end_forked_child(crash: BaseException | None) -> None:

@@ -7,7 +7,8 @@ _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 def annotations(report: Report) -> list[str]:
-    return [*map(_annotation, report.findings), f"fp16doctor: {report.verdict}"]
+    caveats = (f"::notice title=fp16doctor::{_data(caveat)}" for caveat in report.run.caveats)
+    return [*map(_annotation, report.findings), *caveats, f"fp16doctor: {report.verdict}"]
 
 
 def _annotation(finding: Finding) -> str:

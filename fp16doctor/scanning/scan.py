@@ -97,7 +97,7 @@ def _measured(
     conclusion, generation = comparison.conclude(), pooled(comparison.generations)
     signals = with_casts_first(casts, conclusion.signals) + refusals
     signals += reference.half_modes.typical() if reference.half_modes else []
-    signals += reference.doubts() + _map_signals(runner, given, conclusion)
+    signals += reference.doubts() + _map_signals(runner, given, conclusion) + [*runner.workload.signals]
     if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
         signals.append(Signal("fp16-unused", Site(module=""), {"products": runner.has_products}))
     is_measured = not comparison.faults and not reference.doubts()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.records.profile import Signal
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -31,5 +33,7 @@ class Workload:
     is_captured: bool = False
     device: str | None = None
     surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    # What went wrong in the loop itself.
+    signals: tuple[Signal, ...] = ()
     # A script with its arguments, as a shell takes them.
     script: str | None = None

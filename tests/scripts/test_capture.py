@@ -245,9 +245,11 @@ def test_a_long_loss_keeps_little_for_each_op():
     assert (len(steps), kept / 300 < 8000) == (1, True)
 
 
-@pytest.mark.parametrize(("status", "caveats"), [(0, []), (4, ["The script then raised SystemExit: 4"])])
-def test_os_exit_ends_the_script_and_its_steps_are_still_judged(cli, status, caveats):
-    one_bad_step = LATE.replace("data(40)", "data(1)").replace(">= 20", ">= 0")
-    Path("train.py").write_text(f"{one_bad_step}import os\nos._exit({status})")
-    assert cli("scan", "train.py", "--json", "report.json", "--", "--gain", 600).exit_code == 1
-    assert [one for one in json.loads(Path("report.json").read_text())["run"]["caveats"] if "raised" in one] == caveats
+@pytest.mark.parametrize(("last_line", "said"), [("import os; os._exit(0)", "os._exit(0)"), ("1 / 0", "ZeroDivision")])
+def test_the_steps_of_a_script_that_is_cut_short_are_judged_but_never_safe(cli, last_line, said):
+    Path("train.py").write_text(LATE.replace("data(40)", "data(1)") + last_line)
+    result = cli("scan", "train.py", "--json", "report.json", "--format", "github", "--", "--gain", 1)
+    report = json.loads(Path("report.json").read_text())
+    assert (result.exit_code, report["verdict"], report["run"]["steps"]) == (1, "at-risk", 2)
+    assert said in report["findings"][0]["message"]
+    assert "::notice title=fp16doctor::The loop ended after 2 of 8 steps." in result.stdout

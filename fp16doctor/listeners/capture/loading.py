@@ -8,7 +8,9 @@ from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import CaptureError, InputError, UserCodeError
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.listeners.capture.capture import Capture
+from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.request import Request
+from fp16doctor.torch_support.frames import raising_line
 from fp16doctor.workload import model_file, sources
 from fp16doctor.workload.workload import Workload
 
@@ -45,9 +47,13 @@ def captured(capture: Capture, script: Script, ending: Ending, source: sources.S
     if dataclasses.replace(source, target="") != sources.Source(""):
         raise InputError(f"{script} is a script, which loads its own weights and data. Its own options go after --.")
     workload = capture.workload(str(script))
-    crashed = () if ending.crash is None else (f"The script then raised {one_line(ending.crash)}",)
     files = tuple(sorted({script.path(), *model_file.local_files(script.path().parent)}))
-    return dataclasses.replace(workload, caveats=workload.caveats + crashed, files=files, script=script.command())
+    workload = dataclasses.replace(workload, files=files, script=script.command())
+    if (crash := ending.crash) is None:
+        return workload
+    signal = Signal("crash", Site(None, None, *raising_line(crash)), {"exception": one_line(crash)}, step=len(capture))
+    caveats = (*workload.caveats, f"The script then raised {one_line(crash)}")
+    return dataclasses.replace(workload, caveats=caveats, signals=(signal,))
 
 
 def _looks_like_a_model_file(names: dict[str, object]) -> bool:
