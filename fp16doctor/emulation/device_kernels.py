@@ -148,6 +148,9 @@ def _casting_zero_dim(op: Op, stock: Any) -> Kernel:
         # A Python kernel is handed a Python number as such, and the stock kernel takes only tensors.
         if not isinstance(first, Tensor):
             first = torch.scalar_tensor(first, dtype=torch.result_type(first, second))
+        if not isinstance(second, Tensor) and private.mutates(op) and is_emulated(first.dtype):
+            # The in-place form for a number would round that to 16 bits first. No device's own kernel does.
+            return stock.call_boxed(keys, first, torch.scalar_tensor(second, dtype=torch.float32), **kwargs)
         if not isinstance(second, Tensor):
             return with_number(first, second, **kwargs)
         is_mixed = first.dtype != second.dtype and 0 in (first.dim(), second.dim())

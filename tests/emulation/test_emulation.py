@@ -82,3 +82,11 @@ def test_fp16_draws_what_fp32_drew(draw):
     state.restore()
     with OpRecorder(ModuleTracker({})):
         assert torch.equal(draw(torch.ones(1000).half()), wanted.half())
+
+
+def test_an_in_place_product_keeps_its_number_in_fp32():
+    """As the stock kernels of the CPU and of CUDA do."""
+    wanted = torch.full((2,), 1e-3).half().mul_(1e5)
+    with cuda_numerics():
+        assert torch.full((2,), 1e-3).half().mul_(1e5).equal(wanted)
+    assert wanted.isfinite().all()
