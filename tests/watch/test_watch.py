@@ -177,7 +177,10 @@ LOOP = """
 import torch, torch.nn.functional as F
 torch.manual_seed(0)
 model = torch.nn.Linear(16, 16).cuda()
-optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.cuda.amp.GradScaler(1024.0)
+halves = [torch.ones(4, requires_grad=True) for _ in range(2)]
+optimizer, scaler = torch.optim.SGD([*model.parameters(), *halves], 0.1), torch.cuda.amp.GradScaler(1024.0)
+def clip_gradients(max_norm):
+    torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm * scaler.get_scale())
 for x in torch.randn(12, 32, 16, device="cuda"):
     optimizer.zero_grad()
     with torch.cuda.amp.autocast():
@@ -207,6 +210,8 @@ SLOPE = "(g,) = torch.autograd.grad(scaler.scale(loss), model.weight, create_gra
         (BACKWARD + "print(model.weight.grad.norm().item() / scaler.get_scale())", []),
         (BACKWARD + "optimizer.zero_grad()", ["LP019"]),
         (BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), 0.3 * scaler.get_scale())", []),
+        (BACKWARD + "clip_gradients(1.0)", []),
+        ("loss = loss + torch.cat(halves).square().sum(); " + BACKWARD, []),
         (BACKWARD + "model.weight.grad.add_(model.weight.data, alpha=0.1)", ["LP014"]),
         (BACKWARD + "scaler.unscale_(optimizer); model.weight.grad.add_(model.weight.data, alpha=0.1)", []),
         ("model.weight.register_hook(lambda g: g.clamp(-1, 1)); " + BACKWARD, ["LP001"]),

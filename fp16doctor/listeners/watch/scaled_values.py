@@ -94,8 +94,9 @@ class ScaledValues:
 
     def unscaled(self, gradients: Iterable[Tensor], site: Site) -> None:
         """The scaler is about to divide these by the scale."""
-        for gradient in gradients if self.scale != 1 else ():
-            if (known := self.of(gradient)) is not None:
+        # All are looked up first, since two gradients may be views of one buffer.
+        for gradient, known in [(one, self.of(one)) for one in gradients if self.scale != 1]:
+            if known is not None:
                 power = known.power if known.other_power is None else known.other_power
                 if power != 1 and self.scale >= DISTINCT_SCALE and not self._was_clipped:
                     self._report("wrongly-scaled", known.site, action="twice" if power < 1 else "never")
@@ -219,11 +220,13 @@ def _number(value: Any) -> float | None:
 
 
 def _max_norm_of_running_clip() -> float | None:
-    """None outside torch's gradient clipping."""
+    """That of the innermost function that clips gradients and has one. None outside any such function."""
     frame: FrameType | None = sys._getframe(1)
-    found = None
+    is_clipping = False
     while frame is not None:
         if frame.f_code.co_name.startswith(("clip_grad", "_clip_grad")):
-            found = _number(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value"))) or found or 1.0
+            if found := _number(frame.f_locals.get("max_norm", frame.f_locals.get("clip_value"))):
+                return found
+            is_clipping = True
         frame = frame.f_back
-    return found
+    return 1.0 if is_clipping else None
