@@ -43,6 +43,7 @@ class ModelState:
         # A quantised layer's attributes are its weights, which it also moves about on its first call.
         modules = (module for module in model.modules() if not is_quantised(module))
         self._modules = [(module, _attributes(module), dict(private.own_buffers(module).items())) for module in modules]
+        self._hook_count = self._count_hooks()
         self._values: IdentityDict[Tensor, Tensor] = IdentityDict()
         self._containers: IdentityDict[_Container, list[Any]] = IdentityDict()
         self._generators: list[Any] = []
@@ -62,9 +63,12 @@ class ModelState:
             self._values[tensor] = _copy_of(tensor, values.detach())
 
     def restore(self) -> None:
+        # A model may install hooks on its first call, and set a flag. Without the flag it would install them again.
+        keeps_flags = self._count_hooks() > self._hook_count
         for module, attributes, buffers in self._modules:
             for added in vars(module).keys() - attributes.keys() - _TORCH_KEYS:
-                del vars(module)[added]
+                if not (keeps_flags and vars(module)[added] is True):
+                    del vars(module)[added]
             vars(module).update(attributes)
             # A ScriptModule's table has only the simplest of a dict's methods.
             table = private.own_buffers(module)
@@ -82,6 +86,13 @@ class ModelState:
                 else:
                     tensor.data = values.clone()
         self._random.restore()
+
+    def _count_hooks(self) -> int:
+        """The forward hooks on the model that are not our own."""
+        hooks = (
+            getattr(hook, "func", hook) for module, _, _ in self._modules for hook in private.forward_hooks(module)
+        )
+        return sum(not str(getattr(hook, "__module__", "")).startswith("fp16doctor.") for hook in hooks)
 
     def _look_into(self, value: Any) -> None:
         if isinstance(value, Tensor):

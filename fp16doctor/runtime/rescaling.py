@@ -24,7 +24,7 @@ ATTRIBUTE = "_fp16doctor_factors"
 def run(factors: Factors, runner: Runner, call: Call, module: nn.Module, arguments: Arguments) -> Any:
     """`runner` is that of the module's role."""
     rescaled = functools.partial(_rescaled, factors)
-    if private.has_forward_hooks(module):
+    if private.forward_hooks(module):
         # The user's hooks must see true values, and FSDP's must have gathered the weights.
         return runner(
             lambda _, *args, **kwargs: inside_hooks(rescaled, call, module, (args, kwargs)), module, arguments
@@ -73,7 +73,7 @@ def _computed_weights(module: nn.Module) -> list[Slot]:
     stored = {name for _, name, _ in slots_of(tables)}
     return [
         slot
-        for slot in (slots_of([vars(module)]) if private.has_forward_hooks(module) else [])
+        for slot in (slots_of([vars(module)]) if private.forward_hooks(module) else [])
         if slot[1] not in stored and any(name.startswith(f"{slot[1]}_") for name in stored)
     ]
 

@@ -86,3 +86,18 @@ def test_ruined_outputs_are_a_fault_though_the_gradients_are_right():
     report = fp16doctor.scan(Offsets(32, 8), zoo.data(), lambda model, b: F.cross_entropy(model(b[0])[0], b[1]))
     assert (report.verdict, report.gradient_error < 0.01) == ("broken", True)
     assert "outputs are" in report.findings[0].message
+
+
+def test_hooks_that_a_model_installs_on_its_first_call_are_installed_once():
+    class Collecting(nn.Sequential):
+        def forward(self, x):
+            if not getattr(self, "is_hooked", False):
+                self[0].register_forward_hook(lambda module, args, output: self.seen.append(output))
+                self.is_hooked = True
+            self.seen = []
+            return super().forward(x) + sum(one.mean() for one in self.seen)
+
+    model = Collecting(*zoo.mlp())
+    assert fp16doctor.scan(model, zoo.data(), zoo.classify, steps=2).verdict == "safe"
+    model(torch.ones(1, 32))
+    assert len(model.seen) == 1
