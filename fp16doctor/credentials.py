@@ -5,28 +5,32 @@ import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 
-# The last word of an option's name. "secret" and "password" count anywhere in it.
+# An option with such a name holds a secret, whatever its value is like.
 _SECRET_NAME = re.compile(
-    r"SECRET|PASSWORD|PASSWD|(TOKEN|APIKEY|(^|_)(KEY|PASS|PASSPHRASE|PWD|PAT|AUTH|AUTHORIZATION|CREDENTIALS?|COOKIE|DSN"
-    r"|SIG|SIGNATURE|WEBHOOK|WEBHOOK_URL))$"
+    r"SECRET|PASSWORD|PASSWD|^(TOKEN|KEY|PASS)$|(API|HUB|HF|ACCESS|AUTH|PRIVATE|WANDB|DB)_?(TOKEN|KEY|PASS)"
+    r"|(^|_)(PASSPHRASE|PWD?|JWT|AUTH|AUTHORIZATION|CREDS|CREDENTIALS?|COOKIE|DSN|SIG|SIGNATURE|WEBHOOK(_URL)?)$"
 )
-# A tokenizer's special tokens, and the keys of a dataset's columns.
-_HARMLESS_NAME = re.compile(
-    r"(^|_)(PAD|EOS|BOS|UNK|SEP|CLS|MASK|SPECIAL|START|END|STOP|PLACEHOLDER|INITIALIZER|TEXT|LABEL|IMAGE|INPUT|OUTPUT"
-    r"|SOURCE|TARGET|PROMPT|METRIC|SORT|STATE|DICT|FIRST|ONE|TWO|SINGLE)_(TOKEN|KEY|PASS)$"
-)
+# With these it may also hold a special token, a count or a column's name, so the value decides.
+_DOUBTFUL_NAME = re.compile(r"(TOKEN|KEY|_PAT)(_|$)")
+_ORDINARY_VALUE = re.compile(r".{,11}|[a-z]+([_./ -][a-z]+)+|<.*>")
 _HARMLESS_VALUES = ("", "true", "false", "none", "null")
 # Secrets that show what they are, whatever they are called.
 _SHAPES = {
     "HF_TOKEN": re.compile(r"\b(hf_[A-Za-z0-9]{20,})"),
-    "API_KEY": re.compile(r"\b((?:sk-|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_|AKIA|AIza|eyJ)[\w.-]{16,})"),
+    "API_KEY": re.compile(
+        r"\b((?:sk-(?=[\w-]*[A-Z])|gh[pousr]_|github_pat_|glpat-|xox[abp]-|wandb_v1_|AKIA|AIza|eyJ)[\w.-]{16,})"
+    ),
     "PASSWORD": re.compile(r"://[^/\s:@]*:([^/\s]+)@"),
+    "TOKEN": re.compile(r"https?://([^/\s:@]{12,})@"),
+    "WEBHOOK": re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
 }
 # As Weights & Biases' keys are. So is a git commit, which its option's name tells apart.
 _HEX_KEY = re.compile(r"[0-9a-f]{40}")
 _COMMIT_NAME = re.compile(r"REV|COMMIT|SHA|HASH")
 # A setting inside an argument: a URL's query, JSON, an HTTP header, or one of Hydra's overrides.
-_SETTING = re.compile(r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]\s*["']?(?=(?:Bearer |Basic )?([^\s"'&,}]+))""")
+_SETTING = re.compile(
+    r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]\s*["']?(?=(?:Bearer |Basic |[Tt]oken )?((?<=")[^"]+|[^\s"'&,}]+))"""
+)
 # A shorter secret is hidden in its command alone. In other text it would be found by chance.
 _SHORTEST_IN_TEXT = 6
 
@@ -73,7 +77,8 @@ def _with_secrets(arguments: Sequence[str]) -> Iterator[tuple[str, list[_Secret]
         settings = [(*found.span(2), found[1]) for found in _SETTING.finditer(argument)]
         if option := re.match(r"\+*([\w.-]+)=", argument):
             settings.append((option.end(), len(argument), option[1]))
-        if before.startswith("-") and "=" not in before and not argument.startswith("--"):
+        # Some parsers take a dotted name and its value as two words, with no dashes.
+        if re.fullmatch(r"-[\w.-]+|[A-Z_]+(\.[A-Z_]+)+", before) and not argument.startswith("--"):
             settings.append((0, len(argument), before))
         named = [(start, end, _variable(name)) for start, end, name in settings]
         yield argument, [one for one in named if _is_secret(one[2], argument[one[0] : one[1]])] + _by_shape(argument)
@@ -91,5 +96,7 @@ def _variable(name: str) -> str:
 def _is_secret(variable: str, value: str) -> bool:
     if variable and _HEX_KEY.fullmatch(value):
         return not _COMMIT_NAME.search(variable)
-    is_named = _SECRET_NAME.search(variable) and not _HARMLESS_NAME.search(variable)
+    is_named = _SECRET_NAME.search(variable) or (
+        _DOUBTFUL_NAME.search(variable) and not _ORDINARY_VALUE.fullmatch(value)
+    )
     return bool(is_named) and value.lower() not in _HARMLESS_VALUES

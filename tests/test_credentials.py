@@ -17,10 +17,13 @@ TOKEN, HEX = "hf_" + "MadeUp0123" * 3, "0123456789" * 4
         ("+logger.apiKey=abc", "+logger.apiKey=$LOGGER_API_KEY"),
         ("--password='a,b c'", "--password=$PASSWORD"),
         (f"{TOKEN} -t {TOKEN}", "$HF_TOKEN -t $HF_TOKEN"),
+        ("--token_openai Made-Up-0123456789 --api_key2 abc", "--token_openai $TOKEN_OPENAI --api_key2 $API_KEY_2"),
+        ("--opts WANDB.KEY abc", "--opts WANDB.KEY $WANDB_KEY"),
+        ("https://MadeUp0123456789@host/a", "https://$TOKEN@host/a"),
         (f"--wandb {HEX}", "--wandb $WANDB"),
         ("--db postgresql://me:abc@host/db", "--db postgresql://me:$PASSWORD@host/db"),
         ("'https://host/data?sig=abc&x=1'", "'https://host/data?sig='$SIG'&x=1'"),
-        ("""'{"client_secret": "abc"}'""", """'{"client_secret": "'$CLIENT_SECRET'"}'"""),
+        ("""'{"client_secret": "a c"}'""", """'{"client_secret": "'$CLIENT_SECRET'"}'"""),
         ("-H 'Authorization: Bearer abc'", "-H 'Authorization: Bearer '$AUTHORIZATION"),
     ],
 )
@@ -31,7 +34,8 @@ def test_a_secret_becomes_a_variable(given, shown):
 def test_other_arguments_stay_as_they_are():
     arguments = shlex.split(
         f"--tokenizer_name t5 --max_tokens 100 --pad_token '<pad>' --text_key body --revision {HEX} --use_auth_token "
-        "True --keyword x --token --push '' 'a $b' https://host:80/a@b"
+        "True --max_token 512 --monitor_key val_loss_epoch --model_key resnet50 --eos_token '<|endoftext|>' "
+        "--keyword x --token --push '' 'a $b' https://host:80/a@b"
     )
     assert " ".join(credentials.shell_words(arguments)) == shlex.join(arguments)
 
