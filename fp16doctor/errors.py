@@ -77,9 +77,13 @@ def reraise_unless_the_steps(error: Exception) -> None:
 
 
 def users_traceback(error: BaseException) -> str:
-    """An exception's traceback without our own frames, and without its last line."""
-    frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(_NOT_THE_USERS)]
-    return conceal("Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)).rstrip())
+    """An exception as Python prints it, with its causes, but without our own frames or any secret."""
+    part: traceback.TracebackException | None
+    whole = part = traceback.TracebackException.from_exception(error)
+    while part is not None:
+        part.stack[:] = [frame for frame in part.stack if not frame.filename.startswith(_NOT_THE_USERS)]
+        part = part.__cause__ or part.__context__
+    return conceal("".join(whole.format()).rstrip())
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -2,7 +2,6 @@
 
 import atexit
 import sys
-import traceback
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -35,13 +34,14 @@ def run(
         # `scan` needs the separator, so people will type it here too.
         own = tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())
         credentials.remember(own)
-        save_to = save_map and save_map.resolve()
+        save_to, hook = save_map and save_map.resolve(), sys.excepthook
         crash = runner.run(Script(script, own, is_module), given, catch, save_to, _refuse, atexit.register)
-        if isinstance(crash, Exception):
-            last_line = "".join(traceback.format_exception_only(crash)).rstrip()
-            show_on_stderr(f"{users_traceback(crash)}\n{credentials.conceal(last_line)}")
+        if isinstance(crash, Exception) and sys.excepthook is not hook:
+            sys.excepthook(type(crash), crash, crash.__traceback__)
+        elif isinstance(crash, Exception):
+            show_on_stderr(users_traceback(crash))
         elif isinstance(crash, SystemExit) and not isinstance(crash.code, int):
-            print(crash.code, file=sys.stderr)
+            show_on_stderr(credentials.conceal(str(crash.code)))
         raise typer.Exit(exit_status(crash))
 
 
