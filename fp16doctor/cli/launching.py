@@ -23,7 +23,7 @@ Result = TypeVar("Result", Report, Tuning, Bench)
 
 _NO_BACKSTOP = (
     "What your code writes through Python, torch or safetensors is held back. This system has no Landlock, so other "
-    "programs that it starts, such as cp or rm, and other native libraries can still change your files."
+    "programs that it starts, such as wget or tar, and other native libraries can still change your files."
 )
 
 

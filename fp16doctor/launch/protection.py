@@ -3,13 +3,17 @@
 import contextlib
 import getpass
 import os
+import re
+import shlex
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from fp16doctor.launch import overlay
 from fp16doctor.launch.overlay.changes import Overlay
+from fp16doctor.launch.overlay.programs import PROGRAMS
 
 _DEVICES = ("/dev", "/proc")
 # Each of these trackers would start a run on its server. `overlay.uploads` covers a script that overrides them.
@@ -33,6 +37,9 @@ except Exception as error:
     sys.stderr.write("fp16doctor cannot hold back the writes of %s: %r\\n" % (sys.executable, error))
     os._exit(1)
 """
+_PROGRAM = "import sys, _fp16doctor_overlay.programs as programs; sys.exit(programs.main(*sys.argv[1:]))"
+# What the Hub's and torch.hub's caches have at their top.
+_CACHES_OWN = re.compile(r"(models|datasets|spaces)--.*|\..*|CACHEDIR.TAG|version.*txt|checkpoints|trusted_list")
 
 
 class Protection:
@@ -43,27 +50,37 @@ class Protection:
         self._project, self._made = Path.cwd(), list[Path]()
         self.folder = os.path.realpath(tempfile.mkdtemp(prefix="fp16doctor-"))
         self._temporary, self._boot = Path(self.folder, "tmp"), Path(self.folder, "boot")
-        # A variable such as TRITON_CACHE_DIR=. must not open the project itself.
-        caches = [cache for cache in _caches() if not self._project.is_relative_to(cache)]
-        self._passing = [self._temporary, *caches, *self._allowed]
+        self._passing = [self._temporary, *filter(self._holds_nothing_else, _caches()), *self._allowed]
         self.writable = [self.folder, *_DEVICES, *map(str, self._passing)]
-        is_allowed = any(self._project.is_relative_to(path) for path in self._allowed)
-        self._settings = (
-            self.folder,
-            [*_DEVICES, *map(str, self._passing)],
-            None if is_allowed else str(self._project),
-        )
+        project = None if any(map(self._project.is_relative_to, self._allowed)) else str(self._project)
+        is_new = {str(path): not os.path.lexists(path) for path in self._allowed}
+        self._settings = (self.folder, self.writable[1:], project, is_new)
 
     def prepare(self) -> None:
-        """Make the folders. Those that pass through must exist for the kernel to allow them."""
+        """Make our own files, and each path that passes through, since the kernel can allow only what exists."""
         for path in (self._boot, *self._passing):
-            if not (path in self._allowed and path.suffix):
-                missing = [folder for folder in (path, *path.parents) if not os.path.lexists(folder)]
-                with contextlib.suppress(OSError):
-                    path.mkdir(parents=True)
-                    self._made = missing + self._made
+            missing = [one for one in (path, *path.parents) if not os.path.lexists(one)]
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                is_file = path in self._allowed and path.suffix[1:2].isalpha()
+                path.touch(exist_ok=False) if is_file else path.mkdir()
+                self._made = missing + self._made
         source = _SITECUSTOMIZE.format(package=overlay.__file__, settings=self._settings)
         (self._boot / "sitecustomize.py").write_text(source, encoding="utf-8")
+        for name in PROGRAMS if os.name == "posix" else ():
+            words = shlex.join([sys.executable, "-P", "-c", _PROGRAM, str(self._boot), name])
+            source = f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(self._boot))} exec {words} "$@"\n'
+            (self._boot / name).write_text(source, encoding="utf-8")
+            (self._boot / name).chmod(0o700)
+
+    def _holds_nothing_else(self, cache: Path) -> bool:
+        """A variable such as HF_HUB_CACHE=models may name a folder that has the user's own work in it too."""
+        if self._project.is_relative_to(cache):
+            return False
+        if not cache.is_relative_to(self._project) or not cache.is_dir():
+            return True
+        is_named_so = re.search(r"cache|^\.|torchinductor|nltk_data", str(cache.relative_to(self._project)))
+        return bool(is_named_so) or all(_CACHES_OWN.fullmatch(entry.name) for entry in cache.iterdir())
 
     def environment(self) -> dict[str, str]:
         """The worker's environment."""
@@ -76,10 +93,10 @@ class Protection:
             **_TRACKERS_OFF,
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._temporary)),
             **before("PYTHONPATH", str(self._boot), os.pathsep),
+            **before("PATH", str(self._boot), os.pathsep),
             # A stopped script never closes its workers' queues, which is no leak to warn of.
             **before("PYTHONWARNINGS", "ignore:resource_tracker:UserWarning", ","),
             "TORCHINDUCTOR_CACHE_DIR": str(_inductor_cache()),
-            "MLFLOW_TRACKING_URI": f"sqlite:///{self._temporary / 'mlflow.db'}",
         }
 
     def deliver(self) -> None:
@@ -88,13 +105,16 @@ class Protection:
         for path in self._allowed:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 if (actual := files.find(str(path)).actual) != str(path) and os.path.lexists(actual):
+                    if files.is_placeholder(str(path)):
+                        _remove_if_empty(path)
                     path.parent.mkdir(parents=True, exist_ok=True)
                     files.copy(actual, str(path))
+                    self._made = [one for one in self._made if one != path]
 
     def held_back(self) -> list[str]:
         """The outermost paths that the script would have changed, from the current folder where they lie in it."""
         changed = set(map(Path, Overlay(*self._settings).changed()))
-        delivered = {*self._allowed, *(parent for path in self._allowed for parent in path.parents)}
+        delivered = {*self._passing, *(parent for path in self._allowed for parent in path.parents)}
         changed -= {path for path in changed if path in delivered or not set(self._allowed).isdisjoint(path.parents)}
         outermost = sorted(path for path in changed if changed.isdisjoint(path.parents))
         return [str(one.relative_to(self._project) if one.is_relative_to(self._project) else one) for one in outermost]
@@ -103,8 +123,7 @@ class Protection:
         """Delete all that was held back, and each folder that was made for the script and has stayed empty."""
         remove_folder(self.folder)
         for path in self._made:
-            with contextlib.suppress(OSError):
-                path.rmdir()
+            _remove_if_empty(path)
 
 
 def remove_folder(folder: str) -> None:
@@ -114,6 +133,14 @@ def remove_folder(folder: str) -> None:
             if not path.is_symlink():
                 path.chmod(0o700)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        if path.is_dir():
+            path.rmdir()
+        elif not path.stat().st_size:
+            path.unlink()
 
 
 def _caches() -> list[Path]:

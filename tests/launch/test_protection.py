@@ -49,7 +49,7 @@ WAYS = {
     "open('made.py', 'w').write('x = 1'); import made",
     "a child": f"subprocess.run([sys.executable, '-c', {CHILD!r}])" + IS_NEW,
     "a child with no environment": f"subprocess.run([sys.executable, '-c', {CHILD!r}], env={{}})" + IS_NEW,
-    "an isolated child": f"subprocess.run([sys.executable, '-I', '-c', {CHILD!r}])" + IS_NEW,
+    "an isolated child": f"subprocess.run([sys.executable, '-W', 'ignore', '-I', '-c', {CHILD!r}])" + IS_NEW,
     "a shell's child": f"os.environ['PYTHONPATH'] = 'src'; os.system(sys.executable + ' -c \"' + {CHILD!r} + '\"')"
     + IS_NEW,
     "a script that it writes": f"open('job.py', 'w').write({CHILD!r}); subprocess.run([sys.executable, 'job.py'])"
@@ -58,6 +58,13 @@ WAYS = {
     "os.replace(\"../best.pt\", \"kept\")'], cwd='new'); assert os.listdir('new') == ['kept']",
     "a spawned worker": "import multiprocessing as m; m.get_context('spawn').Pool(1).map(os.remove, ['best.pt']); "
     "assert os.listdir() == ['out']",
+    "a shell's own PYTHONPATH": f"os.system('PYTHONPATH=. ' + sys.executable + ' -c \"' + {CHILD!r} + '\"')" + IS_NEW,
+    "file commands": "assert not os.system('mkdir -p a/b && cp -r out a/b && mv best.pt a && rm -rf out && touch c'); "
+    "import glob; assert sorted(glob.glob('**', recursive=True)) == ['a', 'a/b', 'a/b/out', 'a/b/out/model.pt', "
+    "'a/best.pt', 'c']",
+    "sqlite by URI": "import sqlite3; sqlite3.connect('file:a.db?mode=rwc', uri=True).execute('create table t (x)'); "
+    "sqlite3.Connection('a.db').execute('select x from t')",
+    "a word like a file's name": "os.mkdir('log'); assert subprocess.check_output(['echo', 'log']) == b'log\\n'",
     "a program that reads": f"{CHILD}; assert subprocess.check_output(['cat', 'best.pt']) == b'new'",
 }
 
@@ -98,7 +105,8 @@ def test_native_writers_are_redirected_and_ranks_meet_in_a_file(monkeypatch):
 
 @needs_landlock
 @pytest.mark.parametrize(
-    "line", ["echo new > best.pt", "rm -r out", "mv best.pt old.pt", "mkdir new", "truncate -s 0 best.pt"]
+    "line",
+    ["echo new > best.pt", "/bin/rm -r out", "/bin/mv best.pt old.pt", "ln -s best.pt new", "truncate -s 0 best.pt"],
 )
 def test_another_programs_write_is_denied(line):
     leaves_no_trace(f"assert os.system({line!r})", landlock=True)
@@ -122,9 +130,29 @@ def test_allowed_paths_and_caches_are_really_written(monkeypatch, with_landlock)
     assert (done.held_back, Path("unused").exists()) == (["hf/token", "other.txt"], False)
 
 
-def test_a_cache_that_holds_the_project_opens_nothing(monkeypatch):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(Path.cwd()))
-    leaves_no_trace(CHILD + IS_NEW)
+@pytest.mark.parametrize("with_landlock", [False, True])
+def test_an_allowed_path_is_missing_until_the_script_makes_it_a_file_or_a_folder(with_landlock):
+    code = (
+        "import os, sqlite3; assert sorted(os.listdir()) == ['best.pt', 'out'] and not os.path.exists('LOG')\n"
+        "os.mkdir('run.a'); open('run.a/x', 'w').write('new'); open('LOG', 'w').write('new')\n"
+        "os.system('echo new > shell.log'); sqlite3.connect('a.db').execute('create table t (x)')"
+    )
+    done = protected.python("-c", code, allowed=["LOG", "run.a", "shell.log", "a.db", "no.txt"], landlock=with_landlock)
+    assert [Path(name).read_text().strip() for name in ("LOG", "run.a/x", "shell.log")] == ["new"] * 3
+    assert (done.held_back, Path("a.db").stat().st_size > 0, Path("no.txt").exists()) == ([], True, False)
+
+
+@pytest.mark.parametrize("move", ["shutil.move('out', 'out.bak')", "os.rename('out/model.pt', 'model.bak')"])
+def test_an_allowed_file_is_never_moved_to_where_it_would_be_lost(move):
+    os.utime("out/model.pt", (0, 0))
+    code = f"import shutil\ntry: {move}\nexcept RuntimeError as error: print(error)"
+    assert "Pass --allow-writes for both" in leaves_no_trace(code, allowed=["out"]).stdout
+
+
+@pytest.mark.parametrize("cache", [".", "out"])
+def test_a_cache_that_holds_the_users_work_opens_nothing(monkeypatch, cache):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(Path(cache).absolute()))
+    leaves_no_trace("os.remove('out/model.pt')")
 
 
 def test_the_temporary_folder_is_the_scripts_own_and_goes_away():

@@ -9,21 +9,22 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from typing import Any
 
 
-def install(folder: str, passing: list[str], project: str | None) -> None:
+def install(folder: str, *settings: Any) -> None:
     """Redirect this process's writes for good. The arguments are those of `Overlay`."""
     from . import children, libraries, standard, uploads
     from .changes import Overlay
 
-    files, boot = Overlay(folder, passing, project), os.path.join(folder, "boot")
+    files = Overlay(folder, *settings)
     sys.dont_write_bytecode = True
     standard.redirect(files)
     libraries.redirect(files)
-    children.pass_on(files, boot)
-    uploads.switch_off()
+    children.pass_on(files)
+    uploads.switch_off(os.path.join(folder, "tmp", "mlflow.db"))
     # Ours has been run in place of any `sitecustomize` that this Python has already.
-    sys.path[:] = [path for path in sys.path if path != boot]
+    sys.path[:] = [path for path in sys.path if path != files.boot]
     ours = sys.modules.pop("sitecustomize")
     try:
         importlib.import_module("sitecustomize")

@@ -21,11 +21,15 @@ _CHUNK = 2**20
 class Overlay(View):
     """A View that can be changed."""
 
-    def file_to_write(self, entry: Entry, keeps_content: bool, creates: bool = True) -> str:
-        """The path to open for writing. One of the user's files is copied first, or emptied."""
+    def file_to_write(self, entry: Entry, keeps_content: bool, creates: bool = True, needs_folder: bool = False) -> str:
+        """The path to open for writing. One of the user's files is copied first, or emptied.
+
+        With `needs_folder`, for a writer that makes drafts beside it, so is an allowed file in a protected folder.
+        """
         if (status := status_of(entry.actual)) is None:
             return self.place_for(entry) if creates else entry.actual
-        if entry.actual == entry.slot or not stat.S_ISREG(status.st_mode) or self.passes(entry.actual):
+        passes = self.passes(os.path.dirname(entry.actual) if needs_folder else entry.actual)
+        if entry.actual == entry.slot or not stat.S_ISREG(status.st_mode) or passes:
             return entry.actual
         _require_access(entry.actual)
         return self._copy_in(entry, keeps_content)
@@ -77,6 +81,8 @@ class Overlay(View):
         if not self.is_held(target.slot) and self.is_held(source.slot) and self._has_users_files(source):
             # A stub must never leave the overlay.
             raise error(errno.EXDEV)
+        if self.is_held(target.slot):
+            self._refuse_to_lose(source.actual, new)
         kernels(self._take(source), self.cleared_for(target, is_folder))
         self.note(source.slot)
         self.note(target.slot)
@@ -119,6 +125,14 @@ class Overlay(View):
         paths = {path for line in set(self.read_journal()) for path in json.loads(line)}
         return [path for path in paths if status_of(path) is not None or is_there(path)]
 
+    def _refuse_to_lose(self, actual: str, target: str) -> None:
+        """What the script may really write over must not be moved aside to a place that is thrown away."""
+        is_allowed = any(is_within(actual, path) and not is_new for path, is_new in self.allowed.items())
+        is_old = _is_folder(actual) or real.lstat(actual).st_mtime < real.lstat(self.boot).st_mtime
+        if is_allowed and is_old and not any(is_within(target, path) for path in self.allowed):
+            # No OSError, after which `shutil.move` would copy and remove.
+            raise RuntimeError(f"{actual} would be lost, since {target} is held back. Pass --allow-writes for both.")
+
     def _has_users_files(self, entry: Entry) -> bool:
         if entry.actual != entry.slot:
             return True
@@ -135,7 +149,9 @@ class Overlay(View):
         if os.path.basename(held) == HELD:
             if changes_folder:
                 folder = self.real_folder(held)
-                _require_access(folder)
+                status = os.path.join(self.mirror(folder), STATUS)
+                was_chmodded = status_of(status) and self.status(folder).st_mode != real.lstat(folder).st_mode
+                _require_access(status if was_chmodded else folder)
                 real.utime(self._status_file(folder))
             _make_folders(held)
         self.note(entry.slot)

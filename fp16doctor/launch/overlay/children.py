@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
+import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,12 +15,19 @@ from .stand_ins import StandIn, once_imported, replace_everywhere, step_into
 
 Original = Callable[..., Any]
 
-# Each makes Python ignore PYTHONPATH. Beside it are the flags that keep the rest of its meaning.
-_ISOLATING = {"-I": ["-s"], "-E": []}
+# Each keeps Python from loading our `sitecustomize`. Beside it are the flags that keep the rest of its meaning.
+_ISOLATING = {"-I": ["-s"], "-E": [], "-S": []}
+_TAKING_A_VALUE = ("-W", "-X")
+# Where `cwd` comes among Popen's arguments after the first. `env` is the next.
+_CWD = 8
 
 
-def pass_on(files: Overlay, boot: str) -> None:
-    """`boot` is the folder whose `sitecustomize` installs the overlay in a Python that has it on its PYTHONPATH."""
+def pass_on(files: Overlay) -> None:
+    """Keep `files.boot` on each child's PYTHONPATH. Its `sitecustomize` installs the overlay."""
+    boot = files.boot
+
+    def in_shell(text: Any) -> str:
+        return re.sub(r"\bPYTHONPATH=", lambda found: found[0] + shlex.quote(boot + os.pathsep), os.fsdecode(text))
 
     def with_boot(value: Any) -> str:
         others = [path for path in os.fsdecode(value).split(os.pathsep) if path not in ("", boot)]
@@ -37,17 +46,23 @@ def pass_on(files: Overlay, boot: str) -> None:
         return original(path, argv, environment(env), **kwargs)
 
     def popen(original: Original, process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+        if len(more) > _CWD:
+            names = original.__code__.co_varnames[2:]
+            more, kwargs = (), {**dict(zip(names, more)), **kwargs}  # noqa: B905 (the names go on)
         kwargs["env"] = environment(kwargs.get("env"))
         if kwargs.get("cwd") is not None:
             with contextlib.suppress(OSError):
                 kwargs["cwd"] = files.find(os.fsdecode(kwargs["cwd"])).actual
-        if isinstance(args, (list, tuple)) and args and not kwargs.get("shell"):
-            args = _with_actual_paths(files, list(map(os.fsdecode, args)), kwargs.get("cwd"))
+        if isinstance(args, (list, tuple)):
+            args = _with_actual_paths(files, list(map(in_shell, args)), kwargs.get("cwd")) if args else args
+        elif kwargs.get("shell"):
+            args = in_shell(args)
         original(process, args, *more, **kwargs)
 
     stock_set, stock_unset = os.putenv, os.unsetenv
     arounds: dict[str, Original] = {"putenv": set_variable, "unsetenv": set_variable}
     arounds.update(dict.fromkeys(("execve", "posix_spawn", "posix_spawnp"), execute))
+    arounds["system"] = lambda original, command: original(in_shell(command))
     stock = {getattr(os, name): around for name, around in arounds.items() if hasattr(os, name)}
     replace_everywhere({original: StandIn(original, around) for original, around in stock.items()})
     once_imported("subprocess", functools.partial(step_into, path="Popen.__init__", around=popen))
@@ -59,13 +74,16 @@ def _with_actual_paths(files: Overlay, words: list[str], folder: str | None) -> 
     def actual(word: str) -> str:
         with contextlib.suppress(OSError, ValueError):
             entry = files.find(word, start=folder and os.path.normpath(folder), is_read=True)
-            if word and files.is_held(entry.actual) and not word.startswith("-"):
+            # A bare word, such as the `log` of `git log`, may match a file's name by chance.
+            if files.is_held(entry.actual) and not word.startswith("-") and (os.sep in word or "." in word[1:]):
                 return str(entry.actual)
         return word
 
     program = actual(words[0]) if os.sep in words[0] else words[0]
     if not os.path.basename(program).startswith("python"):
         return [program, *map(actual, words[1:])]
-    count = next((index for index, word in enumerate(words[1:]) if word in ("-c", "-m") or word[:1] != "-"), len(words))
+    count = 0
+    while words[1 + count :] and words[1 + count].startswith("-") and words[1 + count] not in ("-c", "-m"):
+        count += 2 if words[1 + count] in _TAKING_A_VALUE else 1
     flags = [flag for word in words[1 : 1 + count] for flag in _ISOLATING.get(word, [word])]
     return [program, *flags, *map(actual, words[1 + count : 2 + count]), *words[2 + count :]]

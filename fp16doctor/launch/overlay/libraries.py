@@ -9,7 +9,9 @@ from typing import Any
 
 from .changes import Overlay
 from .stand_ins import once_imported, step_into
+from .view import status_of
 
+_DATABASE = "sqlite"
 # By module: a function, the position and the name of its path argument, and what it does with the file. That is a
 # mode as `open` takes it, or the position, name and default of the argument that holds one.
 _OPENERS: dict[str, list[tuple[str, int, str, Any]]] = {
@@ -28,10 +30,13 @@ _OPENERS: dict[str, list[tuple[str, int, str, Any]]] = {
     "safetensors": [("serialize_file", 1, "filename", "w"), ("safe_open", 0, "filename", "r")],
     "tokenizers": [("Tokenizer.save", 1, "path", "w"), ("Tokenizer.from_file", 0, "path", "r")],
     "sentencepiece": [("SentencePieceProcessor.LoadFromFile", 1, "arg", "r")],
-    "sqlite3.dbapi2": [("connect", 0, "database", "a")],
+    "sqlite3.dbapi2": [("connect", 0, "database", _DATABASE), ("Connection", 0, "database", _DATABASE)],
     "h5py": [("File.__init__", 1, "name", (2, "mode", "r"))],
-    "cv2": [("imwrite", 0, "filename", "w"), ("imread", 0, "filename", "r")],
+    "cv2": [("imwrite", 0, "filename", "w"), ("imread", 0, "filename", "r"), ("VideoWriter", 0, "filename", "w")],
     "pyarrow.lib": [("memory_map", 0, "path", (1, "mode", "r")), ("OSFile", 0, "path", (1, "mode", "r"))],
+    "pyarrow.ipc": [(name, 0, "sink", "w") for name in ("new_file", "new_stream")],
+    "pyarrow.feather": [("write_feather", 1, "dest", "w"), ("read_table", 0, "source", "r")],
+    "pyarrow.csv": [("write_csv", 1, "output_file", "w"), ("read_csv", 0, "input_file", "r")],
     "pyarrow.parquet": [
         ("ParquetWriter.__init__", 1, "where", "w"),
         ("ParquetFile.__init__", 1, "source", "r"),
@@ -65,15 +70,30 @@ def _with_actual_path(
 def _actual(files: Overlay, given: Any, mode: str) -> Any:
     if not isinstance(given, (str, bytes, os.PathLike)) or (path := os.fsdecode(given)) in ("", ":memory:"):
         return given
-    if path.startswith("file:") or "://" in path:
+    if mode == _DATABASE:
+        return _actual_database(files, path)
+    if "://" in path:
         return given
     is_read = mode in ("r", "rb")
     try:
         entry = files.find(path, is_read=is_read)
     except OSError:
-        if is_read or not os.path.isdir(os.path.dirname(path) or "."):
-            # The library has its own way to say that a path leads nowhere.
-            return os.path.join(files.root, "missing", os.path.basename(path))
-        raise
+        # The library has its own way to say that a path leads nowhere, if on the disk it does so too.
+        return given if status_of(os.path.dirname(path) or ".") is None else os.path.join(files.root, "removed", "file")
     # Anything but a plain "w" needs the old file, if only to refuse it.
-    return entry.actual if is_read else files.file_to_write(entry, keeps_content=mode not in ("w", "wb"))
+    return entry.actual if is_read else files.file_to_write(entry, mode not in ("w", "wb"), needs_folder=True)
+
+
+def _actual_database(files: Overlay, name: str) -> str:
+    """SQLite's journals hold its latest rows, so they are copied with the database. The name may be a URI."""
+    from urllib.parse import quote, unquote, urlsplit
+
+    if name.startswith("file:"):
+        uri = urlsplit(name)
+        if "memory" in name or not uri.path:
+            return name
+        actual = _actual(files, unquote(uri.path), "r" if "mode=ro" in uri.query else _DATABASE)
+        return f"file:{quote(actual)}?{uri.query}"
+    for journal in filter(os.path.exists, (f"{name}-wal", f"{name}-journal")):
+        _actual(files, journal, "a")
+    return str(_actual(files, name, "a"))

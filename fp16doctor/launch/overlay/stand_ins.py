@@ -52,12 +52,15 @@ class StandIn:
 
 
 def replace_everywhere(replacements: dict[Any, Any]) -> None:
-    """Replace each function under every name that an imported module has for it."""
+    """Replace each function under every name that an imported module has for it, and where `tempfile` keeps it."""
     by_id = {id(original): replacement for original, replacement in replacements.items()}
     for module in list(sys.modules.values()):
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if id(value) in by_id:
                 setattr(module, name, by_id[id(value)])
+    closer = getattr(sys.modules.get("tempfile"), "_TemporaryFileCloser", object)
+    for method in (one for one in vars(closer).values() if getattr(one, "__defaults__", None)):
+        method.__defaults__ = tuple(by_id.get(id(value), value) for value in method.__defaults__)
 
 
 def step_into(module: ModuleType, path: str, around: Callable[..., Any]) -> None:

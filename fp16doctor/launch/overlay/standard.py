@@ -211,6 +211,9 @@ def _file_class() -> type:
         def __instancecheck__(cls, value: object) -> bool:
             return isinstance(value, stock) if cls is FileIO else super().__instancecheck__(value)
 
+        def __subclasscheck__(cls, other: type) -> bool:
+            return issubclass(other, stock) if cls is FileIO else super().__subclasscheck__(other)
+
     class FileIO(stock, metaclass=LikeStock):  # type: ignore[valid-type,misc]
         def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
             super().__init__(file, mode, closefd, opener or _opener)

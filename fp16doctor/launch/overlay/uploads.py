@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,20 +12,34 @@ from .stand_ins import once_imported, step_into
 
 # The first word of each of HfApi's methods that change something on the Hub. Offline mode would stop downloads too.
 _HUB_VERBS = (
-    "add", "batch", "comment", "copy", "create", "delete", "duplicate", "merge", "move", "permanently", "preupload",
-    "super", "update", "upload",
+    "add", "batch", "cancel", "comment", "copy", "create", "delete", "duplicate", "grant", "merge", "move", "pause",
+    "permanently", "preupload", "request", "restart", "resume", "scale", "set", "super", "suspend", "update", "upload",
 )  # fmt: skip
+# These read the repository that they have just made, so they are skipped whole.
+_PUSHES = {
+    "transformers.utils.hub": "PushToHubMixin.push_to_hub",
+    "diffusers.utils.hub_utils": "PushToHubMixin.push_to_hub",
+    "datasets.arrow_dataset": "Dataset.push_to_hub",
+    "datasets.dataset_dict": "DatasetDict.push_to_hub",
+}
+# Where MLflow decides which server to talk to.
+_MLFLOW = [
+    ("mlflow.tracking._tracking_service.utils", "get_tracking_uri"),
+    ("mlflow.tracking._tracking_service.utils", "_resolve_tracking_uri"),
+    ("mlflow.tracking._model_registry.utils", "_resolve_registry_uri"),
+]
 
 
-def switch_off() -> None:
+def switch_off(mlflow_store: str) -> None:
+    """MLflow has no off switch, so it is given this database instead."""
     once_imported("huggingface_hub.hf_api", _switch_off_hub)
     once_imported("wandb", functools.partial(step_into, path="init", around=_disabled_run))
-    # The environment names a store in the script's temporary folder.
-    tracking = "mlflow.tracking._tracking_service.utils"
-    once_imported(tracking, functools.partial(step_into, path="set_tracking_uri", around=lambda *_, **__: None))
-    once_imported(
-        tracking, functools.partial(step_into, path="_resolve_tracking_uri", around=lambda one, *_, **__: one())
-    )
+    for module, path in _PUSHES.items():
+        once_imported(module, functools.partial(step_into, path=path, around=lambda *_, **__: None))
+    for module, path in _MLFLOW:
+        once_imported(
+            module, functools.partial(step_into, path=path, around=lambda *_, **__: f"sqlite:///{mlflow_store}")
+        )
 
 
 def _switch_off_hub(module: ModuleType) -> None:
@@ -48,4 +63,7 @@ def _switch_off_hub(module: ModuleType) -> None:
 
 
 def _disabled_run(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return original(*args, **{**kwargs, "mode": "disabled"})
+    run = original(*args, **{**kwargs, "mode": "disabled"})
+    # Scripts save into this folder, which a disabled run never makes.
+    os.makedirs(run.dir, exist_ok=True)
+    return run

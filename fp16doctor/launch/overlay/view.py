@@ -46,25 +46,27 @@ class View:
         folder: Where the overlay and its journal are kept.
         passing: Files and folders whose changes are not held back.
         project: A folder that is protected even if it lies in one of those, as it may in /dev/shm.
+        allowed: The passing paths that the user has named, each with whether it was made only for the kernel's sake.
     """
 
-    def __init__(self, folder: str, passing: list[str], project: str | None) -> None:
+    def __init__(self, folder: str, passing: list[str], project: str | None, allowed: dict[str, bool]) -> None:
         self.root, self.journal, self.passing = os.path.join(folder, "files"), os.path.join(folder, "journal"), passing
-        self._project = project
+        self.boot = os.path.join(folder, "boot")
+        self._project, self.allowed = project, allowed
         self._open = tuple(os.path.join(path, "") for path in passing)
         # What has been read of the journal: its length, the folders that were moved, and lookups made since.
         self._length, self._moves = 0, list[list[str]]()
         self._folders: dict[tuple[str, str], str] = {}
 
     def has_changes(self) -> bool:
-        """Whether any of the script's processes has changed anything. It takes in what they have done since."""
+        """Whether the script sees anything but the disk as it is. It takes in what its processes have done since."""
         length = getattr(status_of(self.journal), "st_size", 0)
         if length != (start := self._length):
             added = self.read_journal(start)
             if start == self._length:
                 self._length, self._folders = start + sum(map(len, added)), {}
                 self._moves = self._moves + [paths for paths in map(json.loads, added) if len(paths) == 2]
-        return bool(length)
+        return bool(length) or any(self.allowed.values())
 
     def read_journal(self, start: int = 0) -> list[bytes]:
         """Each line is a list: one changed path, or a folder's old path and its new one."""
@@ -97,13 +99,20 @@ class View:
         if (status := status_of(slot)) is not None:
             return Entry(_origin_of(slot, status) or slot, slot)
         is_gone = slot == path or status_of(os.path.join(self.mirror(folder), HIDDEN, name)) is not None
-        return Entry(slot if is_gone else path, slot)
+        return Entry(slot if is_gone or self.is_placeholder(path) else path, slot)
+
+    def is_placeholder(self, path: str) -> bool:
+        """Whether this is an allowed path that did not exist, and into which nothing has been written yet."""
+        if not self.allowed.get(path) or (status := status_of(path)) is None:
+            return False
+        return not (real.listdir(path) if stat.S_ISDIR(status.st_mode) else status.st_size)
 
     def names_in(self, folder: str) -> list[str]:
         """What a folder holds, given by its actual path."""
         names = dict.fromkeys(real.listdir(folder))
         if not self.is_held(folder) and not self.passes(folder):
-            for name in _listed(os.path.join(self.mirror(folder), HIDDEN)):
+            absent = [name for name in names if self.allowed and self.is_placeholder(os.path.join(folder, name))]
+            for name in (*_listed(os.path.join(self.mirror(folder), HIDDEN)), *absent):
                 names.pop(name, None)
             names.update(dict.fromkeys(_listed(os.path.join(self.mirror(folder), HELD))))
         return [name for name in names if not name.startswith(MARK)]
