@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 EXTRAS=dev source .ci/environment
-exec pytest --quiet --numprocesses 2 "$@"
+exec pytest --quiet --numprocesses 2 --dist worksteal "$@"

@@ -53,7 +53,7 @@ def test_flan_t5_starts_learning_under_catch_with_no_map():
     assert skipped < 5
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flan_t5_under_its_map_follows_fp32_for_fifty_steps(cli):
     cli("tune", REAL / "flan_t5.py", "--verify", 50, "--json", "tune.json")
     curves = read("tune.json")["verify"]
@@ -61,7 +61,7 @@ def test_flan_t5_under_its_map_follows_fp32_for_fifty_steps(cli):
     assert curves["map"]["skipped_steps"] <= 1
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flan_t5_base_needs_few_layers_too(cli):
     Path("model.py").write_text((REAL / "flan_t5.py").read_text().replace("flan-t5-small", "flan-t5-base"))
     cli("tune", "--json", "tune.json")
@@ -71,8 +71,9 @@ def test_flan_t5_base_needs_few_layers_too(cli):
 @pytest.mark.parametrize(
     "target", [REAL / "resnet50.py", REAL / "wav2vec2.py", "hf:distilbert/distilgpt2"], ids=lambda each: Path(each).stem
 )
-def test_a_healthy_model_gets_no_error_and_a_starting_scale(cli, target):
-    assert cli("scan", target, "--json", "report.json").exit_code == 0
+@pytest.mark.parametrize("steps", [2, pytest.param(8, marks=pytest.mark.long)])
+def test_a_healthy_model_gets_no_error_and_a_starting_scale(cli, target, steps):
+    assert cli("scan", target, "--steps", steps, "--json", "report.json").exit_code == 0
     assert read("report.json")["loss_scale"]["suggested"] > 1
 
 
@@ -96,7 +97,7 @@ def lora_losses(apply, precision_map=None, **options):
     return zoo.train(model, precision, optimizer, itertools.islice(names["batches"](), 10), names["loss"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("bits", ["16", "4"])
 def test_an_overflow_in_a_frozen_layer_under_lora_is_named_and_cured(cli, apply, monkeypatch, bits):
     monkeypatch.setenv("GAIN", "4")
@@ -109,7 +110,7 @@ def test_an_overflow_in_a_frozen_layer_under_lora_is_named_and_cured(cli, apply,
     assert mean(losses[-2:]) < mean(losses[:2])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_smollm2_as_published_is_at_risk_and_catch_cures_it_past_the_limit(cli, apply, monkeypatch):
     assert cli("scan", REAL / "smollm2_lora.py", "--steps", 2).stdout.startswith("at-risk")
     monkeypatch.setenv("GAIN", "4")
@@ -118,7 +119,7 @@ def test_smollm2_as_published_is_at_risk_and_catch_cures_it_past_the_limit(cli, 
     assert mean(losses[-2:]) < mean(losses[2:4])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flan_t5_halved_throughout_generates_fp32s_text_under_its_map(cli, apply):
     assert cli("tune", REAL / "flan_t5.py", "--mode", "inference", "--steps", 2).exit_code == 0
     names = runpy.run_path(str(REAL / "flan_t5.py"))
@@ -138,7 +139,7 @@ def test_flan_t5_halved_throughout_generates_fp32s_text_under_its_map(cli, apply
                 assert logits[row, step, tokens[row, step]] == pytest.approx(logits[row, step].max(), rel=2**-10)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_flan_t5_follows_fp32_with_factors_and_no_fp32_product(cli):
     cli("tune", REAL / "flan_t5.py", "--rescale", "--verify", 50, "--json", "tune.json")
     tuning = read("tune.json")
