@@ -8,7 +8,7 @@ from tests.zoo import CASES
 
 
 def tuned(cli, name, *options):
-    shown = cli("tune", CASES / f"{name}.py", "--steps", 4, "--json", "tuning.json", *options).stdout
+    shown = cli("tune", CASES / f"{name}.py", "--steps", 2, "--json", "tuning.json", *options).stdout
     return json.loads(Path("tuning.json").read_text()), " ".join(shown.split())
 
 

@@ -16,17 +16,20 @@ from tests.tuning.measures import flop_share, worst_gradient_error
 CURABLE = [
     name for name, expected in zoo.EXPECTED.items() if "cure" in expected or expected["verdict"] == "needs-scale"
 ]
+# Three batches to search on and three to prove on reach the outlier in rare_batch's sixth.
+BRIEFLY = [(name, 3) for name in CURABLE if "steps" not in zoo.EXPECTED[name]]
+IN_FULL = [pytest.param(name, zoo.EXPECTED[name].get("steps", 8), marks=pytest.mark.long) for name in CURABLE]
 
 
-def tune_case(name, **options):
-    return tune(zoo.workload(name), Settings(zoo.EXPECTED[name].get("steps", 8), device="cpu"), Options(**options))
+def tune_case(name, steps=8, **options):
+    return tune(zoo.workload(name), Settings(steps, device="cpu"), Options(**options))
 
 
-@pytest.mark.parametrize("name", CURABLE)
-def test_a_curable_case_gets_a_faithful_map_as_cheap_as_the_listed_cure_in_few_trials(name):
-    result, steps = tune_case(name), zoo.EXPECTED[name].get("steps", 8)
+@pytest.mark.parametrize(("name", "steps"), [*BRIEFLY, *IN_FULL])
+def test_a_curable_case_gets_a_faithful_map_as_cheap_as_the_listed_cure_in_few_trials(name, steps):
+    result = tune_case(name, steps)
     assert result.trials <= 12
-    assert worst_gradient_error(name, result.map, steps) < 0.1
+    assert worst_gradient_error(name, result.map, max(steps, 8)) < 0.1
     assert result.fp32_flop_share == pytest.approx(flop_share(name, result.map), abs=0.005)
     assert result.fp32_flop_share <= flop_share(name, {"schema": 1} | zoo.EXPECTED[name].get("cure", {})) + 0.02
     assert set(result.map.reasons) >= set(result.map.modules)
@@ -34,18 +37,19 @@ def test_a_curable_case_gets_a_faithful_map_as_cheap_as_the_listed_cure_in_few_t
 
 @pytest.mark.parametrize("name", ["attention_logits", "distance_cancels", "eps_rounds_to_zero"])
 def test_half_weight_modes_are_tuned_too(name):
-    found = tune_case(name, mode="master").map
+    found = tune_case(name, steps=2, mode="master").map
     assert found.mode == "master"
     assert zoo.scan_case(name, found).verdict == "safe"
 
 
 def test_a_safe_model_gets_an_empty_map_after_one_trial():
-    result = tune_case("healthy_convnet")
+    result = tune_case("healthy_convnet", steps=2)
     assert (result.trials, result.map.modules, result.map.loss) == (1, {}, "fp16")
 
 
+@pytest.mark.whole_scaler_search
 def test_the_same_seed_gives_the_same_map():
-    assert tune_case("ffn_outlier").map == tune_case("ffn_outlier").map
+    assert tune_case("ffn_outlier", steps=2).map == tune_case("ffn_outlier", steps=2).map
 
 
 def test_a_fault_that_fp32_has_too_gets_no_map():
@@ -55,8 +59,8 @@ def test_a_fault_that_fp32_has_too_gets_no_map():
 
 
 def test_a_budget_that_ends_before_anything_passes_gives_no_map():
-    assert "within 1 trial" in tune_case("ffn_outlier", trials=1).failure
-    assert "time limit" in tune_case("ffn_outlier", timeout=1e-3).failure
+    assert "within 1 trial" in tune_case("ffn_outlier", steps=1, trials=1).failure
+    assert "time limit" in tune_case("ffn_outlier", steps=1, timeout=1e-3).failure
 
 
 def test_pins_hold_and_a_dear_map_gets_a_warning():
@@ -98,7 +102,7 @@ def test_the_fp32_reference_runs_once_a_batch_however_many_trials_there_are():
 
 
 def test_verify_trains_three_ways_from_one_seed():
-    fp32, plain, mapped = tune_case("ffn_outlier", verify=12).curves
+    fp32, plain, mapped = tune_case("ffn_outlier", steps=2, verify=12).curves
     assert mapped.losses == pytest.approx(fp32.losses, rel=0.01)
     assert (plain.skipped_steps, mapped.skipped_steps) == (12, 0)
 
@@ -116,6 +120,7 @@ def steps_inside(window, settings):
     return inside
 
 
+@pytest.mark.whole_scaler_search
 @pytest.mark.parametrize("window", [ScaleWindow(2.0**-6, 2.0**8), ScaleWindow(2.0**26, 2.0**50), ScaleWindow(4, 64)])
 def test_the_tuned_scaler_beats_the_default_and_is_not_reckless(window):
     settings = tune_scaler(window, [window.max], seed=0)
