@@ -1,6 +1,8 @@
 """A case gets the same verdict, line and map as a script that it gets as a model file."""
 
+import contextlib
 import json
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +15,10 @@ assert torch.cuda.is_available()
 model = build_model().cuda()
 optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler("cuda")
 for batch in batches():
-    batch = [one.cuda() for one in batch] if isinstance(batch, tuple) else batch.pin_memory().to("cuda:0")
+    if isinstance(batch, dict):
+        batch = {key: one.to("cuda") for key, one in batch.items()}
+    else:
+        batch = [one.cuda() for one in batch] if isinstance(batch, tuple) else batch.pin_memory().to("cuda:0")
     with torch.autocast("cuda"):
         value = loss(model, batch)
     scaler.scale(value).backward()
@@ -31,33 +36,43 @@ for batch in batches():
     loss(model, batch).backward()
     optimizer.step()
 """
-# One of each way in which a fault is found, in a module or in the loss code.
-USUAL = ["attention_logits", "bce_after_sigmoid", "focal_loss", "mask_constant", "rare_batch", "rotary_positions"]
-OTHERS = """broken_in_fp32 distance_cancels eps_rounds_to_zero ffn_outlier gram_matrix healthy_convnet healthy_promoted
-    healthy_recurrent healthy_transformer late_overflow mask_added_twice no_scale_fits silent_norm tiny_gradients"""
+# One of each way in which a fault is found, in a module or in the loss code, with the steps that show it.
+ONE_OF_EACH = {
+    "bce_after_sigmoid": 2,
+    "focal_loss": 2,
+    "linear_attention": 2,
+    "mask_constant": 2,
+    "rare_batch": 6,
+    "rotary_positions": 2,
+}
+OTHERS = """attention_logits broken_in_fp32 distance_cancels eps_rounds_to_zero ffn_outlier gram_matrix healthy_convnet
+    healthy_promoted healthy_recurrent healthy_transformer late_overflow mask_added_twice no_scale_fits silent_norm
+    tiny_gradients"""
+SWEEP = [
+    pytest.param(name, zoo.EXPECTED[name].get("steps", 6), marks=pytest.mark.long, id=f"{name}-in-full")
+    for name in [*ONE_OF_EACH, *OTHERS.split()]
+]
 
 
-def results(cli, *target):
-    cli("scan", *target, "--device", "cpu", "--json", "report.json")
-    report = json.loads(Path("report.json").read_text())
-    first = next(
-        (
-            {key: one[key] for key in ("code", "module", "line")}
-            for one in report["findings"]
-            if one["severity"] == "error"
-        ),
-        None,
-    )
-    cli("tune", "--json", "tuning.json")
-    found = json.loads(Path("tuning.json").read_text())["map"]
-    return report["verdict"], first, found and (found["loss"], found["modules"])
+def results(cli, source, verdict, *options):
+    """The first error and the map. Each call has a folder of its own, so it can read no earlier report or study."""
+    with contextlib.chdir(tempfile.mkdtemp(dir=Path.cwd())):
+        Path("train.py").write_text(source)
+        scanned = cli("scan", "train.py", *options, "--device", "cpu", "--json", "report.json")
+        assert scanned.exit_code == (0 if verdict == "safe" else 1), scanned.output
+        report = json.loads(Path("report.json").read_text())
+        # A script that cannot be captured is watched instead.
+        assert (report["run"]["command"], report["verdict"]) == ("scan", verdict)
+        tuned = cli("tune", "--json", "tuning.json")
+        assert tuned.exit_code == (1 if verdict == "broken-in-fp32" else 0), tuned.output
+        found = json.loads(Path("tuning.json").read_text())["map"]
+    errors = [(one["code"], one["module"], one["line"]) for one in report["findings"] if one["severity"] == "error"]
+    return errors[:1], found and (found["loss"], found["modules"])
 
 
-@pytest.mark.parametrize("name", [*USUAL, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS.split())])
-def test_both_kinds_of_script_agree_with_the_model_file(cli, name):
-    steps = ("--steps", zoo.EXPECTED[name].get("steps", 6))
-    wanted = results(cli, zoo.CASES / f"{name}.py", *steps)
-    assert wanted[0] == zoo.EXPECTED[name]["verdict"]
+@pytest.mark.parametrize(("name", "steps"), [*ONE_OF_EACH.items(), *SWEEP])
+def test_both_kinds_of_script_agree_with_the_model_file(cli, name, steps):
+    source, verdict = (zoo.CASES / f"{name}.py").read_text(), zoo.EXPECTED[name]["verdict"]
+    wanted = results(cli, source, verdict, "--steps", steps)
     for loop in (IN_FP16, IN_FP32):
-        Path("train.py").write_text((zoo.CASES / f"{name}.py").read_text() + loop)
-        assert results(cli, "train.py", "--script", *steps) == wanted
+        assert results(cli, source + loop, verdict, "--script", "--steps", steps) == wanted
