@@ -1,12 +1,9 @@
-import functools
 import re
 
 import pytest
 
 from fp16doctor.records.map_file import parse
 from tests.zoo import CASES, EXPECTED, scan_case
-
-report_on = functools.cache(scan_case)
 
 
 def marked_lines(name):
@@ -15,8 +12,8 @@ def marked_lines(name):
 
 
 @pytest.mark.parametrize("name", EXPECTED)
-def test_the_verdict_is_right_and_the_first_error_names_the_fault(name):
-    expected, report = EXPECTED[name], report_on(name)
+def test_the_verdict_is_right_and_the_first_error_names_the_fault_and_its_line(name):
+    expected, report = EXPECTED[name], scan_case(name)
     assert report.verdict == expected["verdict"], report.findings
     if expected["verdict"] == "safe":
         assert {finding.severity for finding in report.findings} <= {"note"}
@@ -26,13 +23,9 @@ def test_the_verdict_is_right_and_the_first_error_names_the_fault(name):
     assert (first.severity, first.code, first.module) == ("error", expected["code"], expected["module"])
     if "advice" in expected:
         assert re.search(expected["advice"], first.fix)
-
-
-@pytest.mark.parametrize("name", [name for name in EXPECTED if marked_lines(name)])
-def test_the_first_error_is_on_the_marked_line(name):
-    first = report_on(name).findings[0]
-    assert first.file.endswith(f"{name}.py")
-    assert first.line in marked_lines(name)
+    if lines := marked_lines(name):
+        assert first.file.endswith(f"{name}.py")
+        assert first.line in lines
 
 
 @pytest.mark.parametrize("name", [name for name, expected in EXPECTED.items() if "cure" in expected])
