@@ -1,8 +1,8 @@
-"""Loops drawn from the features that people use, each run with catch and with stock AMP, and compared bit for bit."""
+"""Loops made of the features that people use, each run with catch and with stock AMP, and compared bit for bit."""
 
 import copy
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ import fp16doctor
 from fp16doctor.emulation.switch import cuda_numerics
 from tests import zoo
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*FP16 will be slower")
 STEPS = 36
 # High enough to overflow at the start, and growing fast enough to overflow again every few steps.
 SCALER = {"init_scale": 2.0**20, "growth_interval": 3}
@@ -144,13 +145,49 @@ def all_that_the_user_can_see(loop, catch):
     return tensors, [run.log, run.model.calls, str(run.cache), random.getstate()]
 
 
-@pytest.mark.filterwarnings("ignore:.*FP16 will be slower")
-# Shrinking a failure would take minutes.
-@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
-@given(features, st.sampled_from([True, "warn", "raise"]))
-def test_a_healthy_loop_cannot_tell_catch_from_stock_amp(loop, catch):
+def assert_catch_cannot_be_told_from_stock_amp(loop, catch):
     (wanted_tensors, wanted), (tensors, plain) = (all_that_the_user_can_see(loop, way) for way in (None, catch))
     scales = [entry for entry in wanted[0] if isinstance(entry, float)]
     assert scales != sorted(scales), "the loop never overflowed, so it shows little"
     assert plain == wanted
     torch.testing.assert_close(tensors, wanted_tensors, rtol=0, atol=0)
+
+
+PLAIN = Features(
+    seed=0,
+    accumulation=1,
+    clipping=False,
+    penalty_every=0,
+    hooks=False,
+    mutable_arguments=False,
+    continue_every=0,
+    two_optimizers=False,
+    evaluation=False,
+    resume_at=0,
+)
+# Hooks, mutable arguments and evaluation are where a replay or a traced step would show.
+WATCHFUL = replace(PLAIN, hooks=True, mutable_arguments=True, evaluation=True)
+EVERYTHING = replace(
+    WATCHFUL, accumulation=2, clipping=True, penalty_every=4, continue_every=7, two_optimizers=True, resume_at=17
+)
+
+
+@pytest.mark.parametrize(
+    ("loop", "catch"),
+    [
+        (PLAIN, True),
+        (EVERYTHING, True),
+        (replace(EVERYTHING, seed=1, accumulation=1, penalty_every=1, resume_at=2), "warn"),
+        (replace(WATCHFUL, seed=2, accumulation=5, continue_every=2), "raise"),
+    ],
+)
+def test_a_healthy_loop_cannot_tell_catch_from_stock_amp(loop, catch):
+    assert_catch_cannot_be_told_from_stock_amp(loop, catch)
+
+
+@pytest.mark.long
+# Shrinking a failure would take minutes.
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
+@given(features, st.sampled_from([True, "warn", "raise"]))
+def test_nor_can_any_mix_of_features(loop, catch):
+    assert_catch_cannot_be_told_from_stock_amp(loop, catch)
