@@ -21,6 +21,7 @@ SETUPS = {
 }
 
 
+@pytest.mark.slow
 def test_both_ranks_switch_on_the_same_step_though_only_one_saw_the_fault(tmp_path):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
