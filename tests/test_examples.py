@@ -6,6 +6,8 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+import venv
 from pathlib import Path
 
 import pytest
@@ -39,8 +41,18 @@ def checkout():
     return Path("checkout").resolve()
 
 
+def lend_packages(environment):
+    """Make a virtual environment in which pip finds this one's packages already installed."""
+    venv.create(environment, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": environment}))
+    (packages / "lent.pth").write_text(sysconfig.get_path("purelib"))
+
+
 @pytest.mark.slow
-def test_the_readmes_demo_sets_itself_up_and_cures_the_example(checkout):
+@pytest.mark.parametrize("packages", ["lent", pytest.param("downloaded", marks=pytest.mark.long)])
+def test_the_readmes_demo_sets_itself_up_and_cures_the_example(checkout, packages):
+    if packages == "lent":
+        lend_packages(checkout / ".venv")
     (command,) = re.findall(r"^examples/\S+\.sh", README, re.MULTILINE)
     shown = run(checkout / command)
     assert re.search(r"error OV001 .* blocks\.1\.attn", shown)
