@@ -2,6 +2,7 @@
 
 import inspect
 
+import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
@@ -118,6 +119,15 @@ def test_a_backward_pass_knows_its_kind_and_a_node_whether_it_runs_users_code():
     y.backward()
     assert kinds == [False, True]
     assert not private.runs_users_code(x.sin().grad_fn)
+
+
+@pytest.mark.xfail(
+    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"),
+    reason="this torch does not tell whether hooks hold a saved tensor",
+    strict=True,
+)
+def test_a_checkpointed_node_is_known_to_run_users_code():
+    x = torch.ones(2, requires_grad=True)
     assert private.runs_users_code(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).grad_fn)
 
 
