@@ -3,14 +3,17 @@
 import inspect
 import json
 import pkgutil
+import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 import typer
 
 import fp16doctor
 from fp16doctor.cli import app
 from fp16doctor.diagnosis.rule_files import built_in_rules
+from fp16doctor.integrations.lightning import PrecisionPlugin
 from fp16doctor.records.signals import SIGNALS
 from tests import zoo
 
@@ -35,18 +38,46 @@ def test_arguments_keep_their_place_and_default_and_new_ones_are_optional(name):
     assert [row for row in now if row not in released and row[2] is None] == []
 
 
-def test_results_keep_their_attributes():
+def test_results_keep_their_attributes(apply):
     report = fp16doctor.scan(zoo.loud_net(), zoo.data(), zoo.classify, steps=1)
     tuning = fp16doctor.tune(zoo.loud_net(), zoo.data(), zoo.classify, steps=1)
-    results = {"report": report, "finding": report.findings[0], "module": report.modules[0]}
-    for kind, result in (results | {"tuning": tuning, "map": tuning.map}).items():
-        assert set(RELEASED["attributes"][kind]) <= set(dir(result)), kind
+    model, promotions = zoo.loud_net(), []
+    precision = apply(model, catch=True, on_promote=promotions.append)
+    zoo.train(model, precision, torch.optim.SGD(model.parameters()), zoo.data(1))
+    results = {
+        "report": report,
+        "finding": report.findings[0],
+        "module": report.modules[0],
+        "tuning": tuning,
+        "map": tuning.map,
+        "loss_scale": tuning.loss_scale,
+        "precision": precision,
+        "promotion": promotions[0],
+        "capture": fp16doctor.capture(),
+        "plugin": PrecisionPlugin(),
+    }
+    for kind, names in RELEASED["attributes"].items():
+        assert set(names) <= set(dir(results[kind])), kind
+    assert set(RELEASED["stats"]) <= set(precision.stats())
+
+
+def test_the_extras_remain():
+    project = tomllib.loads((zoo.ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert set(RELEASED["extras"]) <= set(project["optional-dependencies"])
+
+
+def flag_defaults(command):
+    """The default of each flag, as text. The command "" is the program itself."""
+    program = typer.main.get_command(app)
+    parameters = (program.commands[command] if command else program).params
+    return {flag: str(each.default) for each in parameters for flag in each.opts if flag.startswith("-")}
 
 
 @pytest.mark.parametrize("command", RELEASED["flags"])
-def test_commands_keep_their_flags(command):
-    parameters = typer.main.get_command(app).commands[command].params
-    assert set(RELEASED["flags"][command]) <= {flag for parameter in parameters for flag in parameter.opts}
+def test_commands_keep_their_flags_and_defaults(command):
+    now = flag_defaults(command)
+    assert set(RELEASED["flags"][command]) - set(now) == set()
+    assert RELEASED["defaults"].get(command, {}).items() <= now.items()
 
 
 def field_paths(value, prefix=""):
@@ -55,20 +86,34 @@ def field_paths(value, prefix=""):
     return {path for item in value for path in field_paths(item, prefix)} if isinstance(value, list) else set()
 
 
-@pytest.mark.parametrize(
-    ("command", "cases", "options"),
-    [
-        ("scan", ["healthy_convnet", "ffn_outlier"], ["--steps", 2]),
-        ("tune", ["ffn_outlier"], ["--steps", 2, "--verify", 2]),
-        ("bench", ["tiny_gradients"], ["--batch-sizes", 4, "--timeout", 20]),
+# Between them, a command's runs fill every part of its JSON that may be null.
+RUNS = {
+    "scan": [
+        [zoo.CASES / "healthy_promoted.py", "--steps", 1],
+        [zoo.CASES / "silent_norm.py", "--steps", 1],
+        [zoo.ROOT / "tests/real/tiny_gemma.py", "--steps", 1, "--mode", "inference"],
     ],
-)
-def test_json_keeps_its_fields(cli, command, cases, options):
-    written = set()
-    for case in cases:
-        cli(command, zoo.CASES / f"{case}.py", *options, "--json", "result.json")
-        written |= field_paths(json.loads(Path("result.json").read_text()))
-    assert set(RELEASED["json"][command]) - written == set()
+    "watch": [["--steps", 2, zoo.ROOT / "examples/clips_too_early.py"]],
+    "tune": [
+        [zoo.CASES / "ffn_outlier.py", "--steps", 1, "--verify", 2, "--rescale"],
+        [zoo.CASES / "rotary_positions.py", "--steps", 1, "--dtype", "bf16"],
+    ],
+    "bench": [[zoo.CASES / "tiny_gradients.py", "--batch-sizes", 4, "--timeout", 20]],
+}
+
+
+def written_fields(cli, command):
+    fields = set()
+    for index, arguments in enumerate(RUNS[command]):
+        result = cli(command, "--json", f"{command}-{index}.json", *arguments)
+        assert result.exit_code in (0, 1), result.output
+        fields |= field_paths(json.loads(Path(f"{command}-{index}.json").read_text()))
+    return fields
+
+
+@pytest.mark.parametrize("command", RELEASED["json"])
+def test_json_keeps_its_fields(cli, command):
+    assert set(RELEASED["json"][command]) - written_fields(cli, command) == set()
 
 
 def test_rules_keep_their_codes_and_signals_their_values():
