@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import optuna
 import pytest
@@ -88,3 +89,69 @@ def test_a_study_of_format_1_resumes(monkeypatch):
     assert [row.passed for row in tuning.history[:3]] == [False, True, True]
     assert tuning.map.modules == {"0": "fp32", "0.inner": "fp16"}
     assert "OV005" in tuning.map.reasons["0"]
+
+
+def test_a_pickled_scaler_goes_on_with_its_settings():
+    scaler = torch.load(STORED / "scaler-1.pt", weights_only=False)
+    weight, scales = nn.Parameter(torch.ones(())), []
+    optimizer = torch.optim.SGD([weight])
+    # It was saved at 256 after one overflow, with a hysteresis of 3 and a floor of 100.
+    for _ in range(3):
+        scaler.scale(weight * torch.inf).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scales.append(scaler.get_scale())
+    assert (scales, weight.item()) == ([256, 128, 100], 1)
+
+
+def test_a_pickled_model_in_bfloat16_still_runs_under_its_map():
+    saved = torch.load(STORED / "model-bf16-2.pt", weights_only=False)
+    model, dtypes = saved["model"], []
+    for layer in (model[1][0], model[1][1]):
+        layer.register_forward_hook(lambda module, args, output: dtypes.append(output.dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        output = model(next(zoo.data())[0])
+    assert dtypes == [torch.bfloat16, torch.float32]
+    torch.testing.assert_close(output.float(), saved["output"], rtol=2e-2, atol=1e-2)
+
+
+def test_a_pickled_model_for_inference_still_runs_under_its_map():
+    saved = torch.load(STORED / "model-inference-2.pt", weights_only=False)
+    output = saved["model"](next(zoo.data())[0].half())
+    torch.testing.assert_close(output, saved["output"], rtol=2e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("options", [["--catch"], []], ids=["catch", "no catch"])
+def test_a_scripts_checkpoint_from_run_resumes_with_its_promotions(cli, options):
+    """It is of `run --catch resumable.py --steps 4`, in which catch promoted module 0."""
+    saved = torch.load(shutil.copy(STORED / "run-checkpoint-1.pt", "checkpoint.pt"))
+    result = cli("run", *options, "--save-map", "map.json", STORED / "resumable.py", "--steps", 4)
+    assert result.exit_code == 0, result.output
+    resumed = torch.load("checkpoint.pt")
+    # Without the promotion the first loss would be NaN, even if catch then made it again.
+    assert resumed["losses"] == pytest.approx(saved["next_losses"], rel=1e-3)
+    assert resumed["scaler"]["scale"] == saved["scaler"]["scale"] == 128
+    assert fp16doctor.load("map.json").modules == {"0": "fp32", "0.inner": "fp16"}
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "run", "modules"),
+    [
+        # scan rotary.py --steps 2 --seed 5 --device cpu --dtype bf16
+        ("rotary", zoo.CASES / "rotary_positions.py", {"steps": 2, "seed": 5, "dtype": "bf16"}, {"rotary": "fp32"}),
+        # scan script.py --steps 2 --skip 1 -- --steps 40
+        ("script", STORED / "resumable.py", {"steps": 2, "seed": 0}, {"0": "fp32", "0.inner": "fp16"}),
+        # watch --steps 2 watched.py --steps 40
+        ("watched", STORED / "resumable.py", {"steps": 8, "seed": 0}, {"0": "fp32", "0.inner": "fp16"}),
+    ],
+    ids=["model file", "script", "watch"],
+)
+def test_a_bare_tune_repeats_a_last_scan_of_format_1(cli, name, source, run, modules):
+    shutil.copy(source, f"{name}.py")
+    Path(".fp16doctor").mkdir()
+    shutil.copy(STORED / f"last-scan-{name}-1.json", ".fp16doctor/last_scan.json")
+    result = cli("tune", "--json", "tuning.json")
+    assert result.exit_code == 0, result.output
+    tuning = json.loads(Path("tuning.json").read_text())
+    assert run.items() <= tuning["run"].items()
+    assert tuning["map"]["modules"] == modules
