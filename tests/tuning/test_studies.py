@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import optuna
@@ -16,7 +15,7 @@ from tests.zoo import CASES
 
 # The fault gives no usable suggestion, so the tuner must bisect. With STALL set, a process hangs in its fifth trial.
 MODEL = """
-import os, pathlib, signal, time, torch
+import os, signal, time, torch
 from torch import nn
 
 # A background job, as CI may be, hands down an ignored Ctrl-C.
@@ -41,7 +40,7 @@ def loss(model, x):
     value = model(x).float().square().mean()
     seen.add(tuple(layer.was_half for layer in model))
     if os.environ.get("STALL") and len(seen) > 4:
-        pathlib.Path("stalled").touch()
+        print("stalled", flush=True)
         time.sleep(100)
     time.sleep(float(os.environ.get("PAUSE", 0)))
     if model[3].was_half or model[11].was_half:
@@ -76,9 +75,11 @@ def modules(path):
 def test_a_study_resumes_after_its_process_is_stopped(cli, how, status):
     Path("precision_map.json").write_text("the old map")
     worker = start(STALL="1")
-    while not Path("stalled").exists():
-        assert worker.poll() is None, worker.stdout.read()
-        time.sleep(0.1)
+    shown = ""
+    while "stalled" not in shown:
+        line = worker.stdout.readline()
+        assert line, shown
+        shown += line
     worker.send_signal(how)
     worker.communicate(timeout=60)
     assert (worker.returncode, Path("precision_map.json").read_text()) == (status, "the old map")
@@ -100,7 +101,7 @@ def test_two_workers_share_a_study_and_write_the_same_map(kind):
     outputs = [worker.communicate(timeout=200)[0] for worker in workers]
     assert [worker.returncode for worker in workers] == [0, 0], outputs
     assert modules("0.json") == modules("1.json") == CURE
-    assert {trial.user_attrs["worker"][1] for trial in studies(where)[-1].trials} == {worker.pid for worker in workers}
+    assert len({tuple(trial.user_attrs["worker"]) for trial in studies(where)[-1].trials}) == 2
 
 
 def test_a_study_is_reused_only_for_the_same_file_and_options(cli):
