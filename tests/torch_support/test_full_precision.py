@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 CHECK = """
 import torch
@@ -18,6 +19,7 @@ def read(flag):
 
 OLDER = ["backends.cudnn.allow_tf32", "backends.cuda.matmul.allow_tf32", "torch.get_float32_matmul_precision()"]
 NEWER = [f"backends.{name}.fp32_precision" for name in ("cuda.matmul", "cudnn.conv", "cudnn.rnn", "mkldnn.matmul")]
+NEWER = NEWER if hasattr(backends, "fp32_precision") else []
 %s
 before = {flag: read(flag) for flag in OLDER + NEWER}
 with without_tf32(torch.device("cuda")):
@@ -42,5 +44,7 @@ assert {flag: read(flag) for flag in before} == before
     ],
 )
 def test_tf32_is_off_for_a_while_and_every_flag_that_could_be_read_still_can(setting):
+    if "fp32_precision" in setting and not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("the newer flags came with torch 2.9")
     done = subprocess.run([sys.executable, "-c", CHECK % setting], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
