@@ -1,6 +1,5 @@
 """The backstop: Linux's Landlock denies a process and all its children the writes that were not redirected."""
 
-import contextlib
 import ctypes
 import os
 import stat
@@ -30,8 +29,8 @@ def deny_writes_outside(writable: Iterable[str]) -> None:
     ruleset = _checked(_call("syscall", _CREATE_RULESET, struct.pack("=Q", handled), 8, 0))
     # A program may open /dev/stderr anew, and that may be a log file.
     for path in (*writable, "/dev/stderr"):
-        with contextlib.suppress(OSError):
-            handle = os.open(path, os.O_PATH)
+        # Not `os.open`, which would go through the overlay.
+        if (handle := _call("open", os.fsencode(path), os.O_PATH)) >= 0:
             rights = handled if stat.S_ISDIR(os.fstat(handle).st_mode) else handled & (_WRITE_FILE | _TRUNCATE)
             _call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
             os.close(handle)
