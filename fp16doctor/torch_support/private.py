@@ -95,7 +95,8 @@ def runs_users_code(node: Any) -> bool:
     """Whether running the node would: it is a custom one, or hooks hold its tensors, as a checkpoint's do."""
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     tensors = [tensor for item in saved for tensor in (item if isinstance(item, tuple) else (item,))]
-    return not callable(node) or any(getattr(tensor, "unpack_hook", None) is not None for tensor in tensors)
+    # Torch 2.7 does not tell whether a tensor has hooks, so there any may.
+    return not callable(node) or any(getattr(tensor, "unpack_hook", True) is not None for tensor in tensors)
 
 
 def cond_op() -> tuple[Any, str]:

@@ -2,7 +2,6 @@
 
 import inspect
 
-import pytest
 import torch
 import torch.utils.checkpoint
 from torch import nn
@@ -118,14 +117,10 @@ def test_a_backward_pass_knows_its_kind_and_a_node_whether_it_runs_users_code():
     torch.autograd.grad(y, x, retain_graph=True)
     y.backward()
     assert kinds == [False, True]
-    assert not private.runs_users_code(x.sin().grad_fn)
+    assert not private.runs_users_code((x + 1).grad_fn)
+    assert private.runs_users_code(x.sin().grad_fn) != hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
 
 
-@pytest.mark.xfail(
-    not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"),
-    reason="this torch does not tell whether hooks hold a saved tensor",
-    strict=True,
-)
 def test_a_checkpointed_node_is_known_to_run_users_code():
     x = torch.ones(2, requires_grad=True)
     assert private.runs_users_code(torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=False).grad_fn)
