@@ -16,7 +16,7 @@ from fp16doctor.records.files import check_writable
 from fp16doctor.reporting.terminal.parts import text
 
 BAD_INPUT, UNFINISHED = 2, 3
-_SIGNS_OF_DENIAL = ("Permission denied", "CalledProcessError", "No such file")
+_SIGNS_OF_DENIAL = ("Permission denied", "CalledProcessError")
 _DENIED = (
     " If another program or a native library had to write a file, that was denied, to protect yours. "
     "--allow-writes PATH lets it."

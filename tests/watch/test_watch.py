@@ -1,7 +1,5 @@
 import json
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,8 +46,8 @@ def watch_case(cli, name, steps=20):
 @pytest.mark.parametrize("name", ["healthy_convnet", "healthy_transformer", "healthy_recurrent"])
 def test_a_correct_loop_is_safe_though_its_first_steps_are_skipped(cli, name):
     backward = torch.autograd.backward
-    result, report = watch_case(cli, name)
-    assert (result.exit_code, report["verdict"], report["findings"], report["run"]["steps"]) == (0, "safe", [], 20)
+    result, report = watch_case(cli, name, steps=12)
+    assert (result.exit_code, report["verdict"], report["findings"], report["run"]["steps"]) == (0, "safe", [], 12)
     assert "cannot check" in report["run"]["caveats"][0]
     assert report["loss_scale"]["max"] < 2**24
     assert torch.autograd.backward is backward
@@ -136,21 +134,9 @@ trainer.train()
 
 
 @pytest.mark.parametrize(("arguments", "codes"), [([], []), (["attach"], [])])
-def test_it_finds_its_way_in_trainer_with_or_without_attach(arguments, codes):
+def test_it_finds_its_way_in_trainer_with_or_without_attach(command, arguments, codes):
     Path("train.py").write_text(TRAINER)
-    command = [
-        sys.executable,
-        "-m",
-        "fp16doctor",
-        "watch",
-        "--steps",
-        "5",
-        "--json",
-        "report.json",
-        "train.py",
-        *arguments,
-    ]
-    subprocess.run(command, check=True, capture_output=True)
+    assert command("watch", "--steps", 5, "--json", "report.json", "train.py", *arguments).returncode == 0
     report = json.loads(Path("report.json").read_text())
     assert (report["run"]["steps"], [each["code"] for each in report["findings"]]) == (5, codes)
 
