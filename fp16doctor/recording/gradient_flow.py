@@ -107,3 +107,9 @@ def peak_of(gradient: Tensor | None) -> float:
     """Infinite for NaN too."""
     peak = float(gradient.detach().abs().max()) if gradient is not None and has_values(gradient) else 0.0
     return math.inf if math.isnan(peak) else peak
+
+
+def leaves_of(loss: Tensor) -> Iterator[Tensor]:
+    """The tensors whose `.grad` a backward pass from this loss adds to, apart from those in a reentrant checkpoint."""
+    targets = (target for node in graph_nodes(loss) for target, _ in node.next_functions)
+    return (target.variable for target in targets if hasattr(target, "variable"))

@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
 from fp16doctor.identity import IdentityDict
+from fp16doctor.listeners.skipping import skip_steps
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.torch_support import private
@@ -21,11 +21,10 @@ class HeldWeights:
         self.holds_schedules = False
         self._loop = loop
         self._counts: IdentityDict[Any, int] = IdentityDict()
-        self._hidden: list[tuple[Tensor, Tensor]] = []
         for kind in (events.Scale, events.Unscale, events.ScalerStep, events.ScalerUpdate, events.ScaleRead):
             loop.on(kind, self._on_scaler)
         loop.on(events.SchedulerStep, self._on_schedule)
-        loop.on(events.StepBegins, self._before_step)
+        skip_steps(loop, lambda _: self.is_on)
         loop.on(events.StepEnded, self._after_step)
 
     @property
@@ -42,34 +41,9 @@ class HeldWeights:
         with private.scaler_switched_off(call.subject) if self.is_on else contextlib.nullcontext():
             return call.proceed()
 
-    def _before_step(self, step: events.StepBegins) -> None:
-        self._hide_gradients(step.optimizer)
-        if (closure := step.closure) is not None:
-
-            def then_hide() -> Any:
-                self._show_gradients()
-                loss = closure()
-                self._hide_gradients(step.optimizer)
-                return loss
-
-            step.closure = then_hide
-
     def _after_step(self, step: events.StepEnded) -> None:
-        self._show_gradients()
         if not self._loop.is_inside(events.ScalerStep):
             self._count(step.optimizer)
 
     def _count(self, optimizer: Optimizer) -> None:
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
-
-    def _hide_gradients(self, optimizer: Optimizer) -> None:
-        """Every optimizer passes over a weight that has no gradient."""
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"] if self.is_on):
-            if weight.grad is not None:
-                self._hidden.append((weight, weight.grad))
-                weight.grad = None
-
-    def _show_gradients(self) -> None:
-        for weight, gradient in self._hidden:
-            weight.grad = gradient
-        self._hidden = []

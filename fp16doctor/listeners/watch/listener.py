@@ -17,7 +17,7 @@ from fp16doctor.listeners.watch.scaled_values import Scaled
 from fp16doctor.listeners.watch.updates import UpdateProbe, total_of, weights_of
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
-from fp16doctor.recording.gradient_flow import GradientFlowProbe, graph_nodes
+from fp16doctor.recording.gradient_flow import GradientFlowProbe, leaves_of
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
@@ -143,7 +143,7 @@ class WatchListener:
             self._note_losses(losses)
         self._scaled_this_step |= was_noted or loss.power > 0
         self._backwards, self.has_trained = self._backwards + 1, True
-        weights, leaves = self._weights(), [leaf for tensor in losses for leaf in _leaves_of(tensor)]
+        weights, leaves = self._weights(), [leaf for tensor in losses for leaf in leaves_of(tensor)]
         self.tracer.weights |= {storage_key(weight) for weight in weights if has_values(weight)}
         before = {weight: (_stamp(weight.grad), self._scaled.of(weight.grad)) for weight in (*weights, *leaves)}
         with self._backward_pass(self._scaled.scale if was_noted or loss.power else 1.0, losses):
@@ -286,8 +286,3 @@ def _gradients(weights: list[Tensor]) -> list[Tensor]:
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
     """It changes whenever a backward pass adds to the gradient."""
     return None if gradient is None else (id(gradient), private.version(gradient))
-
-
-def _leaves_of(loss: Tensor) -> Iterator[Tensor]:
-    targets = (target for node in graph_nodes(loss) for target, _ in node.next_functions)
-    return (target.variable for target in targets if hasattr(target, "variable"))
