@@ -53,7 +53,9 @@ def train(by_hand):
 def measure(variant):
     if variant.startswith("run"):
         with contextlib.ExitStack() as undo:
-            if crash := run(Script(__file__, ("--train",)), MAP, "--catch" in variant, None, sys.exit, undo.callback):
+            if crash := run(
+                Script(__file__, ("--train",)), MAP, "--catch" in variant, False, None, sys.exit, undo.callback
+            ):
                 raise crash
     else:
         with as_on_a_gpu(None, None):

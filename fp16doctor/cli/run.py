@@ -21,6 +21,9 @@ def run(
     arguments: options.OwnArguments = None,
     is_module: options.IsModule = False,
     map_path: options.Map = None,
+    amp: Annotated[
+        bool, typer.Option("--amp", help="Train an FP32 or bfloat16 script in FP16, with a scaler.")
+    ] = False,
     catch: Annotated[bool, typer.Option("--catch", help="Move a part that fails in FP16 to FP32, and go on.")] = False,
     save_map: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the map, with what catch adds.")] = None,
 ) -> None:
@@ -35,7 +38,7 @@ def run(
         own = tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())
         credentials.remember(own)
         save_to, hook = save_map and save_map.resolve(), sys.excepthook
-        crash = runner.run(Script(script, own, is_module), given, catch, save_to, _refuse, atexit.register)
+        crash = runner.run(Script(script, own, is_module), given, catch, amp, save_to, _refuse, atexit.register)
         if isinstance(crash, Exception) and sys.excepthook is not hook:
             sys.excepthook(type(crash), crash, crash.__traceback__)
         elif isinstance(crash, Exception):

@@ -61,6 +61,10 @@ class CustomFunction(Call[type]):
     """An `autograd.Function` is applied."""
 
 
+class Checkpoint(Call[Any]):
+    """`torch.utils.checkpoint.checkpoint(function, *args)`, which notes the autocast state for its second run."""
+
+
 class Backward(Call[Any]):
     """A backward pass, by `loss.backward()` or `torch.autograd.backward`."""
 
@@ -134,6 +138,13 @@ class Block:
     is_ours: bool
     calls_a_model: bool = False
     stand_in: ExitStack | None = None
+
+
+@dataclass
+class BlockEnds:
+    """An autocast block is about to close."""
+
+    block: Block
 
 
 @dataclass

@@ -24,6 +24,7 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.Conversion: (points.MODULE_CONVERSION,),
     events.Pickling: (points.MODULE_STATE,),
     events.CustomFunction: (points.CUSTOM_FUNCTION,),
+    events.Checkpoint: (points.CHECKPOINT,),
     events.Backward: points.BACKWARD,
     events.Grad: (points.GRAD,),
     events.GradientHook: (points.REGISTER_HOOK,),
@@ -144,6 +145,7 @@ class Loop:
     def _exit_block(self, original: Function, autocast: torch.autocast, *error: Any) -> Any:
         blocks = [block for block in self.blocks if block.autocast is autocast] if self.is_on_its_thread() else []
         if blocks:
+            self._tell(events.BlockEnds(blocks[-1]))
             self.blocks.remove(blocks[-1])
             if (stand_in := blocks[-1].stand_in) is not None:
                 return stand_in.__exit__(*error)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from fp16doctor.loop.patching import Point
 from fp16doctor.torch_support import private
@@ -16,6 +17,7 @@ MODULE_CALL = Point(nn.Module, "__call__")
 MODULE_CONVERSION = Point(*private.MODULE_CONVERSION)
 MODULE_STATE = Point(nn.Module, "__getstate__")
 CUSTOM_FUNCTION = Point(torch.autograd.Function, "apply")
+CHECKPOINT = Point(checkpoint, "checkpoint")
 AUTOCAST_INIT = Point(torch.autocast, "__init__")
 AUTOCAST_ENTER = Point(torch.autocast, "__enter__")
 AUTOCAST_EXIT = Point(torch.autocast, "__exit__")

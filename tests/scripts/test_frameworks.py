@@ -182,7 +182,7 @@ sys.exit(7)
     ("given", "argument", "status", "said"),
     [
         ({}, "fp16", 7, "trained"),
-        ({}, "fp32", 2, "Switch its FP16 on"),
+        ({}, "fp32", 2, "Pass --amp"),
         ({"modules": {"1": "fp32"}}, "fp16", 2, "matches no module"),
         ({"mode": "master"}, "fp16", 2, "precision.prepare()"),
     ],

@@ -23,25 +23,42 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.wrappers import without_wrappers
 
 _NO_FP16 = (
-    "The script does not train in FP16, so a map has nothing to act on. Switch its FP16 on: fp16=True for Trainer, "
+    "The script does not train in FP16, so a map has nothing to act on. Pass --amp, or switch its FP16 on: "
+    "fp16=True for Trainer, "
     'mixed_precision="fp16" for Accelerate, precision="16-mixed" for Lightning, or in a loop of your own, '
     'torch.autocast("cuda", torch.float16) around the forward pass and a GradScaler.'
 )
+_NO_MODEL = (
+    "--amp saw no call of a model before the first backward pass, so it has nothing to put under autocast. Call "
+    "model(x) and not model.forward(x), and compile the model rather than the whole step."
+)
 _NO_SCALER = "The script steps with no GradScaler"
-_ADD_SCALER = "Use scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update()."
+_ADD_SCALER = "Pass --amp, or use scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update()."
 
 
 class RunListener:
-    """`refuse` ends a script that cannot be run under the map. Without `sets_scaler`, its scaler keeps its settings."""
+    """Puts the script under `precision`.
+
+    Args:
+        refuse: Ends a script that cannot be run under the map.
+        sets_scaler: Whether the script's scaler takes the map's settings, or keeps its own.
+        adds_amp: Whether other listeners supply the autocast and the scaler that the script lacks.
+    """
 
     def __init__(
-        self, loop: Loop, precision: ScriptPrecision, refuse: Callable[[str], NoReturn], sets_scaler: bool
+        self,
+        loop: Loop,
+        precision: ScriptPrecision,
+        refuse: Callable[[str], NoReturn],
+        sets_scaler: bool,
+        adds_amp: bool = False,
     ) -> None:
         self._loop, self._precision, self._refuse, self._sets_scaler = loop, precision, refuse, sets_scaler
         given = precision.given
         # The dtypes of the script's blocks that the map takes over.
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
-        self._saw_fp16 = self._has_trained = False
+        self._saw_fp16 = self._adds_amp = adds_amp
+        self._has_trained = False
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
@@ -125,13 +142,15 @@ class RunListener:
         if not self._has_trained and self._precision.has_models:
             self._has_trained = True
             self._check_first_step()
+        elif not self._has_trained and self._adds_amp:
+            self._refuse(_NO_MODEL)
         return call.proceed()
 
     def _check_first_step(self) -> None:
         precision = self._precision
         if not self._saw_fp16:
             self._refuse(_NO_FP16)
-        if not precision.has_scaler and precision.given.scales_loss:
+        if not precision.has_scaler and precision.given.scales_loss and not self._adds_amp:
             if precision.catches:
                 self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
             warnings.warn(f"{_NO_SCALER}, so the map's loss scale is not used. {_ADD_SCALER}", stacklevel=1)

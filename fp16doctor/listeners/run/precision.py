@@ -48,6 +48,8 @@ class ScriptPrecision(Precision):
     def __init__(self, given: PrecisionMap, catch: bool, on_change: Callable[[], None]) -> None:
         super().__init__(None, given, Policy("promote", _PATIENCE, lambda _: self._changed()) if catch else None, False)
         self.given, self.catches, self.has_scaler = given, catch, False
+        # The scaler that steps until the script makes one, which `has_scaler` then says.
+        self.own_scaler = self._scaler
         self._on_change = on_change
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.

@@ -11,6 +11,8 @@ from fp16doctor.emulation.switch import as_on_a_gpu, has_gpu
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.launch.script import Script
+from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
+from fp16doctor.listeners.amp.scaling import AddedScaling
 from fp16doctor.listeners.following import keep_to_one_process
 from fp16doctor.listeners.run.listener import RunListener
 from fp16doctor.listeners.run.plain_pickles import keep_pickles_plain
@@ -24,6 +26,7 @@ def run(
     script: Script,
     given: PrecisionMap | None,
     catch: bool,
+    amp: bool,
     save_to: Path | None,
     refuse: Callable[[str], NoReturn],
     at_exit: Callable[[Callable[[], None]], object],
@@ -37,6 +40,8 @@ def run(
             f"In mode {given.mode!r} the optimizer must be replaced, which run cannot do. Call fp16doctor.apply() and "
             "precision.prepare() in the script, or tune in autocast mode."
         )
+    if amp and given is not None and (given.mode, given.dtype) != ("autocast", "fp16"):
+        raise InputError(f"--amp trains under FP16 autocast, and this map is for {given.dtype} in mode {given.mode!r}.")
     if is_switched_off():
         return script.execute().crash
 
@@ -58,7 +63,12 @@ def run(
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
     keep_pickles_plain(loop)
     keep_to_one_process(loop, refuse)
-    RunListener(loop, precision, refuse, sets_scaler=given is not None)
+    if amp:
+        turn_bf16_blocks_to_fp16(loop)
+    RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp)
+    if amp:
+        AddedAutocast(loop, precision.block_on)
+        AddedScaling(loop, precision.own_scaler, lambda: precision.has_models and not precision.has_scaler, refuse)
     crash = script.execute().crash
     save()
     if crash is None and (unused := precision.unused_entries()):

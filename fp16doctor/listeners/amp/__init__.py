@@ -1,0 +1,1 @@
+"""`--amp`: FP16 autocast and loss scaling for a script that has neither."""

@@ -1,0 +1,97 @@
+"""Puts a script's models and loss under FP16 autocast."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
+from fp16doctor.runtime.catch.replay import is_replaying
+from fp16doctor.runtime.precision import without_weight_cache
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import widen
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
+
+
+def turn_bf16_blocks_to_fp16(loop: Loop) -> None:
+    """Call this before any other listener subscribes, so that they all hear of FP16 blocks."""
+
+    def on_block(block: events.Block) -> None:
+        if block.dtype == torch.bfloat16 and not block.is_ours:
+            block.dtype = block.autocast.fast_dtype = torch.float16
+
+    loop.on(events.Block, on_block)
+
+
+class AddedAutocast:
+    """Opens a block at a model's call and closes it at the backward pass, as torch's own recipe would have it.
+
+    A script that opens a block of its own is left to its own blocks. `block_on` makes the context for a device type.
+    """
+
+    def __init__(self, loop: Loop, block_on: Callable[[str], contextlib.AbstractContextManager[Any]]) -> None:
+        self._loop, self._block_on = loop, block_on
+        self._has_own_blocks = self._is_opening = False
+        self._open: contextlib.ExitStack | None = None
+        # The script's blocks around the added one. They are all switched off, so the script's own AMP is.
+        self._around: list[events.Block] = []
+        loop.on(events.Block, self._on_block)
+        loop.on(events.BlockEnds, self._on_block_end)
+        loop.on(events.ModuleCall, self._on_call)
+        loop.on(events.Checkpoint, self._on_checkpoint)
+        loop.on(events.Backward, self._on_backward)
+        loop.on(events.StepBegins, lambda _: self._close())
+
+    def _on_block(self, block: events.Block) -> None:
+        self._has_own_blocks |= block.dtype is not None and not block.is_ours and self._is_in_the_loops_own_code()
+
+    def _on_block_end(self, ending: events.BlockEnds) -> None:
+        if ending.block in self._around:
+            self._close()
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        return call.proceed() if call.model is None else self._under_a_block(call, next(call.model.parameters()))
+
+    def _on_checkpoint(self, call: events.Checkpoint) -> Any:
+        """The block must open ahead of a checkpoint that calls the model, or its second run would be in FP32."""
+        given = next(tensors_in(call.args), None)
+        if given is None or not self._is_in_the_loops_own_code():
+            return call.proceed()
+        return self._under_a_block(call, given)
+
+    def _under_a_block(self, call: events.Call[Any], on_device: torch.Tensor) -> Any:
+        if self._open is not None or self._has_own_blocks or self._is_opening or is_replaying():
+            return call.proceed()
+        around = self._scripts_blocks()
+        with contextlib.ExitStack() as block:
+            # The block may outlast a change to the weights, which the cache would not see.
+            block.enter_context(without_weight_cache())
+            block.enter_context(self._block_on(on_device.device.type))
+            self._is_opening = True
+            try:
+                result = call.proceed()
+            finally:
+                self._is_opening = False
+            if torch.is_grad_enabled():
+                self._open, self._around = block.pop_all(), around
+                return result
+        # Evaluation has no backward pass to end at, so its code after the model gets FP32, as it always did.
+        return map_tensors(widen, result)
+
+    def _on_backward(self, call: events.Backward) -> Any:
+        self._close()
+        return call.proceed()
+
+    def _close(self) -> None:
+        """Not from inside a model or one of the script's guards, whose end would open the block again."""
+        if self._open is not None and not self._loop.is_in_model and self._scripts_blocks() == self._around:
+            block, self._open, self._around = self._open, None, []
+            block.close()
+
+    def _is_in_the_loops_own_code(self) -> bool:
+        return self._loop.is_on_its_thread() and not self._loop.is_in_model and private.running_node() is None
+
+    def _scripts_blocks(self) -> list[events.Block]:
+        return [block for block in self._loop.blocks if not block.is_ours]

@@ -1,0 +1,147 @@
+"""`run --amp` trains a script that has no AMP in FP16, and the script sees what it saw in FP32."""
+
+import json
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests import zoo
+
+# Its gradients flush to zero in FP16 unless the loss is scaled.
+SCRIPT = """
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from tests import zoo
+model, seen, dtypes, TINY = zoo.mlp(), [], set(), 1e-7
+model[0].register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
+optimizer, off = torch.optim.SGD(model.parameters(), 0.1 / TINY), torch.amp.GradScaler("cpu", enabled=False)
+def loss_of(x, label):
+    return zoo.classify(model, (x, label)) * TINY
+def update():
+    optimizer.step()
+    optimizer.zero_grad()
+for step, (x, label) in enumerate(zoo.data(6)):
+{}
+torch.save([[weight.data for weight in model.parameters()], [one.item() for one in seen], list(dtypes)], "result.pt")
+"""
+LOOPS = {
+    "accumulates and clips": """
+    loss_of(x, label).backward()
+    if step % 2:
+        seen.append(nn.utils.clip_grad_norm_(model.parameters(), TINY))
+        update()""",
+    "updates by hand": """
+    model.zero_grad()
+    loss_of(x, label).backward()
+    for weight in model.parameters():
+        weight.data -= 0.1 / TINY * weight.grad""",
+    "has its AMP switched off": """
+    with torch.autocast("cpu", torch.float16, enabled=False):
+        loss = loss_of(x, label)
+    assert not torch.is_autocast_enabled("cpu")
+    off.scale(loss).backward()
+    off.step(optimizer)
+    off.update()
+    optimizer.zero_grad()""",
+    "asks for bfloat16": """
+    with torch.autocast("cpu", torch.bfloat16, enabled=AMP):
+        loss = loss_of(x, label)
+    loss.backward()
+    update()""",
+    "has a closure": """
+    optimizer.zero_grad()
+    optimizer.step(lambda: loss_of(x, label).backward())""",
+    "has a penalty, and reads an input's gradient": """
+    (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    (loss_of(x, label) + TINY * slope.square().mean()).backward()
+    seen.append(x.grad.norm())
+    update()""",
+    "uses autograd.grad": """
+    for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss_of(x, label), list(model.parameters()))):
+        weight.grad = gradient
+    update()""",
+    "has a hook": """
+    with model[4].weight.register_hook(lambda gradient: gradient.clamp(-TINY / 100, TINY / 100)):
+        loss_of(x, label).backward()
+    seen.append(model[4].weight.grad.max())
+    update()""",
+    "has a checkpoint": """
+    hidden = checkpoint(model[2], model[1](model[0](x)), use_reentrant=True)
+    (nn.functional.cross_entropy(model[4](hidden), label) * TINY).backward()
+    update()""",
+    "checkpoints the whole model": """
+    (nn.functional.cross_entropy(checkpoint(model, x, use_reentrant=False), label) * TINY).backward()
+    update()""",
+    "guards its loss, and evaluates": """
+    logits = model(x)
+    with torch.autocast("cpu", enabled=False):
+        wide = logits.float() * 1e4
+        (TINY * (wide @ wide.T).mean() / 1e8).backward()
+    update()
+    with torch.no_grad():
+        seen.append((model(x) * 1e6).abs().sum())""",
+}
+
+
+def result():
+    weights, seen, dtypes = torch.load("result.pt")
+    moved = torch.cat([(now - first).flatten() for now, first in zip(weights, zoo.mlp().parameters(), strict=True)])
+    return moved.detach(), seen, dtypes
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_it_follows_fp32_and_sees_true_gradients(cli, loop):
+    Path("plain.py").write_text("AMP = False" + SCRIPT.format(LOOPS[loop]))
+    Path("train.py").write_text("AMP = True" + SCRIPT.format(LOOPS[loop]))
+    runpy.run_path("plain.py")
+    wanted, wanted_seen, _ = result()
+    assert cli("run", "--amp", "train.py").exit_code == 0
+    moved, seen, dtypes = result()
+    assert (dtypes, seen) == ([torch.float16], pytest.approx(wanted_seen, rel=0.02, abs=0))
+    assert zoo.relative_error(moved, wanted) < 0.02
+
+
+@pytest.mark.parametrize("loop", ["accumulates and clips", "updates by hand", "has a closure", "uses autograd.grad"])
+def test_a_step_that_overflows_changes_no_weight(cli, loop):
+    Path("train.py").write_text(SCRIPT.format(LOOPS[loop]).replace("0.1 / TINY)", "0.1 / TINY, weight_decay=1)"))
+    Path("map.json").write_text(json.dumps({"schema": 1, "scaler": {"init_scale": 2.0**60}}))
+    assert cli("run", "--amp", "--map", "map.json", "train.py").exit_code == 0
+    assert not result()[0].any()
+
+
+def test_catch_cures_a_script_that_has_no_amp(cli):
+    source = SCRIPT.format("    seen.append(zoo.classify(model, (x, label)))\n    seen[-1].backward()\n    update()")
+    Path("train.py").write_text(source.replace("zoo.mlp()", "zoo.loud_net()").replace("0.1 / TINY", "0.01"))
+    assert cli("run", "--amp", "--catch", "--save-map", "map.json", "train.py").exit_code == 0
+    losses = torch.tensor(torch.load("result.pt")[1])
+    assert losses.isfinite().tolist() == [False] + [True] * 5
+    assert json.loads(Path("map.json").read_text())["modules"]["0"] == "fp32"
+
+
+def test_a_script_with_its_own_amp_is_left_as_it_is(cli):
+    loop = """
+    with torch.autocast("cpu", torch.float16):
+        loss = loss_of(x, label)
+    off.scale(loss).backward()
+    seen.append(model[0].weight.grad.norm())
+    off.step(optimizer)
+    off.update()"""
+    Path("train.py").write_text(SCRIPT.format(loop).replace("enabled=False", "enabled=True"))
+    results = [(cli("run", *flags, "train.py").exit_code, result()) for flags in ([], ["--amp"])]
+    torch.testing.assert_close(*((status, *found[:2]) for status, found in results), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("zoo.mlp()", "zoo.mlp().bfloat16()", "weights in FP32"),
+        ("loss_of(x, label).back", "model[0].bias.sum().back", "no call"),
+    ],
+)
+def test_what_it_cannot_do_is_refused(cli, old, new, said):
+    Path("train.py").write_text(SCRIPT.format(LOOPS["updates by hand"]).replace(old, new))
+    refused = cli("run", "--amp", "train.py")
+    assert (refused.exit_code, said in refused.stderr, Path("result.pt").exists()) == (2, True, False)
