@@ -85,6 +85,8 @@ class Run:
     script: str | None = None
     # The 16-bit format that was judged.
     dtype: str = "fp16"
+    # Whether the script has no FP16 autocast of its own, and was judged under the one that `run --amp` adds.
+    needs_amp: bool = False
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
         caveats=runner.workload.caveats,
         dtype=settings.dtype,
         script=runner.workload.script,
+        needs_amp=runner.workload.needs_amp,
     )
 
 

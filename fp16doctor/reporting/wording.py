@@ -157,6 +157,8 @@ def next_step(report: Report) -> tuple[str, str | None]:
             else f"model.to(torch.{FORMATS[report.run.dtype].dtype_name}).eval()"
         )
         return "There is nothing to cure. After loading the model:", line
+    if report.verdict == "safe" and report.run.script and _amp_flag(report.run) and report.map is None:
+        return "Train it in FP16:", f"fp16doctor run --amp --catch {report.run.script}"
     if report.verdict == "safe" and report.run.script:
         return "Check the loop around the step:", f"fp16doctor watch {report.run.script}"
     if report.verdict == "safe":
@@ -171,16 +173,17 @@ def how_to_use(run: Run, path: str) -> tuple[str, str]:
     if run.mode == "inference":
         return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
     if run.script and run.mode == "autocast":
-        return (
-            "Train under it, with the script's own FP16 switched on:",
-            f"fp16doctor run --map {shlex.quote(path)} --catch {run.script}",
-        )
+        return "Train under it:", f"fp16doctor run {_amp_flag(run)}--map {shlex.quote(path)} --catch {run.script}"
     if run.source.startswith("hf:"):
         return (
             "Before trainer.train():",
             f"from fp16doctor.integrations.transformers import attach; attach(trainer, {path!r})",
         )
     return "In your own code:", f"precision = fp16doctor.apply(model, {path!r})"
+
+
+def _amp_flag(run: Run) -> str:
+    return "--amp " if run.needs_amp and (run.mode, run.dtype) == ("autocast", "fp16") else ""
 
 
 def _after_watch(report: Report) -> tuple[str, str | None]:

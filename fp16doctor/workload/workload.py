@@ -33,6 +33,7 @@ class Workload:
     is_captured: bool = False
     device: str | None = None
     surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    needs_amp: bool = False
     # What went wrong in the loop itself.
     signals: tuple[Signal, ...] = ()
     # A script with its arguments, as a shell takes them.

@@ -141,11 +141,15 @@ for step, batch in enumerate(zoo.data(40)):
 
 def test_skip_reaches_a_late_fault_and_a_bare_tune_recalls_it(cli):
     Path("train.py").write_text(LATE)
-    assert cli("scan", "train.py", "--", "--gain", 600).exit_code == 0
+    early = cli("scan", "train.py", "--", "--gain", 600)
+    assert (early.exit_code, early.stdout.split("Next:")[1].split()[-7:-3]) == (
+        0,
+        ["fp16doctor", "run", "--amp", "--catch"],
+    )
     assert cli("scan", "--skip", 20, "train.py", "--", "--gain", 600).exit_code == 1
     tuned = cli("tune")
     assert json.loads(Path("precision_map.json").read_text())["modules"]["0"] == "fp32"
-    assert "fp16doctor run --map precision_map.json --catch train.py --gain 600" in tuned.stdout
+    assert "fp16doctor run --amp --map precision_map.json --catch train.py --gain 600" in tuned.stdout
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,12 @@ class Capture:
             source, build_model, lambda: self._tapes, loss, caveats=() if honours_blocks else (_WHOLE_STEP,)
         )
         return dataclasses.replace(
-            workload, borrowed=True, device=self._device, surroundings=self._surroundings, is_captured=True
+            workload,
+            borrowed=True,
+            device=self._device,
+            surroundings=self._surroundings,
+            is_captured=True,
+            needs_amp=not honours_blocks,
         )
 
     @contextlib.contextmanager
