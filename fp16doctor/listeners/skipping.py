@@ -1,10 +1,10 @@
-"""Makes any optimizer's step pass over some weights, by hiding their gradients from it."""
+"""Makes any optimizer's step pass over some weights, by hiding them from it."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer
 
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
@@ -12,30 +12,30 @@ from fp16doctor.loop.loop import Loop
 
 def skip_steps(loop: Loop, is_skipped: Callable[[Tensor], bool]) -> None:
     """`is_skipped` is asked about each weight as its optimizer steps, and again after a closure has run."""
-    hidden: list[tuple[Tensor, Tensor]] = []
+    hidden = contextlib.ExitStack()
 
-    def hide(optimizer: Optimizer) -> None:
-        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            if weight.grad is not None and is_skipped(weight):
-                hidden.append((weight, weight.grad))
+    def hide(step: events.StepBegins) -> None:
+        # Torch's optimizers pass over a weight with no gradient. One that is written by hand may not.
+        is_unknown = not type(step.optimizer).__module__.startswith("torch.") and step.closure is None
+        for group in step.optimizer.param_groups:
+            for weight in filter(is_skipped, weights := group["params"]):
+                hidden.callback(setattr, weight, "grad", weight.grad)
                 weight.grad = None
-
-    def show(_: object = None) -> None:
-        while hidden:
-            weight, gradient = hidden.pop()
-            weight.grad = gradient
+            if is_unknown:
+                hidden.callback(group.update, params=weights)
+                group["params"] = [weight for weight in weights if not is_skipped(weight)]
 
     def before_step(step: events.StepBegins) -> None:
-        hide(step.optimizer)
+        hide(step)
         if (closure := step.closure) is not None:
 
             def then_hide() -> Any:
-                show()
+                hidden.close()
                 loss = closure()
-                hide(step.optimizer)
+                hide(step)
                 return loss
 
             step.closure = then_hide
 
     loop.on(events.StepBegins, before_step)
-    loop.on(events.StepEnded, show)
+    loop.on(events.StepEnded, lambda _: hidden.close())
