@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fp16doctor.loop import points
 from fp16doctor.loop.patching import replaced, wrapped
 from fp16doctor.torch_support import private
 
@@ -71,6 +72,7 @@ def patched(own_package: str | None) -> Iterator[None]:
             )
         undo.enter_context(replaced(torch, "Generator", _made_by(torch.Generator, _generator)))
         undo.enter_context(replaced(Tensor, "is_cuda", property(is_cuda)))
+        undo.enter_context(points.AUTOCAST_INIT.around(_init_autocast))
         undo.enter_context(_CudaMeansCpu())
         yield
 
@@ -162,6 +164,15 @@ def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
         (torch.nn.parallel.DistributedDataParallel, "__init__", _init_ddp),
         *([(dist, "init_process_group", _init_process_group)] if dist.is_available() else []),
     ]
+
+
+def _init_autocast(
+    original: Original, autocast: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    """In `autocast(x.device.type)` the CPU stands for the GPU, whose default is FP16 and not bfloat16."""
+    is_enabled = args[0] if args else kwargs.get("enabled", True)
+    is_default = dtype is None and is_enabled and device_type == "cpu" and not torch.is_autocast_enabled("cpu")
+    original(autocast, device_type, torch.float16 if is_default else dtype, *args, **kwargs)
 
 
 def _load(original: Original, file: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
