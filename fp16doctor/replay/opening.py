@@ -77,7 +77,7 @@ def _build(workload: Workload, is_inference: bool) -> nn.Module:
 def _widen_trainable(runner: StepRunner) -> None:
     """The reference needs FP32 gradients."""
     for name, weight in runner.weights.items():
-        if weight.dtype in HALF_DTYPES:
+        if weight.dtype in HALF_DTYPES and runner.workload.trains(weight):
             runner.trainable_in_half[name] = weight.dtype
             weight.data = weight.data.float()
 

@@ -33,6 +33,8 @@ class Workload:
     is_captured: bool = False
     device: str | None = None
     surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    # False for a weight that asks for a gradient and never gets one, as those of a reference model do.
+    trains: Callable[[torch.Tensor], bool] = lambda _: True
     needs_amp: bool = False
     # What went wrong in the loop itself.
     signals: tuple[Signal, ...] = ()

@@ -137,6 +137,7 @@ class Capture:
             device=self._device,
             surroundings=self._surroundings,
             is_captured=True,
+            trains=self._trained.__contains__,
             needs_amp=not honours_blocks,
         )
 
