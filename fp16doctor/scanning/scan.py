@@ -11,6 +11,7 @@ from fp16doctor.errors import UserCodeError
 from fp16doctor.formats import BF16, judging
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Profile, Signal, Site
+from fp16doctor.records.quantities import counted
 from fp16doctor.records.report import Report
 from fp16doctor.records.resolution import is_within, matches
 from fp16doctor.records.scaling import DEFAULT_SCALE
@@ -105,8 +106,11 @@ def _measured(
         signals.append(Signal("generation", Site(module=""), dataclasses.asdict(generation)))
     run = describe_run("scan", runner, settings, precision_map.mode, started)
     errors, has_gradients = comparison.tally.errors, is_measured and runner.has_gradients
+    caveats = (
+        run.caveats + _caveats(runner, steps, settings.steps) + (_without_gradient(reference) if has_gradients else ())
+    )
     return Profile(
-        run=dataclasses.replace(run, steps=steps, caveats=run.caveats + _caveats(runner, steps, settings.steps)),
+        run=dataclasses.replace(run, steps=steps, caveats=caveats),
         signals=tuple(signals),
         modules=module_profiles(comparison, inner_peaks(signals), any(one.kind == "needs-scale" for one in signals)),
         window=conclusion.window,
@@ -133,6 +137,17 @@ def _caveats(runner: StepRunner, steps: int, wanted: int) -> tuple[str, ...]:
     return short + (
         ("The trainable weights are 16-bit, and were widened to FP32. Load them so to train.",) if was_widened else ()
     )
+
+
+def _without_gradient(reference: Reference) -> tuple[str, ...]:
+    """The caveat for layers whose gradient was zero throughout, as those are behind a gain that starts at zero."""
+    ranges = reference.ranges.ranges()
+    dead = [name for name, kinds in ranges.items() if "weight_gradient" in kinds and kinds["weight_gradient"].max == 0]
+    if not dead:
+        return ()
+    which = dead[0] + f" and {counted(len(dead) - 1, 'other layer')}" * (len(dead) > 1)
+    later = "--skip lets the script train first." if reference.runner.workload.is_captured else "Try trained weights."
+    return (f"No gradient reached {which}, so the backward pass was not tested there. {later}",)
 
 
 def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:

@@ -257,3 +257,50 @@ def test_the_steps_of_a_script_that_is_cut_short_are_judged_but_never_safe(cli, 
     assert (result.exit_code, report["verdict"], report["run"]["steps"]) == (1, "at-risk", 2)
     assert said in report["findings"][0]["message"]
     assert "::notice title=fp16doctor::The loop ended after 2 of 8 steps." in result.stdout
+
+
+class Normalising(torch.optim.Optimizer):
+    """Written by hand, with no check for a missing gradient."""
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            weight -= weight.grad / weight.grad.norm()
+
+
+def test_an_optimizer_that_is_written_by_hand_is_held_still_too():
+    model = zoo.mlp()
+    optimizer = Normalising(model.parameters(), {})
+    with fp16doctor.capture(3):
+        for batch in zoo.data():
+            zoo.classify(model, batch).backward()
+            optimizer.step()
+    torch.testing.assert_close(optimizer.param_groups[0]["params"], list(zoo.mlp().parameters()), rtol=0, atol=0)
+
+
+def test_fp16_weights_that_no_loss_reaches_are_not_taken_for_trainable():
+    def step(x, label):
+        with torch.autocast("cpu", torch.float16):
+            with torch.no_grad():
+                target = teacher(x)
+            return F.mse_loss(model(x), 2 * target)
+
+    model, teacher = zoo.mlp(), zoo.mlp().half()
+    assert fp16doctor.scan(captured(model, step), steps=3).verdict == "safe"
+
+
+def test_an_autocast_that_takes_its_device_from_a_tensor_is_for_fp16():
+    def step(x, label):
+        with torch.autocast(model[0].weight.device.type):
+            logits = model(x)
+        return (logits * 1e3).square().sum() / 1e6
+
+    model = zoo.mlp()
+    assert fp16doctor.scan(captured(model, step), steps=3).verdict == "broken"
+
+
+def test_the_report_says_which_layers_got_no_gradient():
+    model = zoo.mlp()
+    model[4].weight.data.zero_()
+    report = fp16doctor.scan(captured(model, lambda *batch: zoo.classify(model, batch)), steps=3)
+    assert report.run.caveats[-1].startswith("No gradient reached 0 and 1 other layer")
