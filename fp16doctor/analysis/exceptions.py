@@ -45,6 +45,10 @@ def scaler_misuse(error: BaseException) -> str | None:
     return next((cause for cause, phrase in _SCALER_PHRASES.items() if phrase in str(error)), None)
 
 
+def is_from_anomaly_mode(error: BaseException) -> bool:
+    return "returned nan values in its" in str(error)
+
+
 def jump_past_update(after: Site) -> Site | None:
     """The `continue`, `break` or `return` between this line and the next `update()`, if there is exactly one."""
     jumps: list[int] = []

@@ -61,6 +61,17 @@ def stuck_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Si
     return [Signal("scale-stuck", site, {"scale": latest[0], "steps": len(latest)}, "optimizer")] if is_stuck else []
 
 
+def restarted_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Signal]:
+    """The scale leapt back to where it began, from a value that doubling could not have brought it from."""
+    leaps = (
+        step for step in range(1, len(scales)) if scales[step] == scales[0] > scales[step - 1] * (2 - skipped[step - 1])
+    )
+    since = skipped[next(leaps, len(skipped)) :]
+    if len(since) < FEWEST_SETTLED_STEPS:
+        return []
+    return [Signal("scale-restarts", site, {"scale": scales[0], "share": sum(since) / len(since)}, "optimizer")]
+
+
 def first_to_drop_scale(unscaled: list[BackwardEvent], scaled: list[BackwardEvent], scale: float) -> Site | None:
     """Where a gradient first fails to carry the loss scale on, from the logs of a run at 1 and a run at `scale`."""
 

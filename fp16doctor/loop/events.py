@@ -86,6 +86,10 @@ class GradientHook(Call[Tensor]):
     """`tensor.register_hook(hook)`."""
 
 
+class AnomalyMode(Call[bool]):
+    """Anomaly detection is switched on or off."""
+
+
 class Printing(Call[Tensor]):
     """A tensor is turned into text."""
 

@@ -65,6 +65,8 @@ SIGNALS = {
     "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),
     "half-parameters": Kind("a GradScaler met FP16 parameters", ("count",)),
     "scale-stuck": Kind("steps overflow, and the loss scale does not back off", ("scale", "steps")),
+    "scale-restarts": Kind("the loss scale went back to its start, and backed off again", ("scale", "share")),
+    "anomaly-raises": Kind("anomaly detection raised on scaled gradients, from a finite loss", ("exception",)),
     "scale-history": Kind("how the loop's scale moved", ("first", "last", "steps", "skipped", "late_skips")),
     "no-fp16": Kind("no op ran in FP16", ("asked",)),
     "crash": Kind("the script raised", ("exception",)),

@@ -255,3 +255,36 @@ def test_a_module_has_the_name_that_a_scan_gives_it(cli, given, name):
     assert watch(cli, "train.py", steps=2)[1]["findings"][0]["module"] == name
     cli("scan", "train.py", "--steps", 2, "--json", "scan.json")
     assert json.loads(Path("scan.json").read_text())["findings"][0]["module"] == name
+
+
+OWN_OPTIMIZER = """
+import torch
+from tests import zoo
+class Normalising(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            {}
+            weight -= 0.01 * update
+model, scaler = zoo.mlp(), torch.amp.GradScaler("cpu", 1.0)
+optimizer = Normalising(model.parameters(), {{}})
+for batch in zoo.data():
+    with torch.autocast("cpu", torch.float16):
+        loss = zoo.classify(model, batch)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "codes"),
+    [
+        ("update = (weight.grad * 1e8).half(); update /= update.norm()", ["OV003"]),
+        ("update = weight.grad * 1e8; update = (update / update.norm()).half()", []),
+    ],
+)
+def test_a_cast_inside_the_scripts_own_optimizer_is_checked(cli, line, codes):
+    Path("train.py").write_text(OWN_OPTIMIZER.format(line))
+    first = watch(cli, "train.py", steps=4)[1]["findings"][:1]
+    assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]

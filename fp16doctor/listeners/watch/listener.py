@@ -37,6 +37,8 @@ class WatchListener:
         self.has_trained = False
         # The loop's latest call of `unscale_` or `step` that no `update` has followed.
         self.awaits_update: Site | None = None
+        # Where anomaly detection was last switched on, and whether the latest backward pass was a scaled one.
+        self.anomaly_line, self.was_scaled = Site(), False
         self._loop, self._most_steps = loop, most_steps
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
         self._optimizers: list[Optimizer] = []
@@ -46,6 +48,7 @@ class WatchListener:
         self._step_signals: list[Signal] = []
         self._optimizer_depth = self._backwards = 0
         loop.on(events.Block, self._on_block)
+        loop.on(events.AnomalyMode, self._on_anomaly_mode)
         loop.on(events.Printing, self._on_printing)
         loop.on(events.GradientHook, self._on_hook)
         loop.on(events.NewScaler, self._on_new_scaler)
@@ -72,6 +75,11 @@ class WatchListener:
 
     def _on_block(self, block: events.Block) -> None:
         self.seen.asked_for_fp16 |= block.dtype == torch.float16
+
+    def _on_anomaly_mode(self, call: events.AnomalyMode) -> None:
+        if call.subject and not torch.is_anomaly_enabled():
+            self.anomaly_line = self.tracker.site(None)
+        call.proceed()
 
     def _on_printing(self, call: events.Printing) -> Any:
         self._scaled.printed(call.subject, self.tracker.site(None))
@@ -190,8 +198,11 @@ class WatchListener:
                 self._updates.offered(step.optimizer, self.models.weights(), site)
         # With a closure, as under Lightning, the forward pass is still to come.
         if self._backwards or step.closure is None:
-            self._stepping.enter_context(self._paused())
             halves = [weight for weight in weights if weight.dtype == torch.float16]
+            # An optimizer of the script's own may cast to FP16 by itself, as Muon does, so its ops are traced.
+            is_traced = not halves and not type(step.optimizer).__module__.startswith(("torch.", "fp16doctor."))
+            self._stepping.enter_context(self._paused(not is_traced))
+            self.tracer.is_stepping = is_traced
             template = Signal("", self.tracer.casts.line_that_cast(halves) or site, {"optimizer": "plain"})
             self._step_signals = self._stepping.enter_context(watching_step(step.optimizer, halves, template))
 
@@ -200,6 +211,7 @@ class WatchListener:
         if self._optimizer_depth:
             return
         self._stepping.close()
+        self.tracer.is_stepping = False
         self.seen.samples += self._step_signals
         self._step_signals = []
         with self._paused():
@@ -236,7 +248,7 @@ class WatchListener:
 
     @contextlib.contextmanager
     def _backward_pass(self, scale: float, losses: list[Tensor]) -> Iterator[None]:
-        self.seen.ranges.scale = scale
+        self.seen.ranges.scale, self.was_scaled = scale, scale > 1
         probes = [GradientFlowProbe(loss) for loss in losses]
         self.tracer.phase = "backward"
         try:
@@ -271,8 +283,8 @@ class WatchListener:
             self.seen.after_forward(self.tracer, [tensor.detach() for tensor in tensors_in(losses)])
 
     @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
-        before, self.tracer.paused = self.tracer.paused, True
+    def _paused(self, is_paused: bool = True) -> Iterator[None]:
+        before, self.tracer.paused = self.tracer.paused, is_paused
         try:
             yield
         finally:

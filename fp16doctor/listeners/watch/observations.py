@@ -154,12 +154,17 @@ class Observations:
     def skipped_every_step(self) -> bool:
         return bool(self._skipped) and all(self._skipped)
 
+    @property
+    def has_faults(self) -> bool:
+        return bool(self._faults.signals)
+
     def window(self) -> ScaleWindow | None:
         return loss_scale.window_from_histograms(self.ranges.ranges(), self.returns_fp16)
 
     def signals(self, saw_fp16: bool) -> list[Signal]:
         signals = self._faults.signals
         signals += [] if signals else loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
+        signals += [] if signals else loss_scale.restarted_scale(self._scales_used, self._skipped, self.scaler_line)
         if (
             len(self._skipped) >= HOPELESS_SKIPS
             and all(self._skipped[-HOPELESS_SKIPS:])

@@ -32,6 +32,8 @@ class ScriptTracer(ShadowFp32Mode):
         self.saw_fp16 = False
         # While set, ops pass unseen: the scaler's and the optimizer's own work.
         self.paused = False
+        # Set while an optimizer is traced. Its gradients have passed the scaler.
+        self.is_stepping = False
         self.weights: WeakSet[torch.UntypedStorage] = WeakSet()
         # The loop's own writes to those weights, each with whether they were then finite, which stays on the device.
         self.weight_writes: list[tuple[Site, Tensor]] = []
@@ -63,7 +65,8 @@ class ScriptTracer(ShadowFp32Mode):
         if has_fp16 and info.computes:
             self._before_fp16_op(op, info, args, kwargs, inputs, with_grad)
         # Loading data is no part of a step, and scaled gradients overflow as a matter of course.
-        is_beside = not with_grad and (is_scaled or not (has_fp16 or torch.is_grad_enabled() or self.tracker.depth))
+        may_overflow = is_scaled and not self.is_stepping
+        is_beside = not with_grad and (may_overflow or not (has_fp16 or torch.is_grad_enabled() or self.tracker.depth))
         result = op(*args, **kwargs) if is_beside or not info.computes else super().record(op, info, args, kwargs)
         with private.without_modes():
             self._after_op(info, args, result, inputs, written, is_scaled)

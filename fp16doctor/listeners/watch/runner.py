@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from fp16doctor.analysis.exceptions import jump_past_update, raised, scaler_misuse
+from fp16doctor.analysis.exceptions import is_from_anomaly_mode, jump_past_update, raised, scaler_misuse
 from fp16doctor.emulation.switch import as_on_a_gpu, describe
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.watch.listener import WatchListener
@@ -85,6 +85,8 @@ class Watch:
         if (cause := scaler_misuse(crash)) is not None:
             site = jump_past_update(listener.awaits_update) if cause == "no-update" and listener.awaits_update else None
             return Signal("scaler-misuse", site or signal.site.whole_line, values | {"cause": cause}, "optimizer", step)
+        if is_from_anomaly_mode(crash) and listener.was_scaled and not listener.seen.has_faults:
+            return Signal("anomaly-raises", listener.anomaly_line, values, "optimizer", step)
         if listener.tracer.saw_fp16 and signal.values["cause"] != "other":
             return signal
         return Signal("crash", signal.site.whole_line, values, step=step)
