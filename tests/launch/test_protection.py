@@ -62,6 +62,8 @@ WAYS = {
     "file commands": "assert not os.system('mkdir -p a/b && cp -r out a/b && mv best.pt a && rm -rf out && touch c'); "
     "import glob; assert sorted(glob.glob('**', recursive=True)) == ['a', 'a/b', 'a/b/out', 'a/b/out/model.pt', "
     "'a/best.pt', 'c']",
+    "chmod": "assert not os.system('chmod 640 best.pt && chmod -R u+x,g-r .'); "
+    "assert os.stat('best.pt').st_mode & 0o777 == 0o700",
     "sqlite by URI": "import sqlite3; sqlite3.connect('file:a.db?mode=rwc', uri=True).execute('create table t (x)'); "
     "sqlite3.Connection('a.db').execute('select x from t')",
     "a word like a file's name": "os.mkdir('log'); assert subprocess.check_output(['echo', 'log']) == b'log\\n'",

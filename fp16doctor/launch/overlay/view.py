@@ -153,7 +153,7 @@ class View:
 
     def passes(self, actual: str) -> bool:
         """Whether changes to this file, or inside this folder, are really made."""
-        if not (actual + os.sep).startswith(self._open):
+        if not (actual + os.sep).startswith(self._open) or self.is_held(actual):
             return False
         if self._project is None or not is_within(actual, self._project):
             return True
