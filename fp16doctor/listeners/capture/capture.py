@@ -17,6 +17,7 @@ from fp16doctor.listeners.capture.held_weights import HeldWeights
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
 from fp16doctor.listeners.capture.taping import TapeRecorder
+from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.loop.models import as_one_model
@@ -96,6 +97,7 @@ class Capture:
             loop.hold(context)
         loop.hold(widening_layers(lambda: self._guard.is_on))
         loop.on(events.ModuleCall, self._on_call)
+        self._counter = StepCounter(loop)
         self._held, self._recorder = HeldWeights(loop), TapeRecorder(loop, self._on_tape)
         if not self._skip:
             self._start()
@@ -108,9 +110,9 @@ class Capture:
         if self._failure is not None:
             raise CaptureError(f"The step could not be captured: {self._failure}.")
         if not self._tapes:
-            if self._held.steps <= self._skip > 0:
+            if self._counter.steps <= self._skip > 0:
                 raise InputError(
-                    f"The loop ended after {self._held.steps} steps, before the {self._skip} to skip were over."
+                    f"The loop ended after {self._counter.steps} steps, before the {self._skip} to skip were over."
                 )
             raise CaptureError(
                 "The step could not be captured: no call of backward() gave a model's weights a gradient."
@@ -160,10 +162,10 @@ class Capture:
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is not None:
             self._prefixes[call.model] = self._loop.models.prefix_of(call.model)
-            if self._held.steps >= self._skip:
+            if self._counter.steps >= self._skip:
                 self._guard.is_on = True
                 self._start()
-        if not self._tapes and self._held.steps > self._skip + self._wanted:
+        if not self._tapes and self._counter.steps > self._skip + self._wanted:
             # It trains in some way that no tape sees, and might go on for days.
             self._loop.stop()
         return call.proceed()

@@ -42,15 +42,19 @@ class _Part:
 class ScriptPrecision(Precision):
     """What `apply` returns, for all the models of a training step. Others, such as an EMA, follow its map.
 
-    `on_change` is called after each promotion.
+    With `on_promote`, which is called after each promotion, catch is on.
     """
 
-    def __init__(self, given: PrecisionMap, catch: bool, on_change: Callable[[], None]) -> None:
-        super().__init__(None, given, Policy("promote", _PATIENCE, lambda _: self._changed()) if catch else None, False)
-        self.given, self.catches, self.has_scaler = given, catch, False
+    def __init__(self, given: PrecisionMap, on_promote: Callable[[], None] | None = None) -> None:
+        def promoted(_: object) -> None:
+            self._update_followers()
+            if on_promote is not None:
+                on_promote()
+
+        super().__init__(None, given, on_promote and Policy("promote", _PATIENCE, promoted), False)
+        self.given, self.catches, self.has_scaler = given, on_promote is not None, False
         # The scaler that steps until the script makes one, which `has_scaler` then says.
         self.own_scaler = self._scaler
-        self._on_change = on_change
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.
         self._followers = WeakIdKeyDictionary()
@@ -137,10 +141,6 @@ class ScriptPrecision(Precision):
         for model, part in earlier.items():
             self._parts[model] = self._part_for(model, part.prefix)
         self._renew()
-
-    def _changed(self) -> None:
-        self._update_followers()
-        self._on_change()
 
     def _update_followers(self) -> None:
         self._read_back()

@@ -56,21 +56,35 @@ def run(
 
     loop = Loop(stop=lambda: refuse("The run was stopped."))
     at_exit(loop.close)
+    keep_to_one_process(loop, refuse)
+    precision = put_under(loop, script, given, save if catch else None, amp, refuse)
+    crash = script.execute().crash
+    save()
+    if crash is None and (unused := precision.unused_entries()):
+        warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
+    return crash
+
+
+def put_under(
+    loop: Loop,
+    script: Script,
+    given: PrecisionMap | None,
+    on_promote: Callable[[], None] | None,
+    amp: bool,
+    refuse: Callable[[str], NoReturn],
+    device: str | None = None,
+) -> ScriptPrecision:
+    """Have the loop run under the map. With `on_promote`, catch is on."""
     # With a GPU, a model on the CPU keeps the CPU's own kernels.
-    if not has_gpu():
-        loop.hold(as_on_a_gpu(None, script.package))
-    precision = ScriptPrecision(given or PrecisionMap(), catch, save)
+    if device == "cpu" or not has_gpu():
+        loop.hold(as_on_a_gpu(device, script.package))
+    precision = ScriptPrecision(given or PrecisionMap(), on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
     keep_pickles_plain(loop)
-    keep_to_one_process(loop, refuse)
     if amp:
         turn_bf16_blocks_to_fp16(loop)
     RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp)
     if amp:
         AddedAutocast(loop, precision.block_on)
         AddedScaling(loop, precision.own_scaler, lambda: precision.has_models and not precision.has_scaler, refuse)
-    crash = script.execute().crash
-    save()
-    if crash is None and (unused := precision.unused_entries()):
-        warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
-    return crash
+    return precision

@@ -1,0 +1,32 @@
+"""Counts a loop's optimizer steps."""
+
+from typing import Any
+
+from fp16doctor.identity import IdentityDict
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
+
+
+class StepCounter:
+    """`steps` are those of the busiest optimizer, and include those that a scaler skipped."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._counts: IdentityDict[Any, int] = IdentityDict()
+        loop.on(events.ScalerStep, self._on_scaler_step)
+        loop.on(events.StepEnded, self._after_step)
+
+    @property
+    def steps(self) -> int:
+        return max(self._counts.values(), default=0)
+
+    def _on_scaler_step(self, call: events.ScalerStep) -> Any:
+        self._count(call.argument(1, "optimizer"))
+        return call.proceed()
+
+    def _after_step(self, step: events.StepEnded) -> None:
+        if not self._loop.is_inside(events.ScalerStep):
+            self._count(step.optimizer)
+
+    def _count(self, optimizer: Any) -> None:
+        self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
