@@ -15,7 +15,7 @@ from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 from fp16doctor.records.timing import Bench
-from fp16doctor.records.tuning import Tuning
+from fp16doctor.records.tuning import Proof, Tuning
 
 if TYPE_CHECKING:
     from fp16doctor.replay.step_runner import Settings
@@ -44,6 +44,16 @@ def tune(request: Request, options: dict[str, Any], link: Link) -> Tuning:
     search = tuner.Options(request.mode, storage=link.service("storage"), **options)
     # The proof takes as many steps again.
     return _with_workload(request, 2 * request.steps, lambda one: tuner.tune(one, settings, search, on_progress), link)
+
+
+def prove(request: Request, found: PrecisionMap, amp: bool, link: Link) -> Proof:
+    """Run the script under the map that `tune` has found for it."""
+    from fp16doctor.listeners.following import follow
+    from fp16doctor.listeners.run.proof import ProofListener
+
+    link.service("progress").update("Running the script under the map", 0, None)
+    proof = ProofListener(_script(request), request, found, amp)
+    return follow(_script(request), proof.listen, lambda ending: proof.result(ending.crash), link)
 
 
 def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeout: float, link: Link) -> Bench:

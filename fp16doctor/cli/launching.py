@@ -57,21 +57,24 @@ class _Progress:
 
 
 def launched(job: Callable[[Link], Result], request: Request, **services: Any) -> Result:
-    """Do the job in a worker process, with the user's files protected."""
-    credentials.remember(request.arguments)
+    """Do the job in a worker process, with the user's files protected. Its result says what was held back."""
     if not landlock.version():
         complain(_NO_BACKSTOP, "note")
+    result: Result
+    held: list[str]
+    result, held = with_progress(job, request, **services)
+    caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
+    return dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats))
+
+
+def with_progress(job: Callable[[Link], Any], request: Request, **services: Any) -> tuple[Any, list[str]]:
+    """Give the job's result, and the paths that were held back."""
+    credentials.remember(request.arguments)
     # Transformers' own bars would fight with ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     progress = _Progress()
-    result: Result
-    held: list[str]
     try:
-        result, held = supervisor.launch(
-            job, request.arguments, request.allow_writes, services | {"progress": progress}
-        )
+        return supervisor.launch(job, request.arguments, request.allow_writes, services | {"progress": progress})
     finally:
         if progress.bar.live.is_started:
             progress.bar.stop()
-    caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
-    return dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats))

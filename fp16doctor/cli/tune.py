@@ -11,7 +11,7 @@ from typer import Option
 from fp16doctor import jobs
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
-from fp16doctor.cli.launching import launched
+from fp16doctor.cli.launching import launched, with_progress
 from fp16doctor.cli.session import check_outputs, outcomes, show
 from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.records.files import json_text, kept_copy, write_json, write_text
@@ -106,7 +106,10 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
     if storage is None and (folder := last_scan.made_state_folder()) is not None:
         storage = str(folder / "studies.log")
     with quiet_optuna():
-        return launched(partial(jobs.tune, request, search), request, storage=open_storage(storage))
+        tuning = launched(partial(jobs.tune, request, search), request, storage=open_storage(storage))
+    if tuning.map is None or tuning.run.script is None or (tuning.map.mode, tuning.map.dtype) != ("autocast", "fp16"):
+        return tuning
+    return tuning.after(with_progress(partial(jobs.prove, request, tuning.map, tuning.run.needs_amp), request)[0])
 
 
 def _names(values: list[str] | None) -> tuple[str, ...]:

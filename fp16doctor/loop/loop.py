@@ -87,8 +87,8 @@ class Loop:
 
     def close(self) -> None:
         """Put torch back as it was. This may happen in the middle of a step, which must then never go on."""
-        while self.blocks and self.is_on_its_thread():
-            self.blocks[-1].autocast.__exit__(None, None, None)
+        for block in reversed([one for one in self.blocks if not one.is_ours and self.is_on_its_thread()]):
+            block.autocast.__exit__(None, None, None)
         self._listeners.clear()
         self._undo.close()
 
@@ -139,8 +139,10 @@ class Loop:
             return original(autocast)
         dtype = autocast.fast_dtype if private.is_enabled(autocast) else None
         block = events.Block(autocast, dtype, frames.calling_line(), frames.is_called_by_us())
-        self.blocks.append(block)
+        depth = len(self.blocks)
         self._tell(block)
+        # Below any block of its stand-in.
+        self.blocks.insert(depth, block)
         return original(autocast) if block.stand_in is None else autocast
 
     def _exit_block(self, original: Function, autocast: torch.autocast, *error: Any) -> Any:

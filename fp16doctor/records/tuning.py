@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp16doctor.records.files import plain
 from fp16doctor.records.precision_map import PrecisionMap
@@ -51,6 +51,15 @@ class Curve:
         return sum(last) / len(last) if last else None
 
 
+class Proof(NamedTuple):
+    """How a script's own run under a map went."""
+
+    steps: int
+    # How the script fails under the map, or why it could not be run under it.
+    failure: str | None = None
+    obstacle: str | None = None
+
+
 @dataclass(frozen=True)
 class Tuning:
     """The map, the trials that led to it, and what `--verify` measured."""
@@ -70,6 +79,22 @@ class Tuning:
     # How many of the history's rows came from a stored study. The proof is always run again.
     reused_trials: int = 0
     estimated_time: TimeEstimate | None = None
+    # How many steps the script itself has then taken under the map.
+    steps_run: int = 0
+
+    def after(self, proof: Proof) -> "Tuning":
+        """With what the script's own run has shown."""
+        if proof.failure is not None:
+            failure = (
+                f"The script still fails under the best map: {proof.failure}. That map passed on the recorded steps, "
+                "so the cause is in the loop, in code that reads a dtype or a number, or in the weights as they move. "
+                "`fp16doctor watch` follows those."
+            )
+            return dataclasses.replace(self, map=None, failure=failure)
+        if proof.obstacle is not None:
+            warning = f"The map is not proved by running the script. {proof.obstacle}"
+            return dataclasses.replace(self, warnings=(*self.warnings, warning))
+        return dataclasses.replace(self, steps_run=proof.steps)
 
     @property
     def trials(self) -> int:
@@ -83,6 +108,7 @@ class Tuning:
                 "map": self.map.to_dict() if self.map else None,
                 "failure": self.failure,
                 "trials": self.trials,
+                "steps_run": self.steps_run,
                 "reused_trials": self.reused_trials,
                 "estimated_time": dataclasses.asdict(self.estimated_time) if self.estimated_time else None,
                 "fp32_flop_share": self.fp32_flop_share,

@@ -119,6 +119,7 @@ def tuning_summary(tuning: Tuning) -> str:
     if tuning.map is None:
         return "".join((tuning.failure or "").partition(". ")[:2]).strip()
     proof = "unseen batches" if tuning.proof_was_unseen else "the same batches again"
+    proof += f", and by {counted(tuning.steps_run, 'step')} of the script itself" * bool(tuning.steps_run)
     reused = (
         " (reused from a stored study)"
         if tuning.reused_trials >= len(tuning.history)

@@ -304,3 +304,36 @@ def test_the_report_says_which_layers_got_no_gradient():
     model[4].weight.data.zero_()
     report = fp16doctor.scan(captured(model, lambda *batch: zoo.classify(model, batch)), steps=3)
     assert report.run.caveats[-1].startswith("No gradient reached 0 and 1 other layer")
+
+
+PROVED = """
+import torch
+from tests import zoo
+model, scaler = zoo.loud_net(), torch.amp.GradScaler("cpu")
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for x, label in zoo.data():
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        out = model(x)
+        loss = torch.nn.functional.cross_entropy(out, label)
+        {}
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "failure"),
+    [
+        ("", None),
+        ("loss = loss * ((out * 1e3) * (out * 1e3)).max().item() / 1e6", "loss is not finite in step 0"),
+        ("if out.dtype == torch.float16: raise ValueError('no')", "raises ValueError: no"),
+        ("if out.dtype == torch.float16: continue", "no longer calls backward"),
+    ],
+)
+def test_tune_writes_a_map_only_if_the_script_itself_runs_under_it(cli, line, failure):
+    Path("train.py").write_text(PROVED.format(line))
+    result, tuning = cli("tune", "train.py", "--steps", 2, "--json", "t.json"), json.loads(Path("t.json").read_text())
+    assert (result.exit_code, Path("precision_map.json").exists()) == ((1, False) if failure else (0, True))
+    assert failure in tuning["failure"] if failure else tuning["steps_run"] == 4

@@ -42,14 +42,15 @@ class AddedAutocast:
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Checkpoint, self._on_checkpoint)
         loop.on(events.Backward, self._on_backward)
-        loop.on(events.StepBegins, lambda _: self._close())
+        loop.on(events.StepBegins, lambda _: self.close())
+        loop.hold(contextlib.closing(self))
 
     def _on_block(self, block: events.Block) -> None:
         self._has_own_blocks |= block.dtype is not None and not block.is_ours and self._is_in_the_loops_own_code()
 
     def _on_block_end(self, ending: events.BlockEnds) -> None:
         if ending.block in self._around:
-            self._close()
+            self.close()
 
     def _on_call(self, call: events.ModuleCall) -> Any:
         return call.proceed() if call.model is None else self._under_a_block(call, next(call.model.parameters()))
@@ -81,10 +82,10 @@ class AddedAutocast:
         return map_tensors(widen, result)
 
     def _on_backward(self, call: events.Backward) -> Any:
-        self._close()
+        self.close()
         return call.proceed()
 
-    def _close(self) -> None:
+    def close(self) -> None:
         """Not from inside a model or one of the script's guards, whose end would open the block again."""
         if self._open is not None and not self._loop.is_in_model and self._scripts_blocks() == self._around:
             block, self._open, self._around = self._open, None, []
