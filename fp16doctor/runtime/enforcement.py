@@ -111,7 +111,8 @@ class Enforcement:
         if self._inference is not None:
             is_owner = next(module.parameters(recurse=False), None) is not None
             is_entered = inside_fp32 or (self.map.loss == "fp32" and not self.names[module])
-            return "fp32-weights" if module in self.fp32_modules else "narrowing" if is_owner or is_entered else None
+            narrowing = "narrowing-fp32" if self.map.loss == "fp32" else "narrowing"
+            return "fp32-weights" if module in self.fp32_modules else narrowing if is_owner or is_entered else None
         if self.weights is not None:
             owner = module in self.weights.owners
             if module in self.fp32_modules:

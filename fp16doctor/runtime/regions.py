@@ -89,10 +89,16 @@ def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any
         return run_half(lambda *_: call_converted(call, module, arguments, narrow), module, ((), {}))
 
 
-def run_narrowing(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
-    """For inference. Only FP32 code gets FP32 back, so the caller of a halved model gets what it always got."""
+def run_narrowing(
+    call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16, from_fp32: bool = False
+) -> Any:
+    """For inference. Only FP32 code gets FP32 back, so the caller of a halved model gets what it always got.
+
+    With `from_fp32`, the code outside the model is FP32 code, though it opens no region to say so.
+    """
     convert = functools.partial(narrow, dtype=half)
-    if torch.get_autocast_dtype("cpu") == torch.float32:
+    marked = torch.get_autocast_dtype("cpu")
+    if marked == torch.float32 or (from_fp32 and marked != torch.float16):
         with half_region():
             return map_tensors(widen, call_converted(call, module, arguments, convert))
     # Generation makes thousands of calls a second, nearly all with one tensor that needs nothing.

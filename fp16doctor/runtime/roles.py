@@ -34,8 +34,10 @@ _RUNNERS: dict[str | None, Runner] = {
     "fp32-in-bf16": functools.partial(regions.run_fp32, half=torch.bfloat16),
     "bf16": functools.partial(regions.run_fp16, half=torch.bfloat16),
     "narrowing-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16),
+    "narrowing-fp32": functools.partial(regions.run_narrowing, from_fp32=True),
+    "narrowing-fp32-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16, from_fp32=True),
 }
-_IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16", "narrowing": "narrowing-to-bf16"}
+_IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16"} | {one: f"{one}-to-bf16" for one in ("narrowing", "narrowing-fp32")}
 # Off under `fp16doctor run`, whose checkpoints must load without fp16doctor.
 pickles_keep_roles = True
 

@@ -80,3 +80,16 @@ def test_an_overflow_that_a_clamp_hides_is_named_though_its_harm_is_modest():
     model.weight.data = torch.eye(4) * 8e3
     report = fp16doctor.scan(model, [torch.full((2, 4), 10.0)], lambda model, x: model(x), steps=1, mode="inference")
     assert (report.findings[0].code, report.findings[0].values["peak"]) == ("OV006", 8e4)
+
+
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: model[0]], ids=["whole", "part"])
+def test_a_map_that_keeps_the_code_after_the_model_in_fp32_does_so_under_apply(apply, part):
+    def infer(model, batch):
+        return (part(model)(batch[0]) * 1e6).tanh() * (part(model)(batch[0]) * 1e6) / 1e6
+
+    model, batch = zoo.mlp(), next(zoo.data())
+    wanted = infer(model, batch)
+    tuned = fp16doctor.tune(model, zoo.data(), infer, mode="inference", steps=1)
+    assert (tuned.map.loss, tuned.map.modules) == ("fp32", {})
+    apply(model, tuned)
+    assert zoo.relative_error(infer(model, batch).detach(), wanted.detach()) < 0.01
