@@ -86,7 +86,9 @@ class PrecisionComparison:
                 window = find_window(self.reference, self.half_runner, snapshot, typical.run, ceiling, self.start)
                 signals += self._too_low_a_start(snapshot, window, deviations)
             signals.append(loss_scale.window_signal(window, self.start))
-        return Conclusion(signals + self.tally.flips + self.history.peaks() + self.history.growth(), window)
+        # In inference nothing is learnt, so peaks that rise show only the order of the inputs.
+        growth = self.history.growth() if self.reference.runner.has_gradients else []
+        return Conclusion(signals + self.tally.flips + self.history.peaks() + growth, window)
 
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
         run = self.half_runner.backing_off(snapshot, self._first_scale())

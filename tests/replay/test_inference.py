@@ -93,3 +93,9 @@ def test_a_map_that_keeps_the_code_after_the_model_in_fp32_does_so_under_apply(a
     assert (tuned.map.loss, tuned.map.modules) == ("fp32", {})
     apply(model, tuned)
     assert zoo.relative_error(infer(model, batch).detach(), wanted.detach()) < 0.01
+
+
+def test_inputs_that_come_in_rising_order_are_no_growth():
+    batches = [torch.full((4, 32), 2.0**power) for power in range(4, 12)]
+    report = fp16doctor.scan(zoo.mlp(), batches, lambda model, x: model(x), mode="inference")
+    assert (report.verdict, report.findings) == ("safe", ())
