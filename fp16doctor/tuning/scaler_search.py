@@ -47,7 +47,7 @@ def _suggest(trial: optuna.Trial | optuna.trial.FixedTrial, window: ScaleWindow)
     lowest, start, highest = (int(math.log2(scale)) for scale in (window.min, window.suggested, window.max))
     top_floor = min(start - 4, highest - 8)
     return ScalerSettings(
-        init_scale=2.0 ** trial.suggest_int("init_scale", min(start, max(start - 1, lowest + 2)), start),
+        init_scale=window.suggested,
         growth_factor=2.0 ** trial.suggest_int("growth_factor", 1, 2),
         backoff_factor=2.0 ** trial.suggest_int("backoff_factor", -2, -1),
         growth_interval=trial.suggest_int("growth_interval", 200, 2000, step=100),
