@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
@@ -19,7 +19,7 @@ from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting import wording
 from fp16doctor.reporting.terminal.parts import text
 
-Result = TypeVar("Result", Report, Tuning, Bench)
+Result = TypeVar("Result", bound=Report | Tuning | Bench)
 
 _NO_BACKSTOP = (
     "What your code writes through Python, torch or safetensors is held back. This system has no Landlock, so other "
@@ -60,11 +60,9 @@ def launched(job: Callable[[Link], Result], request: Request, **services: Any) -
     """Do the job in a worker process, with the user's files protected. Its result says what was held back."""
     if not landlock.version():
         complain(_NO_BACKSTOP, "note")
-    result: Result
-    held: list[str]
     result, held = with_progress(job, request, **services)
     caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
-    return dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats))
+    return cast(Result, dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats)))
 
 
 def with_progress(job: Callable[[Link], Any], request: Request, **services: Any) -> tuple[Any, list[str]]:

@@ -25,6 +25,7 @@ SIGNALS = {
     "saturated": Kind("a sigmoid, tanh or softmax rounded to 0 or 1 before this op", ("producer", "effect")),
     "flushed": Kind("values rounded to zero", ("peak", "share", "effect")),
     "non-finite": Kind("an op made NaN or infinity from finite values", ()),
+    "inner-gradient": Kind("`autograd.grad` gave NaN or infinity for finite, unscaled outputs", ()),
     "raises": Kind("the FP16 step raised and the FP32 step did not", ("cause", "exception")),
     "rounding": Kind("rounding this op alone reproduces the error", ("peak", "spacing", "cause", "reader", *_ERROR)),
     "unfaithful": Kind("gradients or outputs differ from FP32, and no single op explains it", _ERROR),

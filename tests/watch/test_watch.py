@@ -288,3 +288,40 @@ def test_a_cast_inside_the_scripts_own_optimizer_is_checked(cli, line, codes):
     Path("train.py").write_text(OWN_OPTIMIZER.format(line))
     first = watch(cli, "train.py", steps=4)[1]["findings"][:1]
     assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]
+
+
+BESIDE = """
+import copy, torch
+from tests import zoo
+torch.manual_seed(0)
+table, norm = torch.nn.Embedding(64, 32).half().requires_grad_(False), torch.nn.BatchNorm1d(8)
+master, model, scaler = table.weight.float(), zoo.mlp(), torch.amp.GradScaler("cpu", 1024.0)
+optimizer, rows = torch.optim.SGD(model.parameters(), 0.1), torch.arange(32)
+norm.running_var.fill_(1e6)
+for x, label in zoo.data():
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        loss = zoo.classify(model, (x + table(rows), label))
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    with torch.no_grad():
+        {}
+    scaler.update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("line", "codes"),
+    [
+        ("table.weight[rows] = (table(rows).float() - 1e-5 * x).half()", ["HW004"]),
+        ("table.weight.copy_(table.weight.float() - 1e-5)", ["HW004"]),
+        ("table.weight[rows] = (table(rows).float() - 1e-2 * x).half()", []),
+        ("table.weight.copy_(master.sub_(1e-5))", []),
+        ("copy.deepcopy(norm).half()", ["HW001"]),
+        ("copy.deepcopy(model).half()", []),
+    ],
+)
+def test_what_the_loop_itself_stores_in_fp16_is_checked(cli, line, codes):
+    Path("train.py").write_text(BESIDE.format(line))
+    first = watch(cli, "train.py", steps=6)[1]["findings"][:1]
+    assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]

@@ -1,5 +1,6 @@
 """Sees where weights are cast to FP16: for good by the script, and for one block by autocast's cache."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fp16doctor.analysis.peaks import peak_without_masks
+from fp16doctor.formats import FP16
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
+from fp16doctor.recording.op_measurements import extremes_of
 from fp16doctor.records.profile import Signal, Site
-from fp16doctor.torch_support import frames
-from fp16doctor.torch_support.tensors import storage_key
+from fp16doctor.torch_support import frames, private
+from fp16doctor.torch_support.tensors import has_values, storage_key
+
+_WIDER = (torch.float32, torch.float64, torch.bfloat16)
 
 
 class _Copy(NamedTuple):
@@ -31,13 +37,22 @@ class CastProbe:
         self._cast_at, self._blocks = WeakIdKeyDictionary(), loop.blocks
         self._copies: WeakKeyDictionary[torch.UntypedStorage, _Copy] = WeakKeyDictionary()
         self._writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
+        # Weights and buffers that a conversion has made infinite.
+        self.overflows: list[Signal] = []
         loop.on(events.Conversion, self._on_conversion)
 
     def _on_conversion(self, call: events.Conversion) -> Any:
-        wide = [weight for weight in call.subject.parameters(recurse=False) if weight.dtype != torch.float16]
+        module, site = call.subject, Site(None, None, *frames.calling_line())
+        wide = {name: one.detach() for name, one in _own_tensors(module) if one.dtype in _WIDER and has_values(one)}
         result = call.proceed()
-        for weight in (weight for weight in wide if weight.dtype == torch.float16):
-            self._cast_at[weight] = Site(None, None, *frames.calling_line())
+        for name, tensor in _own_tensors(module):
+            if name in wide and tensor.dtype == torch.float16:
+                self._cast_at[tensor] = site
+                with private.without_modes():
+                    peak = peak_without_masks(None, extremes_of(wide[name]))
+                if FP16.rounds_to_infinity <= peak < math.inf:
+                    values = {"tensor": f"{type(module).__name__}.{name}", "peak": peak, "error": 1.0}
+                    self.overflows.append(Signal("bad-cast", site, values, "optimizer"))
         return result
 
     def line_that_cast(self, weights: Sequence[Tensor]) -> Site | None:
@@ -64,3 +79,7 @@ class CastProbe:
                 if copy.lost_its_gradient and torch.is_grad_enabled():
                     return Signal("stale-cache", site, {"cause": "no-gradient"}, "optimizer")
         return None
+
+
+def _own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]

@@ -132,13 +132,26 @@ class WatchListener:
         if self._optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
             # The loop may set `.grad` from these, and never call `backward`.
             self._backwards, self.has_trained = self._backwards + 1, True
-        if self.tracer.phase == "backward" or not power:
+        if self.tracer.phase == "backward":
             return call.proceed()
+        if not power:
+            return self._unscaled_grad(call)
         self._scaled_loss_waiting, self._scaled_this_step = False, True
         with self._backward_pass(self._scaled.scale**power, []):
             gradients = call.proceed()
         for gradient in tensors_in(gradients):
             self._scaled.mark(gradient, Scaled(power, self.tracker.site("backward"), from_gradients=True))
+        return gradients
+
+    def _unscaled_grad(self, call: events.Grad) -> Any:
+        """The tracer sees only an op's first result, and a layer's backward gives its weight's gradient second."""
+        gradients = call.proceed()
+        with self._paused():
+            if self.tracer.saw_fp16 and not math.isfinite(total_of(list(tensors_in(gradients)))):
+                self.tracer.readings.flush()
+                has_cause = any(signal.kind != "non-finite" for signal in self.tracer.causes.signals)
+                if not has_cause and math.isfinite(total_of(list(tensors_in(call.argument(0, "outputs"))))):
+                    self.tracer.causes.signals.append(Signal("inner-gradient", self.tracker.site("grad")))
         return gradients
 
     def _on_backward(self, call: events.Backward) -> Any:
@@ -262,7 +275,7 @@ class WatchListener:
     def _check_writes(self) -> None:
         """Take in the faults that the tracer has seen in the loop's own code."""
         writes, self.tracer.weight_writes = self.tracer.weight_writes, []
-        self.seen.add(*self.tracer.faults, *self._scaled.signals)
+        self.seen.add(*self.tracer.casts.overflows, *self.tracer.faults, *self._scaled.signals)
         self.tracer.faults, self._scaled.signals = [], []
         are_finite = torch.stack([flag.to(writes[0][1].device) for _, flag in writes]).tolist() if writes else []
         if not all(are_finite):

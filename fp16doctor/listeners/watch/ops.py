@@ -11,6 +11,7 @@ from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FP16
 from fp16doctor.listeners.watch.averages import AverageProbe
 from fp16doctor.listeners.watch.casts import CastProbe
+from fp16doctor.listeners.watch.round_trips import RoundTripProbe
 from fp16doctor.listeners.watch.scaled_values import Scaled, ScaledValues
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
@@ -43,7 +44,7 @@ class ScriptTracer(ShadowFp32Mode):
         self.hooked_gradient: Tensor | None = None
         self.faults: list[Signal] = []
         self.averages: list[Signal] = []
-        self._average_probe = AverageProbe()
+        self._average_probe, self._round_trips = AverageProbe(), RoundTripProbe()
 
     def wants(self, op: Op, info: OpInfo) -> bool:
         return info.computes or info.name == "_local_scalar_dense"
@@ -69,12 +70,14 @@ class ScriptTracer(ShadowFp32Mode):
         is_beside = not with_grad and (may_overflow or not (has_fp16 or torch.is_grad_enabled() or self.tracker.depth))
         result = op(*args, **kwargs) if is_beside or not info.computes else super().record(op, info, args, kwargs)
         with private.without_modes():
+            self._round_trips.after_op(info, args, result)
             self._after_op(info, args, result, inputs, written, is_scaled)
         return result
 
     def forget_step(self) -> None:
         self.causes.sizes.peaks, self.causes.singular_nodes = {}, set()
         self.node_sites, self.averages = {}, []
+        self._round_trips.forget_step()
 
     def _before_fp16_op(
         self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], with_grad: bool
@@ -87,6 +90,10 @@ class ScriptTracer(ShadowFp32Mode):
             if info.mutates or not self.tracker.depth:
                 with private.without_modes():
                     share = self._average_probe.lost_share(op, info, args, kwargs)
+                    stuck = self._round_trips.lost_share(info, args)
+                if stuck is not None:
+                    values = {"share": stuck, "optimizer": "plain"}
+                    self.averages.append(Signal("small-update", self.site(info).whole_line, values, "optimizer"))
                 self.averages += [] if share is None else [Signal("small-average", self.site(info), {"share": share})]
 
     def _after_op(

@@ -1,0 +1,57 @@
+"""Sees FP16 weights lose an update that the loop computes by hand in FP32, and then rounds back into them."""
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.analysis.thresholds import FEW_VALUES
+from fp16doctor.recording.ops import OpInfo
+from fp16doctor.torch_support.tensors import has_values, storage_key
+
+# Each gives its first argument's values, or some of them, perhaps with an update added.
+_CARRIES = frozenset({"embedding", "index", "index_select", "_to_copy", "clone", "add", "sub", "addcmul", "addcdiv"})
+
+
+class RoundTripProbe:
+    """Tell it of each op. A master copy is no round trip, since it outlives the step in which it was read."""
+
+    def __init__(self) -> None:
+        # For a tensor that carries an FP16 weight's values: that weight's storage, and the FP32 tensor last narrowed.
+        self._carried: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.UntypedStorage, Tensor | None]]
+        self._carried = WeakKeyDictionary()
+        # Master copies are made before the first step.
+        self._is_first_step = True
+
+    def forget_step(self) -> None:
+        self._carried.clear()
+        self._is_first_step = False
+
+    def after_op(self, info: OpInfo, args: Any, result: Any) -> None:
+        if (
+            self._is_first_step
+            or info.name not in _CARRIES
+            or not has_values(first := args[0])
+            or not has_values(result)
+        ):
+            return
+        is_weight = isinstance(first, nn.Parameter) and first.dtype == torch.float16
+        if is_weight or storage_key(first) in self._carried:
+            weight = storage_key(first) if is_weight else self._carried[storage_key(first)][0]
+            is_narrowed = first.dtype == torch.float32 and result.dtype == torch.float16
+            self._carried[storage_key(result)] = weight, first.detach() if is_narrowed else None
+
+    def lost_share(self, info: OpInfo, args: Any) -> float | None:
+        """Before a write into a weight: of the values that should move, the share that stay where they are."""
+        given: Any = args[2] if info.name == "index_put" else args[1] if info.name == "copy" else None
+        if not self._carried or not has_values(given) or not has_values(args[0]) or args[0].dtype != torch.float16:
+            return None
+        weight, exact = self._carried.get(storage_key(given)) or (None, None)
+        exact = given if given.dtype == torch.float32 else exact
+        if weight is not storage_key(args[0]) or exact is None:
+            return None
+        now = torch.ops.aten.index(args[0], args[1]) if info.name == "index_put" else args[0]
+        if now.shape != exact.shape or int((moved := exact != now).sum()) <= FEW_VALUES:
+            return None
+        return float((exact.half() == now)[moved].float().mean())
