@@ -337,3 +337,14 @@ def test_tune_writes_a_map_only_if_the_script_itself_runs_under_it(cli, line, fa
     result, tuning = cli("tune", "train.py", "--steps", 2, "--json", "t.json"), json.loads(Path("t.json").read_text())
     assert (result.exit_code, Path("precision_map.json").exists()) == ((1, False) if failure else (0, True))
     assert failure in tuning["failure"] if failure else tuning["steps_run"] == 4
+
+
+def test_an_exception_that_only_the_fp32_recording_causes_is_not_put_down_to_the_script(cli):
+    store = "scaler.update(); table[label[:1]] = out[:1].detach().half()"
+    Path("train.py").write_text(
+        "import torch\ntable = torch.zeros(8, 8).half()"
+        + PROVED.format("").replace("scaler.update()", store).replace("loud_net", "mlp")
+    )
+    assert cli("scan", "train.py", "--steps", 2, "--json", "report.json").exit_code == 0
+    (finding,) = json.loads(Path("report.json").read_text())["findings"]
+    assert (finding["code"], "it is recorded in FP32" in finding["message"]) == ("RF005", True)

@@ -37,7 +37,8 @@ def captured(capture: Capture, script: Script, ending: Ending, source: sources.S
         if is_certain or not _looks_like_a_model_file(ending.names or {}):
             raise InputError(f"{script} ended without calling a model. {_BOTH_FORMS}")
         return _as_model_file(source)
-    if isinstance(ending.crash, AssertionError):
+    # A check of a dtype fails in FP32, and so may one of torch's ops. Only a run as written tells whose fault that is.
+    if isinstance(ending.crash, (AssertionError, RuntimeError)):
         reason = f"it is recorded in FP32, and the script then raised {one_line(ending.crash)}"
         raise CaptureError(f"The step could not be captured: {reason}") from ending.crash
     if ending.crash is not None and not capture:
