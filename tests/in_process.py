@@ -23,6 +23,9 @@ class Link:
         self.service, self.result, self.error = services.__getitem__, None, None
 
     def finish(self, work):
+        # The script may raise as it unwinds from a loop that is closed.
+        if self.result is not None or self.error is not None:
+            raise Ended
         try:
             self.result = pickle.loads(pickle.dumps(work()))
         except Ended:

@@ -329,14 +329,15 @@ for x, label in zoo.data():
         ("", None),
         ("loss = loss * ((out * 1e3) * (out * 1e3)).max().item() / 1e6", "loss is not finite in step 0"),
         ("if out.dtype == torch.float16: raise ValueError('no')", "raises ValueError: no"),
-        ("if out.dtype == torch.float16: continue", "no longer calls backward"),
+        ("if out.dtype == torch.float16: model[1].bias.data /= 0; continue", "no longer calls backward"),
+        ("model.eval(); [model(x) for _ in range(3)]; model.train()", None),
     ],
 )
 def test_tune_writes_a_map_only_if_the_script_itself_runs_under_it(cli, line, failure):
     Path("train.py").write_text(PROVED.format(line))
     result, tuning = cli("tune", "train.py", "--steps", 2, "--json", "t.json"), json.loads(Path("t.json").read_text())
     assert (result.exit_code, Path("precision_map.json").exists()) == ((1, False) if failure else (0, True))
-    assert failure in tuning["failure"] if failure else tuning["steps_run"] == 4
+    assert failure in tuning["failure"] if failure else tuning["steps_run"] == 4, tuning["failure"]
 
 
 def test_an_exception_that_only_the_fp32_recording_causes_is_not_put_down_to_the_script(cli):

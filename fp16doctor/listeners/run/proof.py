@@ -9,13 +9,14 @@ from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.identity import IdentitySet
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.counting import StepCounter
+from fp16doctor.listeners.run.precision import is_trainable
 from fp16doctor.listeners.run.runner import put_under
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.request import Request
 from fp16doctor.records.tuning import Proof
-from fp16doctor.torch_support.trees import tensors_in
+from fp16doctor.torch_support.trees import measurable_in, tensors_in
 
 # With this many blocks opened for each backward pass that is wanted, the loop is dropping its steps as non-finite.
 _MOST_BLOCKS_A_STEP = 64
@@ -29,6 +30,8 @@ class ProofListener:
         self._result = Proof(steps=0)
         self._models: IdentitySet[torch.nn.Module] = IdentitySet()
         self._blocks_since_backward = self._steps_at_backward = 0
+        # Whether the latest call of a model was one to train it.
+        self._is_training = False
         # Whether the step has taken scaled gradients with `autograd.grad`.
         self._has_scaled_a_loss = self._has_scaled_slopes = False
 
@@ -53,14 +56,18 @@ class ProofListener:
         return self._result._replace(failure=f"it raises {one_line(crash)}")
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        if call.model is not None:
-            self._models.add(call.model)
-        return call.proceed()
+        result = call.proceed()
+        if (model := call.model) is not None:
+            self._models.add(model)
+            self._is_training = torch.is_grad_enabled() and model.training and is_trainable(model)
+            if self._blocks_since_backward > _MOST_BLOCKS_A_STEP * self._request.steps:
+                if any(output.isnan().any() for output in measurable_in(result)):
+                    self._stop(failure="its model gives NaN, and it no longer calls backward()")
+                self._stop(obstacle="The script goes on calling its model, and no longer calls backward().")
+        return result
 
     def _on_block(self, block: events.Block) -> None:
-        self._blocks_since_backward += torch.is_grad_enabled() and not self._loop.blocks
-        if self._blocks_since_backward > _MOST_BLOCKS_A_STEP * self._request.steps:
-            self._stop(failure="it goes on calling its model, and no longer calls backward()")
+        self._blocks_since_backward += self._is_training and not self._loop.blocks
 
     def _on_scale(self, call: events.Scale) -> Any:
         self._has_scaled_a_loss = True
