@@ -61,12 +61,12 @@ def stuck_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Si
     return [Signal("scale-stuck", site, {"scale": latest[0], "steps": len(latest)}, "optimizer")] if is_stuck else []
 
 
-def restarted_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Signal]:
-    """The scale leapt back to where it began, from a value that doubling could not have brought it from."""
+def restarted_scale(scales: list[float], skipped: list[bool], new_runs: Container[int], site: Site) -> list[Signal]:
+    """The scale leapt back to where it began, other than at one of `new_runs`, the steps that begin another fold."""
     leaps = (
         step for step in range(1, len(scales)) if scales[step] == scales[0] > scales[step - 1] * (2 - skipped[step - 1])
     )
-    since = skipped[next(leaps, len(skipped)) :]
+    since = skipped[next((step for step in leaps if step not in new_runs), len(skipped)) :]
     if len(since) < FEWEST_SETTLED_STEPS:
         return []
     return [Signal("scale-restarts", site, {"scale": scales[0], "share": sum(since) / len(since)}, "optimizer")]

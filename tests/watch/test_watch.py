@@ -325,3 +325,30 @@ def test_what_the_loop_itself_stores_in_fp16_is_checked(cli, line, codes):
     Path("train.py").write_text(BESIDE.format(line))
     first = watch(cli, "train.py", steps=6)[1]["findings"][:1]
     assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]
+
+
+FOLDS = """
+import torch
+from tests import zoo
+for fold in range(4):
+    model, scaler = zoo.mlp(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    for batch in zoo.data(8):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = 100 * zoo.classify(model, batch)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+"""
+
+
+def test_a_new_scaler_for_each_fold_is_no_restart(cli):
+    Path("train.py").write_text(FOLDS)
+    assert "LP024" not in [finding["code"] for finding in watch(cli, "train.py")[1]["findings"]]
+    Path("train.py").write_text(
+        FOLDS.replace("    optimizer = ", "    optimizer = optimizer if fold else ").replace(
+            "model, scaler = zoo.mlp()", "model, scaler = model if fold else zoo.mlp()"
+        )
+    )
+    assert watch(cli, "train.py")[1]["findings"][0]["code"] == "LP024"

@@ -105,6 +105,7 @@ class WatchListener:
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
         self._optimizers.append(call.subject)
+        self.seen.on_new_optimizer()
 
     def _on_scheduler_step(self, call: events.SchedulerStep) -> Any:
         self._updates.scheduler_line = self.tracker.site(None)

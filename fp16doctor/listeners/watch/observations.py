@@ -45,6 +45,7 @@ class Observations:
         # The scale that each step's backward pass was run at.
         self._scales_used: list[float] = []
         self._skipped: list[bool] = []
+        self._new_runs: set[int] = set()
         self._step_failed = self._has_overflowed_gradients = False
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
         self._unconfirmed: list[Signal] = []
@@ -52,6 +53,9 @@ class Observations:
 
     def add(self, *signals: Signal) -> None:
         self._faults.add(signals, self.steps)
+
+    def on_new_optimizer(self) -> None:
+        self._new_runs.add(len(self._skipped))
 
     def on_output(self, name: str, module: nn.Module, output: Any) -> None:
         self.ranges.on_output(name, module, output)
@@ -164,7 +168,11 @@ class Observations:
     def signals(self, saw_fp16: bool) -> list[Signal]:
         signals = self._faults.signals
         signals += [] if signals else loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
-        signals += [] if signals else loss_scale.restarted_scale(self._scales_used, self._skipped, self.scaler_line)
+        signals += (
+            []
+            if signals
+            else loss_scale.restarted_scale(self._scales_used, self._skipped, self._new_runs, self.scaler_line)
+        )
         if (
             len(self._skipped) >= HOPELESS_SKIPS
             and all(self._skipped[-HOPELESS_SKIPS:])
