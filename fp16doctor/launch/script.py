@@ -69,6 +69,8 @@ class Script:
                 exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
             ending = Ending(None, vars(main))
         except (Exception, SystemExit) as error:
+            # As Python has it, the traceback starts in the script.
+            error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             ending = Ending(None if isinstance(error, SystemExit) and not error.code else error)
         if os.getpid() != process:
             _end_forked_child(ending.crash)
