@@ -128,7 +128,8 @@ def _answers() -> dict[tuple[Any, str], Any]:
         "is_available": True,
         "device_count": 1,
         "current_device": 0,
-        "is_bf16_supported": False,
+        # As torch answers on a T4, which can store bfloat16 and has no arithmetic for it.
+        "is_bf16_supported": lambda including_emulation=True: including_emulation,
         "get_device_name": _CARD.name,
         "get_device_capability": (_CARD.major, _CARD.minor),
         "get_device_properties": _CARD,
