@@ -86,6 +86,10 @@ class GradientHook(Call[Tensor]):
     """`tensor.register_hook(hook)`."""
 
 
+class AccumulationHook(Call[Tensor]):
+    """`weight.register_post_accumulate_grad_hook(hook)`."""
+
+
 class AnomalyMode(Call[bool]):
     """Anomaly detection is switched on or off."""
 

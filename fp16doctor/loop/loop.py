@@ -28,6 +28,7 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.Backward: points.BACKWARD,
     events.Grad: (points.GRAD,),
     events.GradientHook: (points.REGISTER_HOOK,),
+    events.AccumulationHook: (points.ACCUMULATION_HOOK,),
     events.AnomalyMode: (points.ANOMALY_MODE,),
     events.Printing: (points.TENSOR_REPR,),
     events.NewOptimizer: (points.OPTIMIZER_INIT,),

@@ -20,6 +20,8 @@ model[0].register_forward_hook(lambda module, args, output: dtypes.add(output.dt
 optimizer, off = torch.optim.SGD(model.parameters(), 0.1 / TINY), torch.amp.GradScaler("cpu", enabled=False)
 def loss_of(x, label):
     return zoo.classify(model, (x, label)) * TINY
+def descend(weight):
+    weight.data -= 0.1 / TINY * weight.grad
 def update():
     optimizer.step()
     optimizer.zero_grad()
@@ -75,6 +77,28 @@ LOOPS = {
     "checkpoints the whole model": """
     (nn.functional.cross_entropy(checkpoint(model, x, use_reentrant=False), label) * TINY).backward()
     update()""",
+    "checkpoints the whole model, reentrantly": """
+    (nn.functional.cross_entropy(checkpoint(model, x.requires_grad_(), use_reentrant=True), label) * TINY).backward()
+    update()""",
+    "steps from a hook": """
+    with model[4].weight.register_post_accumulate_grad_hook(descend):
+        loss_of(x, label).backward()
+    optimizer.zero_grad()""",
+    "accumulates sparse gradients": """
+    table = table if step else nn.Embedding.from_pretrained(x.clone(), freeze=False, sparse=True)
+    loss_of(model[0](table(label))[:, :32], label).backward()
+    seen.append(table.weight.grad.to_dense().norm())
+    update()""",
+    "has a target network, and evaluates with gradients": """
+    logits, target = model(x), torch.zeros(32, 8)
+    with torch.no_grad():
+        target[label > 0] = model(-x)[label > 0]
+    (TINY * (logits - target).square().sum(1).mean()).backward()
+    update()
+    with torch.no_grad(), torch.autocast("cpu", torch.float16):
+        torch.ones(1)
+    model.eval()(x), model.train()
+    seen.append((1e3 * x @ (1e3 * x.T)).max())""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):

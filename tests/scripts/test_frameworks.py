@@ -192,3 +192,28 @@ def test_run_passes_on_output_and_status_or_says_what_is_missing(cli, given, arg
     Path("map.json").write_text(json.dumps({"schema": 1} | given))
     result = cli("run", "--map", "map.json", "train.py", argument)
     assert (result.exit_code, said in result.output) == (status, True)
+
+
+NO_SYNC = """
+import contextlib, os, torch, torch.distributed as dist
+from tests import zoo
+dist.init_process_group("gloo")
+rank, model = dist.get_rank(), torch.nn.parallel.DistributedDataParallel(zoo.mlp())
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step, batch in enumerate(zoo.data(8, rank)):
+    with contextlib.nullcontext() if step % 2 else model.no_sync():
+        (zoo.classify(model, batch) * (1e4 if (rank, step) == (1, 2) else 1)).backward()
+    if step % 2:
+        optimizer.step()
+        optimizer.zero_grad()
+open(f"rank{rank}", "w").write(str(model.module[0].weight.sum().item()))
+dist.barrier()
+"""
+
+
+@pytest.mark.slow
+def test_under_amp_an_overflow_on_one_rank_between_syncs_keeps_the_ranks_equal():
+    Path("train.py").write_text(NO_SYNC)
+    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+    python(*launch, "--rdzv-endpoint=127.0.0.1:0", "-m", "fp16doctor", "run", "--amp", "train.py")
+    assert float(Path("rank0").read_text()) == float(Path("rank1").read_text())

@@ -46,25 +46,31 @@ class AddedAutocast:
         loop.hold(contextlib.closing(self))
 
     def _on_block(self, block: events.Block) -> None:
-        self._has_own_blocks |= block.dtype is not None and not block.is_ours and self._is_in_the_loops_own_code()
+        is_for_training = block.dtype is not None and not block.is_ours and torch.is_grad_enabled()
+        self._has_own_blocks |= is_for_training and self._is_in_the_loops_own_code()
 
     def _on_block_end(self, ending: events.BlockEnds) -> None:
         if ending.block in self._around:
             self.close()
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        return call.proceed() if call.model is None else self._under_a_block(call, next(call.model.parameters()))
+        if call.model is None:
+            return call.proceed()
+        return self._under_a_block(call, next(call.model.parameters()), call.model.training)
 
     def _on_checkpoint(self, call: events.Checkpoint) -> Any:
         """The block must open ahead of a checkpoint that calls the model, or its second run would be in FP32."""
         given = next(tensors_in(call.args), None)
         if given is None or not self._is_in_the_loops_own_code():
             return call.proceed()
-        return self._under_a_block(call, given)
+        return self._under_a_block(call, given, True)
 
-    def _under_a_block(self, call: events.Call[Any], on_device: torch.Tensor) -> Any:
-        if self._open is not None or self._has_own_blocks or self._is_opening or is_replaying():
+    def _under_a_block(self, call: events.Call[Any], on_device: torch.Tensor, is_training: bool) -> Any:
+        if self._has_own_blocks or self._is_opening or is_replaying():
             return call.proceed()
+        is_training &= torch.is_grad_enabled()
+        if self._open is not None:
+            return call.proceed() if is_training else map_tensors(widen, call.proceed())
         around = self._scripts_blocks()
         with contextlib.ExitStack() as block:
             # The block may outlast a change to the weights, which the cache would not see.
@@ -75,7 +81,7 @@ class AddedAutocast:
                 result = call.proceed()
             finally:
                 self._is_opening = False
-            if torch.is_grad_enabled():
+            if is_training:
                 self._open, self._around = block.pop_all(), around
                 return result
         # Evaluation has no backward pass to end at, so its code after the model gets FP32, as it always did.

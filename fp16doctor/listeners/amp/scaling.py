@@ -1,11 +1,13 @@
 """Scales each backward pass of a script that has no scaler, and shows the script only true gradients."""
 
+import functools
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.identity import IdentitySet
@@ -33,18 +35,26 @@ class AddedScaling:
         self._scaler, self._is_wanted, self._refuse = scaler, is_wanted, refuse
         # The scale of the pass that is running.
         self._scale = 1.0
+        # False under DDP's `no_sync`, where the other ranks would not hear of an overflow.
+        self._is_synced = True
+        # The script's hooks on accumulated gradients, which wait until those are unscaled.
+        self._waiting: list[Callable[[], Any]] = []
         # Both are sets. A reentrant checkpoint hides its weights from the graph, so those of the models are taken too.
         self._models, self._overflowed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Backward, self._on_backward)
         loop.on(events.Grad, self._on_grad)
         loop.on(events.GradientHook, self._on_hook)
+        loop.on(events.AccumulationHook, self._on_accumulation_hook)
+        loop.on(events.StepBegins, self._before_step)
         skip_steps(loop, self._overflowed.__contains__)
         loop.on(events.StepEnded, self._after_step)
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        if call.model is not None and torch.is_grad_enabled():
+        if call.model is not None:
             self._models[call.model] = None
+        if isinstance(call.subject, DistributedDataParallel) and torch.is_grad_enabled():
+            self._is_synced = call.subject.require_backward_grad_sync
         return call.proceed()
 
     def _on_backward(self, call: events.Backward) -> None:
@@ -61,7 +71,13 @@ class AddedScaling:
         # What has accumulated takes the scale too. A power of two rounds nothing, and this needs no second copy.
         _multiply(weights, self._scaler.get_scale())
         self._scaled(call)
-        self._unscale(weights, weights)
+        if self._is_synced:
+            self._unscale(weights, weights)
+        else:
+            # An overflow stays in the gradients until the pass that shares them.
+            _multiply(weights, 1 / self._scaler.get_scale())
+        while self._waiting:
+            self._waiting.pop(0)()
 
     def _on_grad(self, call: events.Grad) -> Any:
         """A loop may get its weights' gradients this way. Those of an input, as for a penalty, need no scale."""
@@ -93,6 +109,22 @@ class AddedScaling:
             call.args, call.kwargs = (call.subject, on_true_gradient), {}
         return call.proceed()
 
+    def _on_accumulation_hook(self, call: events.AccumulationHook) -> Any:
+        hook = call.argument(1, "hook")
+
+        def once_unscaled(weight: Tensor) -> None:
+            if self._scale == 1:
+                hook(weight)
+            else:
+                self._waiting.append(functools.partial(torch.no_grad()(hook), weight))
+
+        call.args, call.kwargs = (call.subject, once_unscaled), {}
+        return call.proceed()
+
+    def _before_step(self, _: events.StepBegins) -> None:
+        if self._scale != 1:
+            self._refuse("--amp cannot unscale the gradients of an optimizer that steps inside the backward pass.")
+
     def _after_step(self, step: events.StepEnded) -> None:
         for weight in (weight for group in step.optimizer.param_groups for weight in group["params"]):
             self._overflowed.pop(weight, None)
@@ -108,10 +140,13 @@ class AddedScaling:
         call.args = (self._scaler.scale(map_tensors(widen, outputs)), *call.args[1:])
         self._scale = self._scaler.get_scale()
         try:
-            return call.proceed()
+            # Scaled gradients overflow as a matter of course.
+            with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled(), check_nan=False):
+                return call.proceed()
         finally:
             self._scale = 1.0
 
+    @torch.no_grad()
     def _unscale(self, holders: list[Tensor], weights: list[Tensor]) -> None:
         """Unscale and check the `.grad` of each holder, which is the gradient of one of the `weights`."""
         scale, skipped = self._scaler.get_scale(), self._scaler.skipped_steps
@@ -124,7 +159,7 @@ class AddedScaling:
         if self._scaler.skipped_steps > skipped:
             self._overflowed.update((weight, None) for weight in weights)
             for gradient in (holder.grad for holder in holders if holder.grad is not None):
-                gradient.detach().zero_()
+                gradient.zero_()
 
     def _refuse_half_weights(self, weights: list[Tensor]) -> None:
         for weight in weights:
@@ -132,6 +167,7 @@ class AddedScaling:
                 self._refuse(_HALF_WEIGHTS.format(weight.dtype))
 
 
+@torch.no_grad()
 def _multiply(holders: Iterable[Tensor], factor: float) -> None:
     for gradient in (holder.grad for holder in holders if holder.grad is not None):
-        gradient.detach().mul_(factor)
+        gradient.mul_(factor)
