@@ -191,6 +191,12 @@ SLOPE = "(g,) = torch.autograd.grad(scaler.scale(loss), model.weight, create_gra
         (BACKWARD + "model.weight.grad /= 4", []),
         (SLOPE + "scaler.scale(loss + 1e-9 * g.square().sum()).backward()", ["LP014"]),
         (SLOPE + "scaler.scale(loss + (g / scaler.get_scale()).square().sum()).backward()", []),
+        (
+            "loss = loss * (1e3 if scaler.get_scale() > 256 else 1); "
+            + SLOPE
+            + "scaler.scale(loss + (g / scaler.get_scale()).square().sum().sqrt()).backward()",
+            [],
+        ),
         (BACKWARD + "model.weight.grad *= (1 / model.weight.grad.norm()).clamp(max=1)", ["LP001"]),
         (BACKWARD + "torch.nn.utils.clip_grad_norm_(model.parameters(), scaler.get_scale())", []),
         (BACKWARD + "print(model.weight.grad.norm().item() / scaler.get_scale())", []),

@@ -140,6 +140,10 @@ class WatchListener:
         self._scaled_loss_waiting, self._scaled_this_step = False, True
         with self._backward_pass(self._scaled.scale**power, []):
             gradients = call.proceed()
+        with self._paused():
+            # With `create_graph` the tracer does not see the backward ops.
+            if not math.isfinite(total_of(list(tensors_in(gradients)))):
+                self.seen.gradients_overflowed()
         for gradient in tensors_in(gradients):
             self._scaled.mark(gradient, Scaled(power, self.tracker.site("backward"), from_gradients=True))
         return gradients

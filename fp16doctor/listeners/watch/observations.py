@@ -90,6 +90,10 @@ class Observations:
             self._confirm(tracer, edges, bool(faults), scaled)
             self.ranges.add_weight_gradients(self._tracker.names)
 
+    def gradients_overflowed(self) -> None:
+        """Scaled gradients from `autograd.grad` have, so all that the step computes from them is non-finite too."""
+        self._has_overflowed_gradients = self._step_failed = True
+
     def weights_failed(self, tracer: ScriptTracer, site: Site, cause: str) -> None:
         """Some weights have just become non-finite, or were already."""
         if not self.late_signals:
