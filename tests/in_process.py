@@ -22,6 +22,9 @@ class Link:
     def __init__(self, services):
         self.service, self.result, self.error = services.__getitem__, None, None
 
+    def silence(self):
+        pass
+
     def finish(self, work):
         # The script may raise as it unwinds from a loop that is closed.
         if self.result is not None or self.error is not None:

@@ -41,16 +41,22 @@ class _Progress:
             MofNCompleteColumn(),
             TimeElapsedColumn(),
         )
-        self.bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
-        self._task = self.bar.add_task("", total=None)
+        self._bar = Progress(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
+        self._task = self._bar.add_task("", total=None)
 
     def update(self, stage: str, done: int, total: int | None) -> None:
-        self.bar.update(self._task, description=stage, completed=done, total=total)
+        self._bar.update(self._task, description=stage, completed=done, total=total)
         if total is not None:
-            self.bar.start()
-        if stage != self._stage and not self.bar.live.is_started:
+            self._bar.start()
+        if stage != self._stage and not self._bar.live.is_started:
             self.show(f"{stage}…")
         self._stage = stage
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+        # A stopped script's own progress bar may have hidden it.
+        self._console.show_cursor()
 
     def show(self, words: str) -> None:
         self._console.print(text(words), soft_wrap=True)
@@ -74,5 +80,4 @@ def with_progress(job: Callable[[Link], Any], request: Request, **services: Any)
     try:
         return supervisor.launch(job, request.arguments, request.allow_writes, services | {"progress": progress})
     finally:
-        if progress.bar.live.is_started:
-            progress.bar.stop()
+        progress.close()

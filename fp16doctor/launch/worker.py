@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from multiprocessing import connection
+from pathlib import Path
 from typing import Any, NoReturn
 
 from fp16doctor import credentials
@@ -24,6 +25,14 @@ class Link:
         """A stand-in for an object in the command's process, whose files are not held back."""
         return _Remote(functools.partial(self._call, name))
 
+    def silence(self) -> None:
+        """End the script's last line, and drop all further output. Its progress bar may go on drawing from a thread."""
+        _flush()
+        os.write(2, b"\n")
+        with Path(os.devnull).open("wb") as nowhere:
+            for descriptor in (1, 2):
+                os.dup2(nowhere.fileno(), descriptor)
+
     def finish(self, work: Callable[[], Any]) -> NoReturn:
         """Send the result of `work`, or its exception, and wait to be ended."""
         if os.getpid() != self._process:
@@ -33,9 +42,7 @@ class Link:
             message = ("result", work())
         except BaseException as error:
             message = ("error", _portable(error))
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            sys.stdout.flush()
-            sys.stderr.flush()
+        _flush()
         try:
             self._pipe.send(message)
             self._pipe.recv()
@@ -78,6 +85,13 @@ def main(handle: int) -> NoReturn:
         return job(link)
 
     link.finish(work)
+
+
+def _flush() -> None:
+    """The script may have closed or replaced these."""
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        sys.stdout.flush()
+        sys.stderr.flush()
 
 
 def _portable(error: BaseException) -> BaseException:

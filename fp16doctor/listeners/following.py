@@ -23,6 +23,7 @@ def follow(script: Script, listen: Callable[[Loop], None], then: Callable[[Endin
     script.path()
 
     def conclude(ending: Ending) -> Any:
+        link.silence()
         loop.close()
         os.chdir(folder)
         if ending.crash is not None and is_out_of_memory(ending.crash):

@@ -23,6 +23,7 @@ shutil.rmtree("out")
 os.mkdir("out")
 print("child", subprocess.Popen(["sleep", "600"]).pid)
 atexit.register(print, "went on")
+print("half a line", end="")
 try:
     while True:
         try:
@@ -65,6 +66,7 @@ def test_scan_tune_and_watch_leave_a_careless_scripts_folder_as_it_was(command, 
         done = command(name, "--json", results / "a.json", "--html", results / "a.html", *rest)
         assert (done.returncode, protected.snapshot()) == (status, before), done.stderr
         assert "changes to best.pt, out." in " ".join(done.stdout.split()), done.stdout
+        assert "half a line\n" in done.stderr
         assert "went on" not in done.stdout + done.stderr
         assert is_gone(int(done.stderr.partition("child")[2].split()[0]))
         assert "$HUB_TOKEN" in json.loads((results / "a.json").read_text())["run"]["script"]
