@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.identity import IdentityDict
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.frames import is_our_hook
 from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.random_draws import GENERATORS, RandomState
 from fp16doctor.torch_support.tensors import is_plain
@@ -89,10 +90,7 @@ class ModelState:
 
     def _count_hooks(self) -> int:
         """The forward hooks on the model that are not our own."""
-        hooks = (
-            getattr(hook, "func", hook) for module, _, _ in self._modules for hook in private.forward_hooks(module)
-        )
-        return sum(not str(getattr(hook, "__module__", "")).startswith("fp16doctor.") for hook in hooks)
+        return sum(not is_our_hook(hook) for module, _, _ in self._modules for hook in private.forward_hooks(module))
 
     def _look_into(self, value: Any) -> None:
         if isinstance(value, Tensor):

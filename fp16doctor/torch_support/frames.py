@@ -53,6 +53,11 @@ def is_called_by_us() -> bool:
     return bool(frame.f_globals.get("__name__", "").startswith("fp16doctor."))
 
 
+def is_our_hook(hook: object) -> bool:
+    """Whether a hook, or the function inside a `partial`, is fp16doctor's own."""
+    return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("fp16doctor.")
+
+
 def calling_line() -> Line:
     frame = next(users_frames(), None)
     return (None, None) if frame is None else (frame.f_code.co_filename, frame.f_lineno)

@@ -16,6 +16,7 @@ from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.gradient_flow import leaves_of
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support.frames import is_our_hook
 from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
@@ -105,7 +106,7 @@ class AddedScaling:
             scaled = ((true if changed is None else changed) * self._scale).to(gradient.dtype)
             return scaled if gradient.is_sparse else scaled.where(gradient.isfinite(), gradient)
 
-        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("fp16doctor."):
+        if not is_our_hook(hook):
             call.args, call.kwargs = (call.subject, on_true_gradient), {}
         return call.proceed()
 
