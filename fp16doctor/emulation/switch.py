@@ -43,7 +43,7 @@ def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[
     """For a whole script: CUDA's numerics, and if there is no GPU or `device` is "cpu", a pretended one."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(cuda_numerics("cpu" if device == "cpu" else None))
-        if device == "cpu" or not has_gpu():
+        if pretends_gpu(device):
             undo.enter_context(cuda_devices.patched(own_package))
             undo.enter_context(cuda_trainers.patched())
         yield
@@ -51,7 +51,12 @@ def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[
 
 def cuda_means_cpu(device: str | None = None) -> contextlib.AbstractContextManager[None]:
     """The spellings alone, for importing a file: its `@autocast("cuda")` decorators are made at that moment."""
-    return _spellings if device == "cpu" or not has_gpu() else contextlib.nullcontext()
+    return _spellings if pretends_gpu(device) else contextlib.nullcontext()
+
+
+def pretends_gpu(device: str | None) -> bool:
+    """Whether the CPU stands in for the GPU that the user's code asks for."""
+    return device == "cpu" or not has_gpu()
 
 
 def has_gpu() -> bool:

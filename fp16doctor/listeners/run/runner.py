@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from fp16doctor.emulation.dtypes import also_emulating
-from fp16doctor.emulation.switch import as_on_a_gpu, has_gpu
+from fp16doctor.emulation.switch import as_on_a_gpu, pretends_gpu
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.launch.script import Script
@@ -76,7 +76,7 @@ def put_under(
 ) -> ScriptPrecision:
     """Have the loop run under the map. With `on_promote`, catch is on."""
     # With a GPU, a model on the CPU keeps the CPU's own kernels.
-    if device == "cpu" or not has_gpu():
+    if pretends_gpu(device):
         loop.hold(as_on_a_gpu(device, script.package))
     precision = ScriptPrecision(given or PrecisionMap(), on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
