@@ -48,7 +48,8 @@ def captured(capture: Capture, script: Script, ending: Ending, source: sources.S
     if dataclasses.replace(source, target="") != sources.Source(""):
         raise InputError(f"{script} is a script, which loads its own weights and data. Its own options go after --.")
     workload = capture.workload(str(script))
-    files = tuple(sorted({script.path(), *model_file.local_files(script.path().parent)}))
+    path = script.path()
+    files = tuple(sorted({path, *model_file.local_files(path.parent)}))
     workload = dataclasses.replace(workload, files=files, script=script.command())
     if (crash := ending.crash) is None:
         return workload
