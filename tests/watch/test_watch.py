@@ -263,6 +263,13 @@ def test_a_module_has_the_name_that_a_scan_gives_it(cli, given, name):
     assert json.loads(Path("scan.json").read_text())["findings"][0]["module"] == name
 
 
+def first_finding(cli, script, steps):
+    """Its code and source line, in a list that is empty if there is none."""
+    Path("train.py").write_text(script)
+    first = watch(cli, "train.py", steps=steps)[1]["findings"][:1]
+    return [(finding["code"], finding["source"]) for finding in first]
+
+
 OWN_OPTIMIZER = """
 import torch
 from tests import zoo
@@ -291,9 +298,7 @@ for batch in zoo.data():
     ],
 )
 def test_a_cast_inside_the_scripts_own_optimizer_is_checked(cli, line, codes):
-    Path("train.py").write_text(OWN_OPTIMIZER.format(line))
-    first = watch(cli, "train.py", steps=4)[1]["findings"][:1]
-    assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]
+    assert first_finding(cli, OWN_OPTIMIZER.format(line), steps=4) == [(code, line) for code in codes]
 
 
 BESIDE = """
@@ -328,9 +333,7 @@ for x, label in zoo.data():
     ],
 )
 def test_what_the_loop_itself_stores_in_fp16_is_checked(cli, line, codes):
-    Path("train.py").write_text(BESIDE.format(line))
-    first = watch(cli, "train.py", steps=6)[1]["findings"][:1]
-    assert [(finding["code"], finding["source"]) for finding in first] == [(code, line) for code in codes]
+    assert first_finding(cli, BESIDE.format(line), steps=6) == [(code, line) for code in codes]
 
 
 FOLDS = """
