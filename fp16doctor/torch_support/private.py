@@ -4,6 +4,7 @@ tests/torch_support/test_private.py exercises each, so a torch release that move
 """
 
 import contextlib
+import functools
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -191,11 +192,15 @@ def version(tensor: torch.Tensor) -> int:
 
 def pytree_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """One level of a container that pytree knows: its items, and how to build another from new ones."""
-    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(value))
+    node = _pytree.SUPPORTED_NODES.get(kind := _pytree._get_node_type(value))
     if node is None:
         return None
     items, context = node.flatten_fn(value)
-    return items, lambda new_items: node.unflatten_fn(new_items, context)
+    return items, functools.partial(_unflatten, kind, context)
+
+
+def _unflatten(kind: type, context: Any, items: list[Any]) -> Any:
+    return _pytree.SUPPORTED_NODES[kind].unflatten_fn(items, context)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
@@ -58,13 +59,15 @@ def parts_of(value: Any) -> Parts | None:
     if isinstance(value, (tuple, list)):
         return list(value), type(value)
     if isinstance(value, MutableMapping):
-        return list(value.values()), lambda items: _with_values(value, items)
+        return list(value.values()), functools.partial(_with_values, value)
     if hasattr(type(value), "__dataclass_fields__"):
         names = [field.name for field in dataclasses.fields(value) if field.init]
-        return [getattr(value, name) for name in names], lambda items: type(value)(
-            **dict(zip(names, items, strict=True))
-        )
+        return [getattr(value, name) for name in names], functools.partial(_with_fields, type(value), names)
     return None
+
+
+def _with_fields(cls: type, names: list[str], values: list[Any]) -> Any:
+    return cls(**dict(zip(names, values, strict=True)))
 
 
 def _with_values(mapping: MutableMapping[Any, Any], values: list[Any]) -> Any:

@@ -2,6 +2,7 @@
 
 import functools
 import linecache
+import operator
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.listeners.capture.tape import Call, Constant, Key
-from fp16doctor.listeners.capture.templates import Template, template_of, tensors_within
+from fp16doctor.listeners.capture.templates import Template, fixed, template_of, tensors_within
 from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.tensors import is_plain, storage_key
 
@@ -81,18 +82,15 @@ class Sources:
             inputs.append(source.call)
             if source.inside is not None:
                 source.call.tapped[id(source.inside)] = source.inside
-            return lambda results: results[source.call, source.key]
+            return operator.itemgetter((source.call, source.key))
 
         def for_leaf(value: Any) -> Template:
             if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
                 inputs.extend(filter(None, [self._writer(value)]))
                 return result_of(self._current(value) or self._new_source(value))
             if (source := self._dtype_source(value)) is None:
-                return lambda _: value
-            tensor = result_of(source)
-            if isinstance(value, torch.dtype):
-                return lambda results: tensor(results).dtype
-            return lambda results: getattr(torch.finfo(tensor(results).dtype), _limit_named(value) or "")
+                return fixed(value)
+            return functools.partial(_of_dtype, result_of(source), _limit_named(value))
 
         return template_of(arguments, for_leaf), inputs
 
@@ -108,7 +106,7 @@ class Sources:
     def _new_source(self, tensor: Tensor) -> Source:
         source = None if tensor.grad_fn is None else next(self._as_attribute(tensor), None)
         if source is None:
-            source = Source(Call(Constant(tensor), lambda _: ((), {}), [], step=self.step), 0)
+            source = Source(Call(Constant(tensor), fixed(((), {})), [], step=self.step), 0)
             if tensor.grad_fn is not None:
                 file, line = frames.calling_line()
                 source.call.failure = f"{file}:{line} uses a tensor that neither a module nor a torch function returned"
@@ -134,6 +132,12 @@ class Sources:
             return None
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
         return None if _SPELLS_A_DTYPE.search(line) and ".dtype" not in line else self._dtype_read[2]
+
+
+def _of_dtype(tensor: Template, limit: str | None, results: Any) -> Any:
+    """The tensor's dtype, or one of that dtype's limits."""
+    dtype = tensor(results).dtype
+    return dtype if limit is None else getattr(torch.finfo(dtype), limit)
 
 
 def _limit_named(value: Any) -> str | None:

@@ -133,14 +133,14 @@ def _tapping(call: Call, results: Results) -> Iterator[None]:
     """Collect what the script took from inside a model with a forward hook."""
     counts: Counter[int] = Counter()
 
-    def collect(module: nn.Module, args: Any, output: Any) -> None:
+    def collect(owner: int, module: nn.Module, args: Any, output: Any) -> None:
         for position, tensor in enumerate(tensors_within(output)):
-            results[call, ("output", id(module), counts[id(module)], position)] = tensor
-        counts[id(module)] += 1
+            results[call, ("output", owner, counts[owner], position)] = tensor
+        counts[owner] += 1
 
     with contextlib.ExitStack() as undo:
-        for module in call.tapped.values():
-            undo.enter_context(module.register_forward_hook(collect))
+        for owner, module in call.tapped.items():
+            undo.enter_context(module.register_forward_hook(functools.partial(collect, owner)))
         yield
 
 

@@ -139,7 +139,7 @@ class TapeRecorder(TorchFunctionMode):
         if not self._is_outermost():
             return event.proceed()
         with self._paused():
-            call = self._new_call(functools.partial(event.original, event.subject), event.args[1:], event.kwargs)
+            call = self._new_call(functools.partial(_apply, event.subject), event.args[1:], event.kwargs)
         return self._run(call, event.proceed)
 
     def _on_block(self, block: events.Block) -> None:
@@ -207,6 +207,10 @@ class TapeRecorder(TorchFunctionMode):
             self._sources.end_step()
             self._step_has_begun = False
             self._on_tape(tape, _as_one_loss(outputs, seeds).detach(), event.proceed)
+
+
+def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function.apply(*args, **kwargs)
 
 
 def _as_one_loss(outputs: list[Any], seeds: list[Tensor | None]) -> Tensor:

@@ -1,6 +1,7 @@
 """Takes a call's arguments apart, so that they can be put together again around other tensors."""
 
 import copy
+import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from fp16doctor.torch_support.trees import parts_of
 
-# Makes a value from the results of the calls before it.
+# Makes a value from the results of the calls before it. None is a closure, so that a tape can be pickled.
 Template = Callable[[Any], Any]
 
 # How far to look into objects that are not containers, such as a graph of PyG's or a cache.
@@ -32,24 +33,40 @@ def tensors_within(value: Any, depth: int = _MOST_OBJECT_DEPTH) -> Iterator[Tens
 def template_of(value: Any, for_leaf: Callable[[Any], Template], depth: int = _MOST_OBJECT_DEPTH) -> Template:
     """`for_leaf` is given each tensor, and each other value that holds none."""
     if isinstance(value, slice):
-        bounds = template_of([value.start, value.stop, value.step], for_leaf, depth)
-        return lambda results: slice(*bounds(results))
+        bounds = [template_of(bound, for_leaf, depth) for bound in (value.start, value.stop, value.step)]
+        return functools.partial(_built, _slice, bounds)
     # The script may go on to pop a key.
     if not isinstance(value, Tensor) and (
         parts := parts_of(copy.copy(value) if isinstance(value, MutableMapping) else value)
     ):
-        items, rebuild = [template_of(item, for_leaf, depth) for item in parts[0]], parts[1]
-        return lambda results: rebuild([item(results) for item in items])
+        return functools.partial(_built, parts[1], [template_of(item, for_leaf, depth) for item in parts[0]])
     if isinstance(value, Tensor) or next(tensors_within(value, depth), None) is None:
         return for_leaf(value)
     shell, attributes = copy.copy(value), template_of(dict(vars(value)), for_leaf, depth - 1)
+    return functools.partial(_built, functools.partial(_with_attributes, shell), [attributes])
 
-    def rebuilt(results: Any) -> Any:
-        made = copy.copy(shell)
-        vars(made).update(attributes(results))
-        return made
 
-    return rebuilt
+def fixed(value: Any) -> Template:
+    """The template that gives this very value."""
+    return functools.partial(_first, value)
+
+
+def _first(value: Any, _: Any) -> Any:
+    return value
+
+
+def _built(build: Callable[[list[Any]], Any], items: list[Template], results: Any) -> Any:
+    return build([item(results) for item in items])
+
+
+def _slice(bounds: list[Any]) -> slice:
+    return slice(*bounds)
+
+
+def _with_attributes(shell: Any, attributes: list[dict[str, Any]]) -> Any:
+    made = copy.copy(shell)
+    vars(made).update(*attributes)
+    return made
 
 
 def _is_open(value: Any) -> bool:
