@@ -3,12 +3,15 @@
 The command's own process imports this module too, so each job imports torch for itself.
 """
 
+import dataclasses
+import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import Selection
-from fp16doctor.errors import users_traceback
+from fp16doctor.errors import InputError, users_traceback
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.launch.worker import Link
 from fp16doctor.records.precision_map import PrecisionMap
@@ -18,89 +21,179 @@ from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Proof, Tuning
 
 if TYPE_CHECKING:
+    from fp16doctor.loop.loop import Loop
     from fp16doctor.replay.step_runner import Settings
+    from fp16doctor.workload.sources import Source
     from fp16doctor.workload.workload import Workload
 
 Result = TypeVar("Result")
+# What a command does with a workload, in a mode.
+Work = Callable[["Workload", str], Result]
 
 
 def scan(request: Request, given: PrecisionMap | None, selection: Selection, link: Link) -> Report:
-    """Raises CaptureError if a script's steps cannot be captured."""
     from fp16doctor.scanning import scan as scanning
+    from fp16doctor.scanning.untested import NOT_RUN
 
-    settings, on_progress = _settings(request), link.service("progress").update
+    on_progress = link.service("progress").update
 
-    def work(workload: "Workload") -> Report:
-        return scanning.scan(workload, settings, given, request.mode, selection, on_progress)
+    def work(workload: "Workload", mode: str) -> Report:
+        workload = dataclasses.replace(workload, caveats=workload.caveats + (NOT_RUN,) * workload.is_captured)
+        return scanning.scan(workload, _settings(request, workload), given, mode, selection, on_progress)
 
-    return _with_workload(request, request.steps, work, link)
+    # No unedited script can run in these.
+    is_hypothetical = request.dtype != "fp16" or request.mode in ("master", "memory-efficient")
+    if is_hypothetical and request.until_fault:
+        raise InputError("--until-fault runs the script as it is written, so it takes no other --mode or --dtype.")
+    if is_hypothetical or not _is_script(request):
+        return _with_workload(request, request.steps, work, link)
+    return _scan_script(request, given, selection, work, link)
+
+
+def _scan_script(
+    request: Request, given: PrecisionMap | None, selection: Selection, of_a_model_file: Work[Report], link: Link
+) -> NoReturn:
+    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners.following import follow
+    from fp16doctor.listeners.scan.listener import ScanListener
+    from fp16doctor.listeners.scan.long_run import LongRun
+    from fp16doctor.scanning.script import ScriptScan
+
+    script, progress, long_run = _script(request), link.service("progress"), LongRun(link)
+    # Bad options are refused before the script starts.
+    _settings(request)
+
+    def listen(loop: "Loop") -> Callable[[Ending], Report]:
+        started, listener = time.perf_counter(), ScanListener(loop, script, request, given, on_progress=long_run.tick)
+
+        def conclude(ending: Ending) -> Report:
+            if not listener.live.listener.models.calls and listener.obstacle is None:
+                return of_a_model_file(_as_model_file(request, ending), request.mode)
+            loading.refuse_loading_options(script, _source(request))
+            crash = ending.crash
+            if crash is not None and (emptied := long_run.emptied_file_read_by(crash)) is not None:
+                crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
+            if crash is not None:
+                progress.show(users_traceback(crash))
+            return ScriptScan(listener, script, selection, progress.update).report(crash, started)
+
+        return conclude
+
+    follow(script, listen, link)
 
 
 def tune(request: Request, options: dict[str, Any], link: Link) -> Tuning:
     """`options` are those of the search. The study is kept by the command, which alone may write to the disk."""
     from fp16doctor.tuning import tuner
 
-    settings, on_progress = _settings(request), link.service("progress").update
-    search = tuner.Options(request.mode, storage=link.service("storage"), **options)
+    on_progress, storage = link.service("progress").update, link.service("storage")
+    # Bad options are refused before the user's code starts.
+    tuner.Options(request.mode, **options)
+
+    def work(workload: "Workload", mode: str) -> Tuning:
+        search = tuner.Options(mode, storage=storage, **options)
+        return tuner.tune(workload, _settings(request, workload), search, on_progress)
+
     # The proof takes as many steps again.
-    return _with_workload(request, 2 * request.steps, lambda one: tuner.tune(one, settings, search, on_progress), link)
+    return _with_workload(request, 2 * request.steps, work, link)
 
 
 def prove(request: Request, found: PrecisionMap, amp: bool, link: Link) -> Proof:
     """Run the script under the map that `tune` has found for it."""
+    from fp16doctor.listeners.capture.stored_fault import StoredFault
     from fp16doctor.listeners.following import follow
-    from fp16doctor.listeners.run.proof import ProofListener
+    from fp16doctor.listeners.scan.listener import ScanListener
+    from fp16doctor.listeners.scan.proof import proof_of
+
+    def listen(loop: "Loop") -> Callable[[Ending], Proof]:
+        if request.fault_file is not None:
+            StoredFault(loop, Path(request.fault_file), lambda _: loop.stop())
+        longer = dataclasses.replace(request, steps=2 * request.steps)
+        listener = ScanListener(loop, _script(request), longer, found, amp, compares=False)
+        return lambda ending: proof_of(listener, ending.crash)
 
     link.service("progress").update("Running the script under the map", 0, None)
-    proof = ProofListener(_script(request), request, found, amp)
-    return follow(_script(request), proof.listen, lambda ending: proof.result(ending.crash), link)
+    follow(_script(request), listen, link)
 
 
 def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeout: float, link: Link) -> Bench:
     from fp16doctor.bench import sweep
     from fp16doctor.workload import sources
 
-    workload = sources.load(sources.Source(request.target, **request.loading))
+    workload = sources.load(_source(request))
     return sweep.bench(workload, _settings(request), given, sizes, timeout, link.service("progress").update)
 
 
-def watch(request: Request, selection: Selection, not_captured: str | None, link: Link) -> Report:
-    """`not_captured` is the reason why a scan has fallen back on watching."""
+def watch(request: Request, selection: Selection, link: Link) -> Report:
     from fp16doctor.listeners.following import follow
-    from fp16doctor.listeners.watch.runner import Watch
+    from fp16doctor.listeners.watch.runner import watch_steps
 
-    watching = Watch(_script(request), request.steps + request.skip, request.device, not_captured)
+    def listen(loop: "Loop") -> Callable[[Ending], Report]:
+        profile = watch_steps(loop, _script(request), request.steps)
 
-    def conclude(ending: Ending) -> Report:
-        if ending.crash is not None:
-            link.service("progress").show(users_traceback(ending.crash))
-        return diagnose(watching.profile(ending.crash), selection)
+        def conclude(ending: Ending) -> Report:
+            if ending.crash is not None:
+                link.service("progress").show(users_traceback(ending.crash))
+            return diagnose(profile(ending.crash), selection)
 
-    follow(_script(request), watching.listen, conclude, link)
+        return conclude
+
+    follow(_script(request), listen, link)
 
 
-def _with_workload(request: Request, steps: int, work: Callable[["Workload"], Result], link: Link) -> Result:
-    """A Workload holds closures, so the work on it is done here, in the middle of the script that was captured."""
+def _with_workload(request: Request, steps: int, work: Work[Result], link: Link) -> Result:
+    """A Workload holds closures, so the work on it is done here, in the middle of the script that was recorded."""
+    import torch
+
     from fp16doctor.listeners.capture import loading
-    from fp16doctor.listeners.capture.capture import Capture
+    from fp16doctor.listeners.capture.recording import ScriptRecording
     from fp16doctor.listeners.following import follow
     from fp16doctor.workload import sources
 
-    source, script = sources.Source(request.target, **request.loading), _script(request)
-    if not loading.is_script(source, request):
-        return work(sources.load(source, request.mode == "inference"))
-    capture = Capture(steps, request.skip, request.device, script.package)
-    is_certain = request.is_module or request.is_script
-    return follow(
-        script, capture.listen, lambda ending: work(loading.captured(capture, script, ending, source, is_certain)), link
-    )
+    _settings(request)
+    if not _is_script(request):
+        return work(sources.load(_source(request), request.mode == "inference"), request.mode)
+
+    def listen(loop: "Loop") -> Callable[[Ending], Result]:
+        recording = ScriptRecording(loop, _script(request), request, steps)
+
+        @torch.inference_mode(False)
+        def conclude(ending: Ending) -> Result:
+            if not recording.has_begun:
+                return work(_as_model_file(request, ending), request.mode)
+            loading.refuse_loading_options(_script(request), _source(request))
+            return work(*recording.workload(ending.crash))
+
+        return conclude
+
+    return follow(_script(request), listen, link)
+
+
+def _is_script(request: Request) -> bool:
+    from fp16doctor.listeners.capture import loading
+
+    return loading.is_script(_source(request), request)
+
+
+def _as_model_file(request: Request, ending: Ending) -> "Workload":
+    from fp16doctor.listeners.capture import loading
+
+    return loading.without_a_model(_script(request), ending, _source(request), request.is_module or request.is_script)
+
+
+def _source(request: Request) -> "Source":
+    from fp16doctor.workload.sources import Source
+
+    return Source(request.target, **request.loading)
 
 
 def _script(request: Request) -> Script:
     return Script(request.target, request.arguments, request.is_module)
 
 
-def _settings(request: Request) -> "Settings":
+def _settings(request: Request, workload: "Workload | None" = None) -> "Settings":
+    """In inference, each of a script's tapes holds many steps."""
     from fp16doctor.replay.step_runner import Settings
 
-    return Settings(request.steps, request.seed, request.device, request.dtype)
+    steps = len(list(workload.batches())) if workload is not None and workload.is_inference else request.steps
+    return Settings(steps, request.seed, request.device, request.dtype)

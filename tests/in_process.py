@@ -39,7 +39,7 @@ class Link:
 
 
 def launch(job, arguments, allowed, services):
-    link = Link(services)
+    link = Link(services | {"files": types.SimpleNamespace(prune=lambda since: [])})
     with as_it_was(), contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Ended):
         link.finish(lambda: pickle.loads(pickle.dumps(job))(link))
     if link.error is not None:

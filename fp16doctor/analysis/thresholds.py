@@ -109,6 +109,8 @@ COLLAPSED_SKIPS = 8
 COLLAPSED_SCALE = 0.01
 # Below this scale, a batch size or a count of steps in the loop's own arithmetic can be mistaken for it.
 DISTINCT_SCALE = 128.0
+# A smaller factor on a loss is a weight, and no loss scale.
+LEAST_HAND_SCALE = 8.0
 # A few skipped steps use up a little of any schedule. With this share of its range gone, a warm-up has not happened.
 MISSED_SCHEDULE_SHARE = 0.5
 # Any real gradient overflows long before this scale, so a scaler that gets here is seeing zeros.

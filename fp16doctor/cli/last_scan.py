@@ -10,9 +10,10 @@ from typing import Any
 
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import read_text, write_text
+from fp16doctor.records.profile import Run
 from fp16doctor.records.request import Request
 
-_NAME = "last_scan.json"
+_NAME, _FAULT = "last_scan.json", "fault.pt"
 _SCHEMA = 1
 _MOST_BYTES = 2**22
 
@@ -42,6 +43,27 @@ def remember(request: Request, *without: str) -> None:
         with contextlib.suppress(OSError, InputError):
             saved = {"schema": _SCHEMA, **options.pop("loading"), **options}
             write_text(folder / _NAME, json.dumps(saved, indent=2) + "\n", is_private=True)
+            if request.fault_file is None:
+                (folder / _FAULT).unlink(missing_ok=True)
+
+
+def with_fault_file(request: Request) -> Request:
+    """The same request, allowed to store the step that fails. That holds a batch, so it is its owner's alone too."""
+    if (folder := made_state_folder()) is None:
+        return request
+    (folder / _FAULT).touch(0o600)
+    file = str(folder / _FAULT)
+    return dataclasses.replace(request, fault_file=file, allow_writes=(*request.allow_writes, file))
+
+
+def remember_result(request: Request, run: Run) -> None:
+    """Add what only the scan could tell: that the script does not train, and where a late fault came."""
+    if run.script is not None and run.mode == "inference":
+        remember(dataclasses.replace(request, mode="inference", skip=run.late_step or request.skip))
+    elif request.until_fault:
+        file = state_folder() / _FAULT
+        is_stored = file.exists() and file.stat().st_size > 0
+        remember(dataclasses.replace(request, skip=0, fault_file=str(file)) if is_stored else request)
 
 
 def recall() -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """`fp16doctor scan`."""
 
+import dataclasses
+import math
 from functools import partial
 from typing import Annotated, Any
 
@@ -9,10 +11,10 @@ from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched
 from fp16doctor.cli.publish import publish
-from fp16doctor.cli.session import check_outputs, outcomes, show_on_stderr
+from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.errors import CaptureError
+from fp16doctor.errors import InputError
 from fp16doctor.records.map_file import dtype_for, load, mode_for
 from fp16doctor.records.request import Request
 
@@ -24,8 +26,15 @@ def scan(
     is_module: options.IsModule = False,
     is_script: options.IsScript = False,
     skip: options.Skip = 0,
+    until_fault: Annotated[
+        bool, typer.Option("--until-fault", help="Let a script train until its first fault, and examine that step.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Stop waiting for a script after this long, and judge it then."),
+    ] = None,
     allow_writes: options.AllowWrites = None,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many batches to run.")] = 8,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many batches, or steps of a script, to run.")] = 8,
     seed: Annotated[int, typer.Option(metavar="N", help="Set before the model is built.")] = 0,
     map_path: options.Map = None,
     json: options.Json = None,
@@ -47,14 +56,15 @@ def scan(
         given = load(map_path) if map_path else None
         mode, dtype = mode_for(given, mode), dtype_for(given, dtype)
         of_script = (tuple(arguments or ()), is_module, is_script, skip or 0, tuple(allow_writes or ()))
-        request = Request(target, *of_script, steps, seed, device, mode, dtype, loading)
+        request = Request(target, *of_script, steps, seed, device, mode, dtype, loading, until_fault, timeout)
+        if timeout is not None and not 0 < timeout < math.inf:
+            raise InputError(f"--timeout is {timeout:g}, but must be a number of seconds above 0.")
         # Also if the scan fails, or a bare `tune` would take the target before this one.
         last_scan.remember(request)
         selection = choose(rules or (), select or (), ignore or ())
-        try:
-            report = launched(partial(jobs.scan, request, given, selection), request)
-        except CaptureError as error:
-            show_on_stderr("Watching the script instead…")
-            report = launched(partial(jobs.watch, request, selection, str(error)), request)
+        launch = last_scan.with_fault_file(request) if until_fault else request
+        report = launched(partial(jobs.scan, launch, given, selection), launch)
+        last_scan.remember_result(request, report.run)
+        report = dataclasses.replace(report, run=dataclasses.replace(report.run, map_file=str(map_path or "") or None))
         publish(report, style, json, html)
         raise typer.Exit(report.exit_status(fail_on))

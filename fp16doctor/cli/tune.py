@@ -67,7 +67,7 @@ def tune(
     with outcomes():
         given: dict[str, Any] = {"target": target, "steps": steps, "seed": seed, "device": device, "mode": mode}
         given |= {"dtype": dtype, "skip": skip, "is_module": is_module or None, "is_script": is_script or None}
-        given |= {"arguments": arguments or None, "allow_writes": allow_writes or None}
+        given |= {"arguments": arguments or None, "allow_writes": allow_writes or None, "fault_file": None}
         request = _request(given, loading, {} if target else last_scan.recall())
         inputs = [request.target, request.loading["data"], request.loading["checkpoint"], storage]
         check_outputs([out, json, html], inputs)
@@ -107,9 +107,26 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
         storage = str(folder / "studies.log")
     with quiet_optuna():
         tuning = launched(partial(jobs.tune, request, search), request, storage=open_storage(storage))
-    if tuning.map is None or tuning.run.script is None or (tuning.map.mode, tuning.map.dtype) != ("autocast", "fp16"):
+    found = tuning.map
+    if (
+        found is None
+        or tuning.run.script is None
+        or found.dtype != "fp16"
+        or found.mode not in ("autocast", "inference")
+    ):
         return tuning
-    return tuning.after(with_progress(partial(jobs.prove, request, tuning.map, tuning.run.needs_amp), request)[0])
+    request = dataclasses.replace(request, mode=tuning.run.mode)
+    proof = with_progress(partial(jobs.prove, request, found, tuning.run.needs_amp), request)[0]
+    if proof.lacks_scaler and not tuning.run.needs_amp:
+        tuning = dataclasses.replace(tuning, run=dataclasses.replace(tuning.run, needs_amp=True))
+        proof = with_progress(partial(jobs.prove, request, found, True), request)[0]
+    if proof.failure is not None and found.loss != "fp32" and LOSS not in search["keep_fp16"]:
+        # A tape cannot follow a dtype or a number through Python. With FP32 predictions, that code has FP32's.
+        again = _tuned(request, search | {"keep_fp32": (*search["keep_fp32"], LOSS)}, storage)
+        if again.map is not None:
+            reasons = again.map.reasons | {LOSS: f"With this code in FP16, the script itself meets {proof.failure}"}
+            return dataclasses.replace(again, map=dataclasses.replace(again.map, reasons=reasons))
+    return tuning.after(proof)
 
 
 def _names(values: list[str] | None) -> tuple[str, ...]:

@@ -35,6 +35,6 @@ def watch(
         # These are optimizer steps, and far more than `tune` needs.
         last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())
-        report = launched(partial(jobs.watch, request, selection, None), request)
+        report = launched(partial(jobs.watch, request, selection), request)
         publish(report, style, json, html)
         raise typer.Exit(report.exit_status(fail_on))

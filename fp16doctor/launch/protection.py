@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp16doctor.launch import overlay
+from fp16doctor.launch import overlay, pruning
 from fp16doctor.launch.overlay.changes import Overlay
 from fp16doctor.launch.overlay.programs import PROGRAMS
 
@@ -110,6 +110,10 @@ class Protection:
                     path.parent.mkdir(parents=True, exist_ok=True)
                     files.copy(actual, str(path))
                     self._made = [one for one in self._made if one != path]
+
+    def prune(self, since: float) -> list[str]:
+        """Empty the old checkpoints among what is held back, and give their paths."""
+        return pruning.prune(Overlay(*self._settings), since)
 
     def held_back(self) -> list[str]:
         """The outermost paths that the script would have changed, from the current folder where they lie in it."""

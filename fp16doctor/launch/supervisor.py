@@ -30,7 +30,7 @@ def launch(
         job: A function that pickles.
         arguments: The script's own. Any secret among them is kept out of what comes back.
         allowed: Paths that the job may really write to.
-        services: Objects that the job may call, by name.
+        services: Objects that the job may call, by name. "files" is its Protection.
     """
     undo = contextlib.ExitStack()
     try:
@@ -43,7 +43,7 @@ def launch(
         with contextlib.ExitStack() as running:
             running.callback(_end, worker, protection)
             pipe.send((job, arguments, protection.writable))
-            result: Result = _serve(pipe, worker, services)
+            result: Result = _serve(pipe, worker, {**services, "files": protection})
         return result, protection.held_back()
     finally:
         with signals.ignored():

@@ -13,8 +13,8 @@ from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 
 
-def follow(script: Script, listen: Callable[[Loop], None], then: Callable[[Ending], Any], link: Link) -> NoReturn:
-    """Run the script, and end the job with the result of `then`.
+def follow(script: Script, listen: Callable[[Loop], Callable[[Ending], Any]], link: Link) -> NoReturn:
+    """Run the script, and end the job with the result of the function that `listen` returns.
 
     A script is stopped by never being returned to. So no `except`, `finally` or exit handler of its own gets a turn.
     """
@@ -36,7 +36,7 @@ def follow(script: Script, listen: Callable[[Loop], None], then: Callable[[Endin
     loop = Loop(stop=lambda: end(Ending()))
     loop.hold(exits_reported_to(end))
     keep_to_one_process(loop, warnings.warn)
-    listen(loop)
+    then = listen(loop)
     end(script.execute())
 
 

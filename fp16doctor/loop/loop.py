@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -56,7 +56,10 @@ class Loop:
         # The autocast blocks that are open, outermost first.
         self.blocks: list[events.Block] = []
         self.is_in_model = False
+        # Set while torch's calls are no part of the script's own code: see `unseen`.
+        self.is_unseen = False
         self._listeners: defaultdict[type, list[Function]] = defaultdict(list)
+        self._heard: set[type] = set()
         self._running: set[type] = set()
         self._patched: set[Point] = set()
         self._thread, self._undo = threading.get_ident(), contextlib.ExitStack()
@@ -67,12 +70,28 @@ class Loop:
 
     def on(self, kind: type[Event], listener: Callable[[Event], Any]) -> None:
         """Tell `listener` of each event of this kind. Torch is patched only where somebody listens."""
-        if not self._listeners[kind] and kind is events.StepBegins:
+        is_new = kind not in self._heard
+        self._heard.add(kind)
+        if is_new and kind is events.StepBegins:
             self.hold(register_optimizer_step_pre_hook(self._begin_step))
-        if not self._listeners[kind] and kind is events.StepEnded:
+        if is_new and kind is events.StepEnded:
             self.hold(register_optimizer_step_post_hook(lambda optimizer, *_: self._tell(events.StepEnded(optimizer))))
-        self._listeners[kind].append(listener)
+        # A new list, since the old one may be hearing of an event right now.
+        self._listeners[kind] = [*self._listeners[kind], listener]
         self._patch_for(kind)
+
+    def off(self, kind: type[Event], listener: Callable[[Event], Any]) -> None:
+        """Undo `on`."""
+        self._listeners[kind] = [other for other in self._listeners[kind] if other != listener]
+
+    @contextlib.contextmanager
+    def unseen(self, is_unseen: bool = True) -> Iterator[None]:
+        """Have every recorder pass over what torch does inside this, such as a listener's own measurements."""
+        before, self.is_unseen = self.is_unseen, is_unseen
+        try:
+            yield
+        finally:
+            self.is_unseen = before
 
     def hold(self, context: Any) -> None:
         """Enter a context or a torch mode, and leave it when the loop is closed."""

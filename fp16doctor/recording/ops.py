@@ -93,6 +93,10 @@ class OpRecorder(private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in _ASSERTING and not types:
             _raise_if_nan(op, args[0])
+        # Under `inference_mode` an op such as `linear` or `to` arrives whole, and not as the ops that it is made of.
+        if torch.is_inference_mode_enabled() and not types and private.is_operator(op) and private.is_composite(op):
+            with self:
+                return private.run_as_parts(op, args, kwargs or {})
         # A tensor subclass, such as FSDP's, answers for itself.
         if types or not private.is_operator(op) or not self.wants(op, info := describe(op)):
             return op(*args, **(kwargs or {}))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp16doctor.identity import IdentityDict
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.frames import is_our_hook
 from fp16doctor.torch_support.quantised import is_quantised
@@ -88,6 +88,15 @@ class ModelState:
                     tensor.data = values.clone()
         self._random.restore()
 
+    def portable(self) -> tuple[Any, ...]:
+        """How to pickle the buffers, generators and plain attributes. Helper objects are left out."""
+        modules = [
+            (module, {key: one for key, one in attributes.items() if _is_plain_value(one)}, buffers)
+            for module, attributes, buffers in self._modules
+        ]
+        held = IdentitySet(one for _, *tables in modules for table in tables for one in table.values())
+        return _from_portable, (modules, [pair for pair in self._values.items() if pair[0] in held], self._random)
+
     def _count_hooks(self) -> int:
         """The forward hooks on the model that are not our own."""
         return sum(not is_our_hook(hook) for module, _, _ in self._modules for hook in private.forward_hooks(module))
@@ -103,6 +112,17 @@ class ModelState:
             self._containers[value] = items = _items(value)
             for item in items if len(items) <= _MOST_ITEMS else ():
                 self._look_into(item)
+
+
+def _is_plain_value(value: Any) -> bool:
+    return isinstance(value, (bool, int, float, str)) or (is_plain(value) and value.grad_fn is None)
+
+
+def _from_portable(modules: list[Any], values: list[tuple[Tensor, Tensor]], random: RandomState) -> ModelState:
+    state = ModelState(nn.Module())
+    state._modules = [(module, _attributes(module) | attributes, buffers) for module, attributes, buffers in modules]
+    state._values, state._random = IdentityDict(values), random
+    return state
 
 
 def _copy_of(tensor: Tensor, values: Tensor) -> Tensor:

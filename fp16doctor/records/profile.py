@@ -1,5 +1,6 @@
 """What a run measured, before any rule has judged it."""
 
+import dataclasses
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -87,6 +88,10 @@ class Run:
     dtype: str = "fp16"
     # Whether the script has no FP16 autocast of its own, and was judged under the one that `run --amp` adds.
     needs_amp: bool = False
+    # The step at which `--until-fault` met its fault, or in inference, the call from which NaN was seen.
+    late_step: int | None = None
+    # The file that `--map` named.
+    map_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -116,3 +121,7 @@ class Profile:
     output_error: float | None = None
     generation: Generation | None = None
     starting_scale: float | None = None
+
+    def with_caveats(self, *caveats: str) -> "Profile":
+        """The same, with these in place of its own."""
+        return dataclasses.replace(self, run=dataclasses.replace(self.run, caveats=caveats))

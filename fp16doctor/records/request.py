@@ -20,3 +20,7 @@ class Request:
     mode: str = "autocast"
     dtype: str = "fp16"
     loading: dict[str, Any] = field(default_factory=dict)
+    until_fault: bool = False
+    timeout: float | None = None
+    # The file in which `scan --until-fault` stores the step that failed, and from which a bare `tune` takes it.
+    fault_file: str | None = None

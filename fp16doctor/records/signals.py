@@ -51,6 +51,8 @@ SIGNALS = {
     "small-average": Kind("a moving average's updates are below FP16's spacing", ("share", "tensor")),
     "scaled-gradients": Kind("gradients were used before `unscale_`", ("action", "scale")),
     "wrongly-scaled": Kind("a gradient was unscaled `twice`, or a part of it `never`", ("action", "scale", "harm")),
+    "partly-unscaled": Kind("a loop divided only some gradients by its own loss scale", ("scale", "count", "total")),
+    "side-fault": Kind("another rule's fault, in code that no gradient passes through", ("what", "advice")),
     "stale-cache": Kind("a loop computed with an FP16 copy that autocast should not have kept", ("cause", "harm")),
     "side-overflow": Kind("an overflow in code that no gradient passes through", ("peak",)),
     "weights-non-finite": Kind("weights became NaN or infinite", ("cause", "harm", "cure")),

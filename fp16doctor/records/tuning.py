@@ -58,6 +58,10 @@ class Proof(NamedTuple):
     # How the script fails under the map, or why it could not be run under it.
     failure: str | None = None
     obstacle: str | None = None
+    # What else is wrong with the script, and no map can cure.
+    warnings: tuple[str, ...] = ()
+    # Whether gradients flushed for want of a GradScaler, which `--amp` supplies.
+    lacks_scaler: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,15 +90,15 @@ class Tuning:
         """With what the script's own run has shown."""
         if proof.failure is not None:
             failure = (
-                f"The script still fails under the best map: {proof.failure}. That map passed on the recorded steps, "
-                "so the cause is in the loop, in code that reads a dtype or a number, or in the weights as they move. "
-                "`fp16doctor watch` follows those."
+                f"The script still fails under the best map. It meets {proof.failure} That map passed on the recorded "
+                "steps, so the cause is in the loop, in code that reads a dtype or a number, or in the weights as "
+                "they move."
             )
             return dataclasses.replace(self, map=None, failure=failure)
         if proof.obstacle is not None:
             warning = f"The map is not proved by running the script. {proof.obstacle}"
             return dataclasses.replace(self, warnings=(*self.warnings, warning))
-        return dataclasses.replace(self, steps_run=proof.steps)
+        return dataclasses.replace(self, steps_run=proof.steps, warnings=(*self.warnings, *proof.warnings))
 
     @property
     def trials(self) -> int:

@@ -30,11 +30,12 @@ def open_runner(
     workload: Workload, settings: Settings, mode: str = "autocast", emulate: bool = True, trains: bool = False
 ) -> Iterator[StepRunner]:
     """Without `emulate`, kernels are left alone, to be timed. `trains` if the caller will step the weights."""
-    is_inference, device = mode == "inference", choose_device(workload.device or settings.device)
+    is_inference = mode == "inference" or workload.is_inference
+    device = choose_device(workload.device or settings.device)
     if settings.device is not None and choose_device(settings.device).type != device.type:
         raise InputError(f"The loop keeps its model on {device}, so its steps cannot run on {settings.device}.")
-    if is_inference and workload.is_captured:
-        raise InputError("A script's steps are training steps. For inference, name a model file or hf:NAME.")
+    if is_inference and workload.is_captured and not workload.is_inference:
+        raise InputError("These steps are training steps. For inference, name a script, a model file or hf:NAME.")
     with contextlib.ExitStack() as undo:
         for context in (workload.surroundings(), judging(settings.dtype), outside_autocast()):
             undo.enter_context(context)
@@ -69,7 +70,7 @@ def _build(workload: Workload, is_inference: bool) -> nn.Module:
         raise InputError(
             "A precision map is in force on this model. Call precision.remove(), and pass the map instead."
         )
-    if not is_inference and not any(weight.requires_grad for weight in model.parameters()):
+    if not is_inference and not any(one.requires_grad for one in (*model.parameters(), *workload.loose_weights)):
         raise InputError("The model has no trainable parameter, so the loss has no gradient. Try --mode inference.")
     return model
 

@@ -87,6 +87,7 @@ class Reference:
     @contextlib.contextmanager
     def at(self, snapshot: StepSnapshot) -> Iterator[None]:
         """Give the model the weights that it had at this snapshot."""
+        self.runner.workload.go_to(snapshot.batch)
         if self._file is None or snapshot.step not in self._kept_weights or snapshot.step == self._current_step:
             yield
             return
@@ -112,6 +113,7 @@ class Reference:
 
     def _snapshot(self, number: int, batch: Any) -> StepSnapshot:
         runner = self.runner
+        runner.workload.go_to(batch)
         snapshot = StepSnapshot(number, batch, runner.save_state())
         try:
             loss = self._run(snapshot)

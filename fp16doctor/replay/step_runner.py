@@ -80,6 +80,7 @@ class StepRunner:
         self.weights = {
             name: weight for name, weight in model.named_parameters() if weight.requires_grad and self.has_gradients
         }
+        self.weights |= {f"(weight {at} outside the model)": one for at, one in enumerate(workload.loose_weights)}
         # The dtype that each of these weights had, before it was widened.
         self.trainable_in_half: dict[str, torch.dtype] = {}
         # The positions of a batch's tensors that the step needs on the CPU, such as a packed sequence's lengths.
@@ -251,5 +252,7 @@ class StepRunner:
         """Put the model back to the start of the step. Gives the step's loss function."""
         snapshot.state.restore()
         self.model.zero_grad(set_to_none=True)
+        for weight in self.workload.loose_weights:
+            weight.grad = None
         torch.clear_autocast_cache()
         return functools.partial(self.loss, fresh(snapshot.batch))

@@ -29,7 +29,7 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
         seed=settings.seed,
         device=str(runner.device),
         numerics=describe(runner.device),
-        mode=mode,
+        mode=mode if runner.has_gradients else "inference",
         seconds=round(time.perf_counter() - started, 2),
         versions=versions(),
         caveats=runner.workload.caveats,

@@ -151,6 +151,8 @@ def next_step(report: Report) -> tuple[str, str | None]:
         return "Fix the line above, then scan again:", _scan_command(report.run)
     if report.run.command == "watch":
         return _after_watch(report)
+    if report.run.script and (step := _after_a_script(report)) is not None:
+        return step
     if report.verdict == "safe" and report.run.mode == "inference":
         line = (
             "fp16doctor.apply(model, precision_map)"
@@ -158,10 +160,6 @@ def next_step(report: Report) -> tuple[str, str | None]:
             else f"model.to(torch.{FORMATS[report.run.dtype].dtype_name}).eval()"
         )
         return "There is nothing to cure. After loading the model:", line
-    if report.verdict == "safe" and report.run.script and _amp_flag(report.run) and report.map is None:
-        return "Train it in FP16:", f"fp16doctor run --amp --catch {report.run.script}"
-    if report.verdict == "safe" and report.run.script:
-        return "Check the loop around the step:", f"fp16doctor watch {report.run.script}"
     if report.verdict == "safe":
         return "Measure whether FP16 pays here:", f"fp16doctor bench {shlex.quote(report.run.source)}"
     if report.verdict == "needs-scale":
@@ -171,6 +169,8 @@ def next_step(report: Report) -> tuple[str, str | None]:
 
 def how_to_use(run: Run, path: str) -> tuple[str, str]:
     """What to do with a map that has been written to `path`."""
+    if run.mode == "inference" and run.script:
+        return "Run under it:", f"fp16doctor run --map {shlex.quote(path)} {run.script}"
     if run.mode == "inference":
         return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
     if run.script and run.mode == "autocast":
@@ -187,12 +187,33 @@ def _amp_flag(run: Run) -> str:
     return "--amp " if run.needs_amp and (run.mode, run.dtype) == ("autocast", "fp16") else ""
 
 
-def _after_watch(report: Report) -> tuple[str, str | None]:
+def _is_beyond_a_map(report: Report) -> bool:
+    """No map cures a fault of the loop or of code beside the step, and none can be made without a capture."""
     faults = [finding for finding in report.findings if finding.severity != "note"]
-    # No map cures a fault of the loop or of code beside the step, and none can be made without a capture.
-    if any(finding.phase == "optimizer" or finding.code.startswith(("LP", "HW", "RF")) for finding in faults[:1]):
+    return any(finding.phase == "optimizer" or finding.code.startswith(("LP", "RF")) for finding in faults[:1])
+
+
+def _after_a_script(report: Report) -> tuple[str, str] | None:
+    run = report.run
+    if _is_beyond_a_map(report):
+        return "Fix the lines above, then scan again:", _scan_command(run)
+    if report.verdict != "safe":
+        return None
+    if report.map is not None:
+        return how_to_use(run, run.map_file or "precision_map.json")
+    if run.mode == "inference":
+        return "There is nothing to cure. To compare more of its calls:", _scan_command(
+            run, f"--steps {4 * run.steps} "
+        )
+    if _amp_flag(run):
+        return "Train it in FP16:", f"fp16doctor run --amp --catch {run.script}"
+    return "Train it, with any later fault caught:", f"fp16doctor run --catch {run.script}"
+
+
+def _after_watch(report: Report) -> tuple[str, str | None]:
+    if _is_beyond_a_map(report):
         return "Fix the lines above, then watch again:", f"fp16doctor watch {report.run.script}"
-    if faults:
+    if any(finding.severity != "note" for finding in report.findings):
         return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
     return "For the checks that need FP32:", _scan_command(report.run)
 
@@ -224,9 +245,11 @@ def after_bench(bench: Bench) -> tuple[str, str]:
     return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
 
 
-def _scan_command(run: Run) -> str:
+def _scan_command(run: Run, options: str = "") -> str:
     words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
     target = shlex.join(words[:own])
     # The arguments are quoted already, apart from the placeholders for secrets.
-    return f"fp16doctor scan {target}" + (f" --{run.script.removeprefix(target)}" if run.script and words[own:] else "")
+    return f"fp16doctor scan {options}{target}" + (
+        f" --{run.script.removeprefix(target)}" if run.script and words[own:] else ""
+    )

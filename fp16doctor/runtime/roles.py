@@ -72,6 +72,16 @@ def set_entry(module: nn.Module, entry: Entry | None) -> None:
     _set(module, _ENTRY, entry)
 
 
+def has_entry(module: nn.Module) -> bool:
+    return _ENTRY in vars(module)
+
+
+def release(module: nn.Module) -> None:
+    """Take away all that a map has given this module."""
+    for key in (_KEY, _ENTRY, _FACTORS):
+        _set(module, key, None)
+
+
 def _set(module: nn.Module, key: str, value: object) -> None:
     cls: Any = type(module)
     attributes = vars(module)

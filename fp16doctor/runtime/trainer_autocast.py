@@ -1,6 +1,7 @@
 """The autocast that Accelerate puts inside a model's `forward`, where the root's own entry in a map cannot reach it."""
 
 import inspect
+import sys
 from typing import Any
 
 from torch import nn
@@ -13,6 +14,17 @@ _ORIGINAL = "_original_forward"
 
 def has_accelerates_autocast(model: nn.Module) -> bool:
     return _ORIGINAL in vars(model)
+
+
+def lacks_accelerates_autocast(model: nn.Module) -> bool:
+    """Whether the model was prepared for FP16 by an Accelerator that saw no GPU, and so gave it no autocast."""
+    is_prepared = vars(model).get("_is_accelerate_prepared") and not has_accelerates_autocast(model)
+    return bool(is_prepared) and accelerates_precision() == "fp16"
+
+
+def accelerates_precision() -> str:
+    state = sys.modules["accelerate"].state
+    return str(state.AcceleratorState().mixed_precision) if state.is_initialized() else "no"
 
 
 def remove_accelerates_autocast(model: nn.Module) -> None:

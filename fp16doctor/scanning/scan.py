@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import time
+from collections.abc import Callable
 
 from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import Selection
@@ -42,14 +43,17 @@ def scan(
     mode: str,
     selection: Selection,
     on_progress: OnProgress = quietly,
+    amend: Callable[[Profile], Profile] = lambda found: found,
 ) -> Report:
-    """Where plain FP16 is broken, the same steps are then tried in bfloat16."""
+    """Where plain FP16 is broken, the same steps are then tried in bfloat16. `amend` adds what was seen elsewhere."""
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings, mode) as runner:
         start = runner.save_state()
-        report = diagnose(_measured(runner, settings, given, mode, on_progress), selection)
+        found = _measured(runner, settings, given, mode, on_progress)
+        report = diagnose(amend(found), selection)
         is_plain_fp16 = given is None and settings.dtype == "fp16" and report.run.mode in ("autocast", "inference")
-        if report.verdict != "broken" or not is_plain_fp16 or not has_bf16(runner.device):
+        is_broken = report.verdict == "broken" == diagnose(found, selection).verdict
+        if not is_broken or not is_plain_fp16 or not has_bf16(runner.device):
             return report
         start.restore()
         started = time.perf_counter()
@@ -81,24 +85,26 @@ def _measured(
     runner: StepRunner, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress
 ) -> Profile:
     precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
-    started, steps = time.perf_counter(), 0
+    started, steps, dead = time.perf_counter(), 0, list[str]()
     halves = stored_in_fp16(runner, precision_map)
     reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)
-    comparison = PrecisionComparison(reference, precision_map, given.scaler.init_scale if given else DEFAULT_SCALE)
+    start = runner.workload.starting_scale or (given.scaler.init_scale if given else DEFAULT_SCALE)
+    comparison = PrecisionComparison(reference, precision_map, start)
     casts, refusals = bad_casts(halves, precision_map.mode), _half_parameters(runner, mode)
     for steps, snapshot in enumerate(itertools.islice(reference.snapshots(), settings.steps), start=1):
         on_progress("Scanning", steps - 1, settings.steps)
         if steps == 1:
+            dead = _layers_without_gradient(reference)
             reference.rerun(snapshot)
             # Autocast's gradients have the same dtypes. Under a map the scaler is ours, which takes any.
-            if given is None and precision_map.scales_loss and not precision_map.half_weights:
+            if given is None and precision_map.scales_loss and not precision_map.half_weights and runner.weights:
                 refusals += refused_by_stock_scaler(runner)
         comparison.examine(snapshot)
     on_progress("Weighing the evidence", steps, settings.steps)
     conclusion, generation = comparison.conclude(), pooled(comparison.generations)
     signals = with_casts_first(casts, conclusion.signals) + refusals
     signals += reference.half_modes.typical() if reference.half_modes else []
-    signals += reference.doubts() + _map_signals(runner, given, conclusion) + [*runner.workload.signals]
+    signals += reference.doubts() + _map_signals(runner, given, conclusion)
     if given is None and not comparison.half_runner.saw_fp16 and not comparison.faults:
         signals.append(Signal("fp16-unused", Site(module=""), {"products": runner.has_products}))
     is_measured = not comparison.faults and not reference.doubts()
@@ -107,17 +113,19 @@ def _measured(
     run = describe_run("scan", runner, settings, precision_map.mode, started)
     errors, has_gradients = comparison.tally.errors, is_measured and runner.has_gradients
     caveats = (
-        run.caveats + _caveats(runner, steps, settings.steps) + (_without_gradient(reference) if has_gradients else ())
+        run.caveats
+        + _caveats(runner, steps, settings.steps)
+        + (_without_gradient(reference, dead) if has_gradients else ())
     )
     return Profile(
         run=dataclasses.replace(run, steps=steps, caveats=caveats),
         signals=tuple(signals),
         modules=module_profiles(comparison, inner_peaks(signals), any(one.kind == "needs-scale" for one in signals)),
-        window=conclusion.window,
+        window=conclusion.window if runner.has_gradients else None,
         gradient_error=errors.whole_error() if has_gradients else None,
         noise_floor=comparison.tally.noise_floors.whole_error() if is_measured else None,
         map=given,
-        starting_scale=comparison.start if precision_map.scales_loss else None,
+        starting_scale=comparison.start if precision_map.scales_loss and runner.has_gradients else None,
         output_error=errors.worst_output_error() if is_measured and not has_gradients else None,
         generation=generation,
     )
@@ -139,15 +147,22 @@ def _caveats(runner: StepRunner, steps: int, wanted: int) -> tuple[str, ...]:
     )
 
 
-def _without_gradient(reference: Reference) -> tuple[str, ...]:
-    """The caveat for layers whose gradient was zero throughout, as those are behind a gain that starts at zero."""
+def _layers_without_gradient(reference: Reference) -> list[str]:
+    """Those whose gradient has been zero so far, as it is behind a gain that starts at zero."""
     ranges = reference.ranges.ranges()
-    dead = [name for name, kinds in ranges.items() if "weight_gradient" in kinds and kinds["weight_gradient"].max == 0]
-    if not dead:
+    return [name for name, kinds in ranges.items() if "weight_gradient" in kinds and kinds["weight_gradient"].max == 0]
+
+
+def _without_gradient(reference: Reference, at_first: list[str]) -> tuple[str, ...]:
+    """The caveat for layers that got no gradient, or else for those that got none `at_first`."""
+    if not (dead := _layers_without_gradient(reference)) and not at_first:
         return ()
-    which = dead[0] + f" and {counted(len(dead) - 1, 'other layer')}" * (len(dead) > 1)
+    first, *others = dead or at_first
+    which = first + f" and {counted(len(others), 'other layer')}" * bool(others)
     later = "--skip lets the script train first." if reference.runner.workload.is_captured else "Try trained weights."
-    return (f"No gradient reached {which}, so the backward pass was not tested there. {later}",)
+    if dead:
+        return (f"No gradient reached {which}, so the backward pass was not tested there. {later}",)
+    return (f"At first no gradient reached {which}, so only their first small ones were tested. {later}",)
 
 
 def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:

@@ -10,12 +10,15 @@ from types import FrameType
 
 import torch
 
-_OURS = Path(__file__).parents[1]
+_OURS, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 # These run in the middle of the user's code; the rest of the package only calls it.
 _INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "loop", "listeners", "replay/attention.py")
-_SEEN_THROUGH = [Path(torch.__file__).parent, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
+_SEEN_THROUGH = [_TORCH, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
 # The user's line below this one is `scaler.update()`, which has no part in what is replayed.
 _REPLAY = _OURS / "runtime" / "catch" / "replay.py"
+_RECORDERS = ("recording", "analysis", "listeners/watch", "listeners/capture", "listeners/scan")
+# Their functions that run the user's own op, or check it as a GPU would.
+_PASSING_ON = ("__torch_dispatch__", "__torch_function__", "record", "run", "_run", "followed", "_raise_if_nan")
 
 Line = tuple[str, int] | tuple[None, None]
 
@@ -71,6 +74,14 @@ def module_being_entered() -> object:
             return frame.f_locals["module"]
         frame = frame.f_back
     return None
+
+
+def is_raised_by_a_recorder(error: BaseException) -> bool:
+    """Whether the error comes from our own measuring, and not from an op of the user's that we only passed on."""
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    code = next((one for one in reversed(codes) if not Path(one.co_filename).is_relative_to(_TORCH)), None)
+    is_ours = code is not None and any(Path(code.co_filename).is_relative_to(_OURS / name) for name in _RECORDERS)
+    return is_ours and code is not None and code.co_name not in _PASSING_ON
 
 
 def raising_line(error: BaseException) -> Line:

@@ -44,20 +44,49 @@ def without_modes() -> Iterator[None]:
 def leavable_anywhere(context: Any) -> Iterator[None]:
     """Enter a context. If it is a torch mode, leaving it drops any modes that a stopped script has put above it."""
     context.__enter__()
-    drop: Any
     try:
         yield
     finally:
-        if isinstance(context, TorchDispatchMode):
-            modes, drop = _python_dispatch._get_current_dispatch_mode_stack, _python_dispatch._pop_mode
-        else:
-            modes, drop = torch.overrides._get_current_function_mode_stack, torch.overrides._pop_mode
+        modes, drop, _ = _stack_functions(context)
         is_mode = isinstance(context, (TorchDispatchMode, torch.overrides.TorchFunctionMode))
         while is_mode and context in modes()[:-1]:
             drop()
         # A mode that was entered on another thread is not this thread's to leave.
         if not is_mode or context in modes():
             context.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def set_aside(mode: Any) -> Iterator[None]:
+    """Leave a torch mode for a while, wherever it is in its stack, and then enter it again at the same depth."""
+    stack, pop, push = _stack_functions(mode)
+    if mode not in stack():
+        yield
+        return
+
+    def beneath(depth: int, action: Callable[[], Any]) -> None:
+        above = [pop() for _ in stack()[depth:]]
+        action()
+        for other in reversed(above):
+            push(other)
+
+    depth = stack().index(mode)
+    beneath(depth + 1, lambda: mode.__exit__(None, None, None))
+    try:
+        yield
+    finally:
+        beneath(depth, mode.__enter__)
+
+
+def _stack_functions(mode: Any) -> tuple[Any, Any, Any]:
+    """The functions that list, pop and push modes of this one's kind."""
+    if isinstance(mode, TorchDispatchMode):
+        return (
+            _python_dispatch._get_current_dispatch_mode_stack,
+            _python_dispatch._pop_mode,
+            _python_dispatch._push_mode,
+        )
+    return torch.overrides._get_current_function_mode_stack, torch.overrides._pop_mode, torch.overrides._push_mode
 
 
 def is_operator(op: Op) -> bool:
@@ -149,6 +178,13 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 def ops_with_kernel(dispatch_key: str) -> list[str]:
     names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+@functools.cache
+def is_composite(op: Op) -> bool:
+    """Whether the op has no kernel of its own."""
+    keys, has = torch._C.DispatchKey, functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name()) and has(keys.CompositeImplicitAutograd)
 
 
 def run_as_parts(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:

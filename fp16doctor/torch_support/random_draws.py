@@ -39,6 +39,10 @@ class RandomState:
         everyone: tuple[Any, ...] = (random, np.random, torch.default_generator, *on_gpus, *generators)
         self._states = [(one, _shared(_state_of(one))) for one in everyone if not isinstance(one, random.SystemRandom)]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The global generators go by their positions, and are those of the process that loads this."""
+        return _with_states, ([state for _, state in self._states],)
+
     def restore(self) -> None:
         for generator, state in self._states:
             if isinstance(generator, torch.Generator):
@@ -47,6 +51,15 @@ class RandomState:
                 generator.bit_generator.state = pickle.loads(state)
             else:
                 (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
+
+
+def _with_states(states: list[bytes]) -> RandomState:
+    loaded = RandomState()
+    pairs = zip(loaded._states, states, strict=False)
+    loaded._states = [
+        (one, state) for (one, own), state in pairs if not isinstance(one, torch.Generator) or len(own) == len(state)
+    ]
+    return loaded
 
 
 def _state_of(generator: Any) -> bytes:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, MutableMapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp16doctor.torch_support import private
@@ -26,6 +27,13 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 def measurable_in(value: Any) -> Iterator[Tensor]:
     """The floating-point tensors in a module's output, as they are outside any `torch.func` transform."""
     return filter(has_values, map(private.untransformed, tensors_in(value)))
+
+
+def are_finite(value: Any) -> bool:
+    """Whether no tensor in it holds NaN or +inf, with one read from the device. Beside other values, -inf is a mask."""
+    with private.without_modes():
+        peaks = [tensor.detach().amax().double() for tensor in measurable_in(value)]
+        return not peaks or bool(torch.stack([peak.to(peaks[0].device) for peak in peaks]).isfinite().all())
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None = None) -> Any:

@@ -137,6 +137,7 @@ def _row(space: SearchSpace, at: int, candidate: Candidate, outcome: Outcome, fa
 def _reasons(space: SearchSpace, found: PrecisionMap, result: Result) -> dict[str, str]:
     entries = found.modules | ({LOSS: "fp32"} if found.loss == "fp32" != default_loss(found.mode) else {})
     asked = dict.fromkeys(space.pinned, "Asked for, with keep-fp32.")
+    asked |= dict.fromkeys(space.kept_by_script, "The script keeps it in FP32 already.")
     asked |= dict.fromkeys(space.forbidden, "Asked for, with keep-fp16.")
     return {
         name: asked.get(name)
@@ -167,7 +168,9 @@ def _warnings(
             f"The largest FP16 value rose {rise} on unseen batches. The sample looks short: try more --steps."
         )
     if reference.ran_out and reference.runner.workload.is_captured:
-        warnings.append("The captured steps ran out, so the proof saw some of the search's again.")
+        warnings += [
+            "The captured steps ran out, so the proof saw some of the search's again."
+        ] * reference.runner.has_gradients
     elif reference.ran_out:
         warnings.append(
             "batches() ran out, so the proof saw some of the search's batches again, with new random draws."

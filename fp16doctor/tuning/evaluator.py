@@ -136,8 +136,9 @@ def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
 
 
 def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> Outcome:
-    window = conclusion.window
-    if comparison.map.scales_loss and (window is None or window.width < NARROWEST_WINDOW):
+    is_scaled = comparison.map.scales_loss and comparison.reference.runner.has_gradients
+    window = conclusion.window if is_scaled else None
+    if is_scaled and (window is None or window.width < NARROWEST_WINDOW):
         return Outcome(f"The window of loss scales is narrower than {NARROWEST_WINDOW:g}×.")
     measured = {
         "window": window and [window.min, window.max],

@@ -35,6 +35,7 @@ class SearchSpace:
         self._traffic = {name: traffic[_key(name)] / max(traffic.total(), 1) for name in self.switches}
         self.pinned: Switches = frozenset({LOSS} if default_loss(mode) == "fp32" else ())
         self.forbidden: Switches = frozenset()
+        self.kept_by_script: Switches = frozenset()
 
     def pin(self, keep_fp32: Sequence[str], keep_fp16: Sequence[str]) -> None:
         """As in a map, the nearest pin above a module decides."""
@@ -47,6 +48,11 @@ class SearchSpace:
         flipped = {name: "fp16" if wanted == "fp32" else "fp32" for name, wanted in entries.items()}
         self.forbidden = self._resolved_fp32(flipped)
         self.pinned = (self.pinned | self._resolved_fp32(entries)) - self.forbidden
+
+    def pin_each(self, names: Sequence[str]) -> None:
+        """Keep the own code of these modules in FP32, as the script does."""
+        self.kept_by_script = frozenset(names).intersection(self.switches) - self.forbidden
+        self.pinned |= self.kept_by_script
 
     @property
     def everything(self) -> Switches:

@@ -72,6 +72,7 @@ def tune(workload: Workload, settings: Settings, options: Options, on_progress: 
                 Reference(runner), mode, settings.steps, options.headroom, on_progress, settings.dtype
             )
             evaluator.space.pin(options.keep_fp32, options.keep_fp16)
+            evaluator.space.pin_each(workload.kept_in_fp32)
             evaluator.gives_suggestions = options.use_evidence
             found = _searched(evaluator, storage, _identity(settings, options), options.trials, deadline)
             on_progress("Tuning the scaler", 0, None)

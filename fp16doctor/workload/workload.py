@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp16doctor.records.profile import Signal
-
 
 @dataclass(frozen=True)
 class Workload:
@@ -35,8 +33,16 @@ class Workload:
     surroundings: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
     # False for a weight that asks for a gradient and never gets one, as those of a reference model do.
     trains: Callable[[torch.Tensor], bool] = lambda _: True
+    # What trains and belongs to no model, such as a soft prompt or a temperature.
+    loose_weights: tuple[Any, ...] = ()
     needs_amp: bool = False
-    # What went wrong in the loop itself.
-    signals: tuple[Signal, ...] = ()
+    # Whether `loss` gives outputs to compare, whatever the mode in which the weights are stored.
+    is_inference: bool = False
+    # The modules that the script itself keeps in FP32, among others in FP16.
+    kept_in_fp32: tuple[str, ...] = ()
+    # Gives the model the weights that it had when it met this batch.
+    go_to: Callable[[Any], None] = lambda _: None
+    # Where the script's own scaler starts, which is 1 if it has none.
+    starting_scale: float | None = None
     # A script with its arguments, as a shell takes them.
     script: str | None = None

@@ -45,7 +45,7 @@ def test_with_every_listener_at_once_each_thing_is_patched_once_and_then_put_bac
     def everything():
         loop = Loop(stop=lambda: pytest.fail("stopped"))
         Capture(1, device="cpu").listen(loop)
-        WatchListener(loop, 1)
+        WatchListener(loop, loop.stop)
         RunListener(loop, ScriptPrecision(as_map({"schema": 1})), pytest.fail, True)
         return loop
 
@@ -116,7 +116,7 @@ def test_a_step_is_told_as_events_and_a_subclass_of_the_scaler_is_heard_once(loo
 def test_watch_can_listen_to_a_run_under_a_map(loop):
     loop.hold(as_on_a_gpu("cpu"))
     RunListener(loop, ScriptPrecision(as_map({"schema": 1, "modules": {"0": "fp32"}})), pytest.fail, False)
-    watch, model = WatchListener(loop, 9), zoo.loud_net()
+    watch, model = WatchListener(loop, lambda: None), zoo.loud_net()
     optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu", 64.0)
     for batch in zoo.data(3):
         with torch.autocast("cpu", torch.float16):

@@ -204,7 +204,7 @@ BACKWARD = "scaler.scale(logits.float().mean()).backward()"
     ("line", "reason"),
     [
         (BACKWARD, None),
-        ("assert logits.dtype == torch.float16; " + BACKWARD, "recorded in FP32"),
+        ("assert logits.dtype == torch.float16; " + BACKWARD, None),
         (
             "(model[-1].bias.grad,) = torch.autograd.grad(scaler.scale(logits.mean()), model[-1].bias)",
             "no call of backward",
@@ -212,12 +212,12 @@ BACKWARD = "scaler.scale(logits.float().mean()).backward()"
     ],
     ids=["spawned worker", "asserts FP16", "no backward"],
 )
-def test_an_endless_script_is_captured_or_else_watched_with_the_reason(cli, line, reason):
+def test_an_endless_script_is_compared_or_else_only_watched_with_the_reason(cli, line, reason):
     Path("train.py").write_text(ENDLESS.format(line))
     assert cli("scan", "train.py", "--steps", 2, "--device", "cpu", "--json", "report.json").exit_code == 0
-    run = json.loads(Path("report.json").read_text())["run"]
-    assert (run["command"], run["steps"]) == ("watch" if reason else "scan", 2)
-    assert reason is None or reason in run["caveats"][0]
+    report = json.loads(Path("report.json").read_text())
+    assert (report["verdict"], report["run"]["steps"]) == ("at-risk" if reason else "safe", 2)
+    assert reason is None or reason in report["run"]["caveats"][-1]
 
 
 def test_run_refuses_workers_that_it_cannot_follow(cli):
@@ -324,20 +324,23 @@ for x, label in zoo.data():
 
 
 @pytest.mark.parametrize(
-    ("line", "failure"),
+    ("line", "outcome"),
     [
-        ("", None),
-        ("loss = loss * ((out * 1e3) * (out * 1e3)).max().item() / 1e6", "loss is not finite in step 0"),
-        ("if out.dtype == torch.float16: raise ValueError('no')", "raises ValueError: no"),
-        ("if out.dtype == torch.float16: model[1].bias.data /= 0; continue", "no longer calls backward"),
-        ("model.eval(); [model(x) for _ in range(3)]; model.train()", None),
+        ("", "fp16"),
+        ("model.eval(); [model(x) for _ in range(3)]; model.train()", "fp16"),
+        ("loss = loss * ((out * 1e3) * (out * 1e3)).max().item() / 1e6", "fp32"),
+        ("if out.dtype == torch.float16: raise ValueError('no')", "fp32"),
+        ("loss = loss * (out.half() * 1e6).max().item()", "OV005 at train.py:11 in step 0"),
+        ("if scaler.get_scale() > 1: raise ValueError('no')", "ValueError: no"),
     ],
 )
-def test_tune_writes_a_map_only_if_the_script_itself_runs_under_it(cli, line, failure):
+def test_tune_writes_a_map_only_if_the_script_itself_runs_under_it(cli, line, outcome):
     Path("train.py").write_text(PROVED.format(line))
     result, tuning = cli("tune", "train.py", "--steps", 2, "--json", "t.json"), json.loads(Path("t.json").read_text())
-    assert (result.exit_code, Path("precision_map.json").exists()) == ((1, False) if failure else (0, True))
-    assert failure in tuning["failure"] if failure else tuning["steps_run"] == 4, tuning["failure"]
+    if outcome in ("fp16", "fp32"):
+        assert (result.exit_code, tuning["map"]["loss"], tuning["steps_run"]) == (0, outcome, 4)
+    else:
+        assert (result.exit_code, Path("precision_map.json").exists(), outcome in tuning["failure"]) == (1, False, True)
 
 
 def test_an_exception_that_only_the_fp32_recording_causes_is_not_put_down_to_the_script(cli):
@@ -346,6 +349,5 @@ def test_an_exception_that_only_the_fp32_recording_causes_is_not_put_down_to_the
         "import torch\ntable = torch.zeros(8, 8).half()"
         + PROVED.format("").replace("scaler.update()", store).replace("loud_net", "mlp")
     )
-    assert cli("scan", "train.py", "--steps", 2, "--json", "report.json").exit_code == 0
-    (finding,) = json.loads(Path("report.json").read_text())["findings"]
-    assert (finding["code"], "it is recorded in FP32" in finding["message"]) == ("RF005", True)
+    assert cli("scan", "train.py", "--steps", 2).stdout.startswith("safe")
+    assert "it is recorded in FP32" in cli("tune").stderr

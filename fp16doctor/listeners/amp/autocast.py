@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fp16doctor.listeners.amp.need import Need
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime.catch.replay import is_replaying
@@ -15,11 +16,11 @@ from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 
-def turn_bf16_blocks_to_fp16(loop: Loop) -> None:
+def turn_bf16_blocks_to_fp16(loop: Loop, need: Need) -> None:
     """Call this before any other listener subscribes, so that they all hear of FP16 blocks."""
 
     def on_block(block: events.Block) -> None:
-        if block.dtype == torch.bfloat16 and not block.is_ours:
+        if block.dtype == torch.bfloat16 and not block.is_ours and need.turns_bf16():
             block.dtype = block.autocast.fast_dtype = torch.float16
 
     loop.on(events.Block, on_block)
@@ -31,8 +32,10 @@ class AddedAutocast:
     A script that opens a block of its own is left to its own blocks. `block_on` makes the context for a device type.
     """
 
-    def __init__(self, loop: Loop, block_on: Callable[[str], contextlib.AbstractContextManager[Any]]) -> None:
-        self._loop, self._block_on = loop, block_on
+    def __init__(
+        self, loop: Loop, block_on: Callable[[str], contextlib.AbstractContextManager[Any]], need: Need
+    ) -> None:
+        self._loop, self._block_on, self._need = loop, block_on, need
         self._has_own_blocks = self._is_opening = False
         self._open: contextlib.ExitStack | None = None
         # The script's blocks around the added one. They are all switched off, so the script's own AMP is.
@@ -54,14 +57,18 @@ class AddedAutocast:
             self.close()
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        if call.model is None:
+        if call.model is None or not self._need.adds_autocast(call.model):
             return call.proceed()
-        return self._under_a_block(call, next(call.model.parameters()), call.model.training)
+        result = self._under_a_block(call, next(call.model.parameters()), call.model.training)
+        if not self._need.adds_autocast(call.model):
+            # The model has turned out to open a block of its own.
+            self.close()
+        return result
 
     def _on_checkpoint(self, call: events.Checkpoint) -> Any:
         """The block must open ahead of a checkpoint that calls the model, or its second run would be in FP32."""
         given = next(tensors_in(call.args), None)
-        if given is None or not self._is_in_the_loops_own_code():
+        if given is None or not self._is_in_the_loops_own_code() or not self._need.adds_autocast(None):
             return call.proceed()
         return self._under_a_block(call, given, True)
 

@@ -17,20 +17,30 @@ from fp16doctor.listeners.capture.held_weights import HeldWeights
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
 from fp16doctor.listeners.capture.taping import TapeRecorder
+from fp16doctor.listeners.capture.workloads import workload_of
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
-from fp16doctor.loop.models import as_one_model
 from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpInfo, eager
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.swaps import widening_layers
+from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
+from fp16doctor.torch_support.trees import map_tensors
+from fp16doctor.torch_support.wrappers import without_wrappers
 from fp16doctor.workload.workload import Workload
 
+NO_GRADIENT = "no call of backward() gave a model's weights a gradient"
+OWN_MAP = "it applies a precision map of its own"
 _WHOLE_STEP = "The script opens no FP16 autocast, so its whole step was put under one."
+
+
+def ended_while_skipping(steps: int, skip: int) -> str:
+    return f"The loop ended after {steps} steps, before the {skip} to skip were over."
 
 
 class _Enough(BaseException):
@@ -60,14 +70,14 @@ class Capture:
         if steps < 1 or skip < 0:
             raise InputError("steps must be at least 1, and skip cannot be below 0.")
         self._wanted, self._skip = steps, skip
-        self._surroundings = functools.partial(as_on_a_gpu, device, own_package)
+        self.surroundings = functools.partial(as_on_a_gpu, device, own_package)
         self._tapes: list[Tape] = []
         self._failure: str | None = None
         self._guard = _LateGuard(ModuleTracker(IdentityDict()), True, (), lambda *_: None)
-        # Each model's prefix, in order of first call.
-        self._prefixes: IdentityDict[nn.Module, str] = IdentityDict()
+        self._models: IdentitySet[nn.Module] = IdentitySet()
+        # The trainable weights that are widened while the loop runs, with the values that they had.
+        self._widened: list[tuple[Tensor, Tensor]] = []
         self._trained: IdentitySet[Tensor] = IdentitySet()
-        self._device = "cpu"
 
     def __len__(self) -> int:
         return len(self._tapes)
@@ -76,7 +86,7 @@ class Capture:
         return f"Capture({len(self)} of {self._wanted} steps)"
 
     def __enter__(self) -> Self:
-        if self._prefixes:
+        if self._models:
             raise InputError("This capture has been used. Call fp16doctor.capture() again.")
         loop = Loop(stop=_end_block)
         try:
@@ -93,17 +103,18 @@ class Capture:
     def listen(self, loop: Loop) -> None:
         """Capture this loop's steps, and stop it once there are enough."""
         self._loop = loop
-        for context in (self._putting_back(), self._surroundings(), eager(), self._guard):
+        for context in (self._putting_back(), self.surroundings(), eager(), self._guard):
             loop.hold(context)
         loop.hold(widening_layers(lambda: self._guard.is_on))
         loop.on(events.ModuleCall, self._on_call)
         self._counter = StepCounter(loop)
-        self._held, self._recorder = HeldWeights(loop), TapeRecorder(loop, self._on_tape)
+        self._held, self.recorder = HeldWeights(loop), TapeRecorder(loop, self._on_tape)
+        loop.on(events.ModuleCall, self._widen_arguments)
         if not self._skip:
             self._start()
 
     def saw_a_model(self) -> bool:
-        return bool(self._prefixes)
+        return bool(self._models)
 
     def workload(self, source: str) -> Workload:
         """Raises CaptureError if the steps cannot be trusted."""
@@ -111,37 +122,18 @@ class Capture:
             raise CaptureError(f"The step could not be captured: {self._failure}.")
         if not self._tapes:
             if self._counter.steps <= self._skip > 0:
-                raise InputError(
-                    f"The loop ended after {self._counter.steps} steps, before the {self._skip} to skip were over."
-                )
-            raise CaptureError(
-                "The step could not be captured: no call of backward() gave a model's weights a gradient."
-            )
-        used = IdentitySet(model for tape in self._tapes for model in tape.models)
-        model = as_one_model({prefix: model for model, prefix in self._prefixes.items() if model in used})
+                raise InputError(ended_while_skipping(self._counter.steps, self._skip))
+            raise CaptureError(f"The step could not be captured: {NO_GRADIENT}.")
         honours_blocks = any(tape.has_fp16_block for tape in self._tapes)
-
-        def build_model() -> nn.Module:
-            # A GAN may have been stopped with one of its models frozen.
-            for weight in self._trained:
-                weight.requires_grad_()
-            return model
-
-        def loss(_: nn.Module, tape: Tape) -> Tensor:
-            return tape.replay(torch.device(self._device).type, honours_blocks)
-
-        workload = Workload(
-            source, build_model, lambda: self._tapes, loss, caveats=() if honours_blocks else (_WHOLE_STEP,)
-        )
+        workload = workload_of(self._tapes, self._loop.models, self.surroundings, honours_blocks, self._trained)
+        caveats = () if honours_blocks else (_WHOLE_STEP,)
         return dataclasses.replace(
-            workload,
-            borrowed=True,
-            device=self._device,
-            surroundings=self._surroundings,
-            is_captured=True,
-            trains=self._trained.__contains__,
-            needs_amp=not honours_blocks,
+            workload, source=source, caveats=caveats, borrowed=True, needs_amp=not honours_blocks
         )
+
+    def put_first(self, tape: Tape) -> None:
+        """Add a step that was taped in another run."""
+        self._tapes.insert(0, tape)
 
     @contextlib.contextmanager
     def _putting_back(self) -> Iterator[None]:
@@ -152,39 +144,59 @@ class Capture:
                 call.state.restore()
         for weight in self._trained:
             weight.grad = None
+        for weight, values in self._widened:
+            weight.grad, weight.data = None, values
 
     def _start(self) -> None:
         """From here on the loop is taped, its autocast stays off and its weights stay still."""
-        if not self._recorder.is_on:
-            self._held.is_on = self._recorder.is_on = True
+        if not self.recorder.is_on:
+            self._held.is_on = self.recorder.is_on = True
             self._loop.hold(autocast_left_off())
 
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is not None:
-            self._prefixes[call.model] = self._loop.models.prefix_of(call.model)
+            self._models.add(call.model)
             if self._counter.steps >= self._skip:
                 self._guard.is_on = True
                 self._start()
+                self._widen_trainable(call.model)
+        if self.recorder.is_on:
+            # DDP would wait for gradients that the check of a tape takes away.
+            call.args = (without_wrappers(call.subject), *call.args[1:])
         if not self._tapes and self._counter.steps > self._skip + self._wanted:
             # It trains in some way that no tape sees, and might go on for days.
             self._loop.stop()
         return call.proceed()
+
+    def _widen_arguments(self, call: events.ModuleCall) -> Any:
+        """The first batch may have been cast before the guard was on, and a convolution checks before any op runs."""
+        if self._guard.is_on and call.model is not None:
+            with private.without_modes():
+                arguments, call.kwargs = map_tensors(widen, (call.args[1:], call.kwargs))
+            call.args = (call.subject, *arguments)
+        return call.proceed()
+
+    def _widen_trainable(self, model: nn.Module) -> None:
+        """The guard gives FP32 gradients, which autograd refuses for a 16-bit weight."""
+        for weight in model.parameters() if torch.is_grad_enabled() and model.training else ():
+            if weight.requires_grad and weight.dtype in HALF_DTYPES:
+                self._widened.append((weight, weight.data))
+                weight.grad, weight.data = None, weight.data.float()
 
     def _on_tape(self, tape: Tape, loss: Tensor, backward: Callable[[], None]) -> None:
         if len(self) >= self._wanted or self._failure:
             # A notebook's bare `except` has swallowed the first stop.
             self._loop.stop()
         failure = mismatch(tape, loss, backward)
-        weights = [weight for model in tape.models for weight in model.parameters() if weight.grad is not None]
+        weights = [weight for weight in tape.weights if weight.grad is not None and tape.models]
         if any(roles.is_governed(module) for model in tape.models for module in model.modules()):
-            failure = "it applies a precision map of its own"
+            failure = OWN_MAP
         if failure is not None:
             self._failure = failure
             self._loop.stop()
         self._held.holds_schedules = True
         if weights:
             self._trained |= IdentitySet(weights)
-            self._device = str(weights[0].device)
             self._tapes.append(tape)
         if len(self) >= self._wanted:
             self._loop.stop()

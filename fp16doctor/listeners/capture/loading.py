@@ -1,16 +1,13 @@
-"""Tells a script from a model file, and makes a Workload of the steps that were captured from it."""
+"""Tells a script from a model file."""
 
 import dataclasses
 
 from torch import nn
 
 from fp16doctor.analysis.exceptions import one_line
-from fp16doctor.errors import CaptureError, InputError, UserCodeError
+from fp16doctor.errors import InputError, UserCodeError
 from fp16doctor.launch.script import Ending, Script
-from fp16doctor.listeners.capture.capture import Capture
-from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.request import Request
-from fp16doctor.torch_support.frames import raising_line
 from fp16doctor.workload import model_file, sources
 from fp16doctor.workload.workload import Workload
 
@@ -24,38 +21,25 @@ def is_script(source: sources.Source, request: Request) -> bool:
     """Raises InputError if the target is none, and has been given a script's options."""
     if request.is_module or request.is_script or source.may_be_a_script():
         return True
-    if request.arguments or request.skip:
-        raise InputError(f"{source.target} is no script, so it takes no arguments or --skip. If it is, pass --script.")
+    if request.arguments or request.skip or request.until_fault:
+        raise InputError(
+            f"{source.target} is no script, so it takes no arguments, --skip or --until-fault. If it is, pass --script."
+        )
     return False
 
 
-def captured(capture: Capture, script: Script, ending: Ending, source: sources.Source, is_certain: bool) -> Workload:
-    """Raises CaptureError if the steps cannot be used. Unless it `is_certain`, the script may prove a model file."""
-    if not capture.saw_a_model():
-        if ending.crash is not None:
-            raise UserCodeError(f"{script} raised {one_line(ending.crash)}") from ending.crash
-        if is_certain or not _looks_like_a_model_file(ending.names or {}):
-            raise InputError(f"{script} ended without calling a model. {_BOTH_FORMS}")
-        return _as_model_file(source)
-    # A check of a dtype fails in FP32, and so may one of torch's ops. Only a run as written tells whose fault that is.
-    if isinstance(ending.crash, (AssertionError, RuntimeError)):
-        reason = f"it is recorded in FP32, and the script then raised {one_line(ending.crash)}"
-        raise CaptureError(f"The step could not be captured: {reason}") from ending.crash
-    if ending.crash is not None and not capture:
-        raise CaptureError(
-            f"The step could not be captured: the script raised {one_line(ending.crash)}"
-        ) from ending.crash
+def without_a_model(script: Script, ending: Ending, source: sources.Source, is_certain: bool) -> Workload:
+    """For a script that has called no model. Unless it `is_certain` to be one, it may prove to be a model file."""
+    if ending.crash is not None:
+        raise UserCodeError(f"{script} raised {one_line(ending.crash)}") from ending.crash
+    if is_certain or not _looks_like_a_model_file(ending.names or {}):
+        raise InputError(f"{script} ended without calling a model. {_BOTH_FORMS}")
+    return _as_model_file(source)
+
+
+def refuse_loading_options(script: Script, source: sources.Source) -> None:
     if dataclasses.replace(source, target="") != sources.Source(""):
         raise InputError(f"{script} is a script, which loads its own weights and data. Its own options go after --.")
-    workload = capture.workload(str(script))
-    path = script.path()
-    files = tuple(sorted({path, *model_file.local_files(path.parent)}))
-    workload = dataclasses.replace(workload, files=files, script=script.command())
-    if (crash := ending.crash) is None:
-        return workload
-    signal = Signal("crash", Site(None, None, *raising_line(crash)), {"exception": one_line(crash)}, step=len(capture))
-    caveats = (*workload.caveats, f"The script then raised {one_line(crash)}")
-    return dataclasses.replace(workload, caveats=caveats, signals=(signal,))
 
 
 def _looks_like_a_model_file(names: dict[str, object]) -> bool:

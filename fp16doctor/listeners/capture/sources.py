@@ -4,7 +4,7 @@ import functools
 import linecache
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -34,20 +34,27 @@ class Sources:
 
     def __init__(self) -> None:
         self.step = 0
+        # The loss scale, if the script has asked its scaler for it in this step.
+        self.scale_read: float | None = None
         # The latest call of each module with gradients, by its `id`.
         self.module_calls: dict[int, tuple[nn.Module, Call]] = {}
+        # A set of the tensors that an optimizer holds. Not all are Parameters: an image may be one.
+        self.optimised = WeakIdKeyDictionary()
         self._sources = WeakIdKeyDictionary()
         self._writes: WeakKeyDictionary[torch.UntypedStorage, Call] = WeakKeyDictionary()
         # The frame that last read a taped tensor's `.dtype`, by its `id` and code, with that dtype and its source.
         self._dtype_read: tuple[tuple[int, Any], torch.dtype, Source] | None = None
 
+    def is_weight(self, value: Any) -> bool:
+        return isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value in self.optimised)
+
     def made(self, tensor: Tensor, source: Source) -> None:
-        if not isinstance(tensor, nn.Parameter):
+        if not self.is_weight(tensor):
             self._sources[tensor] = source
 
     def written(self, tensor: Tensor, call: Call) -> None:
         """By storage, so that a write through a view counts for its base too."""
-        if is_plain(tensor) and not isinstance(tensor, nn.Parameter):
+        if is_plain(tensor) and not self.is_weight(tensor):
             self._writes[storage_key(tensor)] = call
 
     def before_write(self, tensor: Tensor) -> None:
@@ -57,25 +64,29 @@ class Sources:
 
     def end_step(self) -> None:
         self.step += 1
-        self.module_calls, self._dtype_read = {}, None
+        self.module_calls, self._dtype_read, self.scale_read = {}, None, None
 
     def is_computed(self, tensor: Tensor) -> bool:
         """Whether it comes from a taped call, or is a part of the step that we have missed."""
-        source = self._current(tensor)
+        source = self._current(tensor, self.step)
         is_taped = source is not None and not isinstance(source.call.function, Constant)
-        return is_taped or tensor.grad_fn is not None or self._writer(tensor) is not None
+        return is_taped or tensor.grad_fn is not None or self._writer(tensor, self.step) is not None
 
-    def is_from_an_earlier_step(self, tensor: Tensor) -> bool:
-        source = self._sources.get(tensor)
-        return source is not None and source.call.step < self.step
+    def maker(self, tensor: Tensor) -> Call | None:
+        source: Source | None = self._sources.get(tensor)
+        return None if source is None else source.call
+
+    def follows_a_dtype(self, values: Iterable[Any]) -> bool:
+        """Whether one of these is the dtype that was just read from a computed tensor."""
+        return any(isinstance(value, torch.dtype) and self._dtype_source(value) is not None for value in values)
 
     def note_dtype_read(self, tensor: Tensor) -> None:
-        source, frame = self._current(tensor), next(frames.users_frames(), None)
+        source, frame = self._current(tensor, self.step), next(frames.users_frames(), None)
         is_known = source is not None and frame is not None and not isinstance(source.call.function, Constant)
         self._dtype_read = ((id(frame), frame.f_code), tensor.dtype, source) if is_known and frame and source else None
 
-    def template(self, arguments: Any) -> tuple[Template, list[Call]]:
-        """How to make these arguments again, and the calls that it takes."""
+    def template(self, arguments: Any, step: int) -> tuple[Template, list[Call]]:
+        """How to make these arguments of a call in `step` again, and the calls that it takes."""
         inputs: list[Call] = []
 
         def result_of(source: Source) -> Template:
@@ -85,28 +96,31 @@ class Sources:
             return operator.itemgetter((source.call, source.key))
 
         def for_leaf(value: Any) -> Template:
-            if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
-                inputs.extend(filter(None, [self._writer(value)]))
-                return result_of(self._current(value) or self._new_source(value))
+            if isinstance(value, Tensor) and not self.is_weight(value):
+                inputs.extend(filter(None, [self._writer(value, step)]))
+                return result_of(self._current(value, step) or self._new_source(value, step))
+            if self.scale_read and isinstance(value, float) and self.scale_read in (value, value and 1 / value):
+                # A tape holds no loss scale.
+                return fixed(1.0)
             if (source := self._dtype_source(value)) is None:
                 return fixed(value)
             return functools.partial(_of_dtype, result_of(source), _limit_named(value))
 
         return template_of(arguments, for_leaf), inputs
 
-    def _current(self, tensor: Tensor) -> Source | None:
+    def _current(self, tensor: Tensor, step: int) -> Source | None:
         """What an earlier step computed is data by now, unless its graph is still there to be used."""
         source: Source | None = self._sources.get(tensor)
-        return source if source is not None and (source.call.step == self.step or tensor.grad_fn is not None) else None
+        return source if source is not None and (source.call.step >= step or tensor.grad_fn is not None) else None
 
-    def _writer(self, tensor: Tensor) -> Call | None:
+    def _writer(self, tensor: Tensor, step: int) -> Call | None:
         call = self._writes.get(storage_key(tensor)) if is_plain(tensor) else None
-        return call if call is not None and (call.step == self.step or tensor.grad_fn is not None) else None
+        return call if call is not None and (call.step >= step or tensor.grad_fn is not None) else None
 
-    def _new_source(self, tensor: Tensor) -> Source:
+    def _new_source(self, tensor: Tensor, step: int) -> Source:
         source = None if tensor.grad_fn is None else next(self._as_attribute(tensor), None)
         if source is None:
-            source = Source(Call(Constant(tensor), fixed(((), {})), [], step=self.step), 0)
+            source = Source(Call(Constant(tensor), fixed(((), {})), [], step=step), 0)
             if tensor.grad_fn is not None:
                 file, line = frames.calling_line()
                 source.call.failure = f"{file}:{line} uses a tensor that neither a module nor a torch function returned"

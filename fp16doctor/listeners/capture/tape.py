@@ -1,4 +1,4 @@
-"""One captured backward pass: the calls that led to its loss, which can be made again in any precision.
+"""One captured step: the calls that led to its loss or its outputs, which can be made again in any precision.
 
 A tape lies above autocast. It holds each outermost module call whole, and the torch calls between them one by one.
 """
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.identity import IdentitySet
 from fp16doctor.listeners.capture.templates import Template, tensors_within
 from fp16doctor.loop.events import Block
 from fp16doctor.recording.state import ModelState
@@ -45,11 +46,19 @@ class Call:
     models: list[nn.Module] = field(default_factory=list)
     # The weights that took no gradient at the time.
     frozen: list[Tensor] = field(default_factory=list)
+    # The weights among its arguments, such as a temperature that the loss code learns.
+    weights: list[Tensor] = field(default_factory=list)
     # The modules inside it whose outputs or attributes the script used, by their `id`.
     tapped: dict[int, nn.Module] = field(default_factory=dict)
     attributes: set[tuple[int, str]] = field(default_factory=set)
     # Why it cannot be made again.
     failure: str | None = None
+    # The positions of its floating-point results, the dtype of the first, and whether that has more than a few values.
+    floats: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+    is_large: bool = False
+    # Whether it is a model's call or computes with the result of one.
+    follows_a_model: bool = False
     number: int = field(default_factory=lambda: next(_numbers))
 
 
@@ -68,10 +77,10 @@ class Constant:
 
 
 class Tape:
-    """`loss` is a call whose first result is the loss. Only the calls that it depends on are kept."""
+    """The `last` call gives the loss, or a list of outputs. Only the calls that it depends on are kept."""
 
-    def __init__(self, loss: Call) -> None:
-        found, waiting = {loss}, [loss]
+    def __init__(self, last: Call) -> None:
+        found, waiting = {last}, [last]
         while waiting:
             new = set(waiting.pop().inputs) - found
             found |= new
@@ -86,22 +95,49 @@ class Tape:
         return list({id(model): model for call in self.calls for model in call.models}.values())
 
     @property
+    def weights(self) -> list[Tensor]:
+        """Those of its models, and then those that it uses by themselves, such as a soft prompt."""
+        of_models = (weight for model in self.models for weight in model.parameters())
+        return list(IdentitySet([*of_models, *(weight for call in self.calls for weight in call.weights)]))
+
+    def trainable_by_name(self) -> dict[str, Any]:
+        return {str(index): weight for index, weight in enumerate(self.weights) if weight.requires_grad}
+
+    @property
+    def model_calls(self) -> int:
+        return sum(bool(call.models) for call in self.calls)
+
+    @property
+    def lines(self) -> frozenset[Line]:
+        """Two tapes with the same lines come from the same code."""
+        return frozenset(call.line for call in self.calls)
+
+    @property
+    def failure(self) -> str | None:
+        """Why it cannot be replayed."""
+        return next((call.failure for call in self.calls if call.failure), None)
+
+    @property
     def has_fp16_block(self) -> bool:
         return any(_is_fp16(call.block) for call in self.calls)
 
-    def replay(self, device: str, honours_blocks: bool) -> Tensor:
-        """The loss. The caller has opened the precision, and it is closed again wherever the script's was."""
+    def lines_outside_autocast(self) -> set[Line]:
+        return {call.line for call in self.calls if not _is_fp16(call.block)}
+
+    def replay(self, device: str, honours_blocks: bool) -> Any:
+        """The last call's result. The caller has opened the precision, which is closed wherever the script's was."""
         results: Results = {}
         for call in self.calls:
             if call.state is not None:
                 call.state.restore()
             with _outside_autocast(device) if _is_outside(call, honours_blocks) else contextlib.nullcontext():
-                _make(call, results)
-        return results[self.calls[-1], 0]
+                result = _make(call, results)
+        return result
 
 
 def _is_fp16(block: Block | None) -> bool:
-    return block is not None and block.dtype == torch.float16
+    """Our own blocks, whatever their dtype, stand for the region that a precision map governs."""
+    return block is not None and (block.dtype == torch.float16 or block.is_ours)
 
 
 def _is_outside(call: Call, honours_blocks: bool) -> bool:
@@ -117,7 +153,7 @@ def _outside_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     return torch.autocast(device, torch.bfloat16, enabled=False) if is_open else contextlib.nullcontext()
 
 
-def _make(call: Call, results: Results) -> None:
+def _make(call: Call, results: Results) -> Any:
     args, kwargs = call.arguments(results)
     with _tapping(call, results), _without_gradients(call.frozen), torch.set_grad_enabled(call.with_grad):
         result = _caller_at(*call.line)(call.function, args, kwargs)
@@ -126,6 +162,7 @@ def _make(call: Call, results: Results) -> None:
     for owner, name in call.attributes:
         for position, tensor in enumerate(tensors_within(vars(call.tapped[owner]).get(name))):
             results[call, ("attribute", owner, name, position)] = tensor
+    return result
 
 
 @contextlib.contextmanager

@@ -19,15 +19,10 @@ from fp16doctor.torch_support.random_draws import RandomState
 
 def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | None:
     """Run the script's own `backward`, and then the tape. Says how they differ, if they do. The script cannot tell."""
-    owned = {
-        id(weight): (f"{index}.{name}", weight)
-        for index, model in enumerate(tape.models)
-        for name, weight in model.named_parameters()
-    }
-    weights: dict[str, Any] = {name: weight for name, weight in owned.values() if weight.requires_grad}
+    weights = tape.trainable_by_name()
     wanted = _gradients_from(backward, weights, keep=True)
-    if failure := next((call.failure for call in tape.calls if call.failure), None):
-        return failure
+    if tape.failure is not None:
+        return tape.failure
     states: list[ModelState | RandomState] = [*map(ModelState, tape.models), RandomState()]
     losses: list[Tensor] = []
 
@@ -43,7 +38,7 @@ def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | No
     finally:
         for state in states:
             state.restore()
-    return _difference(float(losses[0].detach()), float(loss), got, wanted)
+    return difference(float(losses[0].detach()), float(loss), got, wanted, RERUN_TOLERANCE)
 
 
 def _gradients_from(backward: Callable[[], None], weights: dict[str, Any], keep: bool) -> sketch.Sketches:
@@ -62,17 +57,20 @@ def _gradients_from(backward: Callable[[], None], weights: dict[str, Any], keep:
                 weight.grad = held[name].add_(weight.grad)
 
 
-def _difference(loss: float, wanted_loss: float, got: sketch.Sketches, wanted: sketch.Sketches) -> str | None:
-    is_close = math.isclose(loss, wanted_loss, rel_tol=RERUN_TOLERANCE, abs_tol=1e-12)
+def difference(
+    loss: float, wanted_loss: float, got: sketch.Sketches, wanted: sketch.Sketches | None, tolerance: float
+) -> str | None:
+    """How a replay's loss and gradients differ from the script's. Without `wanted`, only the loss is compared."""
+    is_close = math.isclose(loss, wanted_loss, rel_tol=tolerance, abs_tol=1e-12)
     if not is_close and (math.isfinite(loss) or math.isfinite(wanted_loss)):
         return f"running it again gives a loss of {number(loss)}, where the script had {number(wanted_loss)}"
+    if wanted is None:
+        return None
     if not sketch.are_finite(wanted):
         return (
             "running it again gives finite gradients, where the script's were not" if sketch.are_finite(got) else None
         )
     error = GradientErrors(sketch.compare(got, wanted)).whole_error() or 0.0
     return (
-        None
-        if error <= RERUN_TOLERANCE
-        else f"running it again gives gradients that are {percent(error)} from the script's"
+        None if error <= tolerance else f"running it again gives gradients that are {percent(error)} from the script's"
     )

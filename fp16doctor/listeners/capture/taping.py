@@ -5,30 +5,41 @@ import copy
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fp16doctor.analysis.thresholds import FEW_VALUES
 from fp16doctor.listeners.capture.sources import Source, Sources
 from fp16doctor.listeners.capture.tape import Call, Constant, Tape
 from fp16doctor.listeners.capture.templates import tensors_within
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.state import ModelState
-from fp16doctor.runtime.trainer_autocast import call_without_accelerates_autocast, has_accelerates_autocast
-from fp16doctor.torch_support import frames
+from fp16doctor.runtime import roles
+from fp16doctor.runtime.trainer_autocast import (
+    call_without_accelerates_autocast,
+    has_accelerates_autocast,
+    lacks_accelerates_autocast,
+)
+from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.random_draws import RandomState
-from fp16doctor.torch_support.tensors import HALF_DTYPES
+from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values
+from fp16doctor.torch_support.trees import are_finite, tensors_in
 from fp16doctor.torch_support.wrappers import without_wrappers
 
 Function = Callable[..., Any]
 
 # With more calls than this in a row under `no_grad`, the script is evaluating, and their batches are not worth keeping.
-_MOST_CALLS_WITHOUT_GRAD = 64
+MOST_CALLS_WITHOUT_GRAD = 64
 # They give no tensor, and are called far more often than all the rest.
 _QUESTIONS = frozenset({"size", "dim", "numel", "item", "tolist", "__len__", "__bool__", "__repr__", "__format__"})
+# With these, values leave torch. A tape has whatever the script then makes of them as a constant.
+_ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
+# With these, a loop looks at a loss before it drops the step.
+_TESTS = frozenset({"item", "__float__", "isnan", "isinf", "isfinite"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _WRITES = frozenset(
     {
@@ -47,28 +58,57 @@ _WRITES = frozenset(
 )
 
 
+class Failure(NamedTuple):
+    """An exception, and the tape whose last call raised it, or whose backward pass did."""
+
+    error: BaseException
+    tape: Tape
+    in_backward: bool = False
+
+
 class TapeRecorder(TorchFunctionMode):
     """Tapes the loop while `is_on`. `on_tape` is given each tape, its loss, and the backward call to make."""
 
     def __init__(self, loop: Loop, on_tape: Callable[[Tape, Tensor, Callable[[], None]], None]) -> None:
         self.is_on = False
+        # With this, it is cheap enough for a whole run: a result from inside a model is noted only if a hook sees it.
+        self.is_light = False
+        # If this is a list, it collects the calls that follow a model, whether or not they lead to a loss.
+        self.calls: list[Call] | None = None
+        self.failure: Failure | None = None
+        # What led to a non-finite value that the loop has tested since its last backward pass.
+        self.doubted: Tape | None = None
+        # Whether computed values have left torch in this step.
+        self.has_escapes = False
+        self.calls_without_grad = 0
         self._loop, self._on_tape, self._sources = loop, on_tape, Sources()
         # The taped call that is running. Nothing inside it is taped.
         self._running: Call | None = None
         self._is_paused = self._step_has_begun = False
         self._latest_fp16_block: events.Block | None = None
         self._inner_calls: Counter[int] = Counter()
-        self._calls_without_grad = 0
         loop.on(events.ModuleCall, self._on_module)
         loop.on(events.InnerCall, self._on_inner_call)
         loop.on(events.CustomFunction, self._on_custom_function)
+        loop.on(events.NewOptimizer, self._on_new_optimizer)
         loop.on(events.Block, self._on_block)
+        loop.on(events.Scale, self._on_scale)
+        loop.on(events.ScaleRead, self._on_scale_read)
         loop.on(events.Backward, self._on_backward)
         loop.hold(self)
 
+    def end_step(self) -> None:
+        """From here on, what has been computed so far is data, unless a gradient flows back into it."""
+        self._sources.end_step()
+        self._step_has_begun, self.has_escapes, self.doubted, self.calls_without_grad = False, False, None, 0
+
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in _QUESTIONS or not self._is_outermost():
+        if not self._is_outermost():
+            return func(*args, **kwargs)
+        if (name in _ESCAPES or name in _TESTS) and args and isinstance(args[0], Tensor):
+            self._note_reading(name, args[0])
+        if name in _QUESTIONS:
             return func(*args, **kwargs)
         if name == "__get__" and (attribute := getattr(func.__self__, "__name__", "")) not in _VIEWS_BY_ATTRIBUTE:  # type: ignore[attr-defined]
             if attribute == "dtype":
@@ -80,18 +120,29 @@ class TapeRecorder(TorchFunctionMode):
             self._sources.before_write(tensor)
         # A deep copy's other argument is its memo, which holds all that has been copied so far.
         taped, given = (copy.deepcopy, args[:1]) if name == "__deepcopy__" else (func, args)
-        if not self._is_part_of_the_step(name, given, kwargs):
+        if (step := self._step_of(name, given, kwargs)) is None:
             return func(*args, **kwargs)
-        call = self._new_call(taped, given, kwargs)
+        call = self._new_call(taped, given, kwargs, step)
         for tensor in written:
             self._sources.before_write(tensor)
-        result = self._run(call, lambda: func(*args, **kwargs))
+        result = self._run(call, functools.partial(func, *args, **kwargs))
         for tensor in written:
             self._sources.written(tensor, call)
+        # Replaying an update would train the model.
+        if not any(map(self._sources.is_weight, written)):
+            self._collect(call, result)
         return result
 
+    def _note_reading(self, name: str, tensor: Tensor) -> None:
+        if (maker := self._sources.maker(tensor)) is None or maker.step < self._sources.step:
+            return
+        self.has_escapes |= name in _ESCAPES and maker.follows_a_model and tensor.is_floating_point()
+        if name in _TESTS and tensor.requires_grad and self.doubted is None and not are_finite(tensor):
+            self.doubted = Tape(self._new_call(torch.mean, (tensor,), {"dtype": torch.float32}))
+
     def _is_outermost(self) -> bool:
-        return self.is_on and not self._is_paused and self._running is None and self._loop.is_on_its_thread()
+        is_listening = self.is_on and not self._is_paused and not self._loop.is_unseen
+        return is_listening and self._running is None and self._loop.is_on_its_thread()
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:
@@ -101,29 +152,46 @@ class TapeRecorder(TorchFunctionMode):
         finally:
             self._is_paused = before
 
-    def _is_part_of_the_step(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-        """Whatever is not, such as loading a batch, reaches the tape as a constant."""
-        tensors, with_grad = list(tensors_within((args, kwargs))), torch.is_grad_enabled()
+    def _step_of(self, name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
+        """The step that a call belongs to. What belongs to none, such as loading a batch, is a constant to a tape."""
+        sources, with_grad = self._sources, torch.is_grad_enabled()
+        tensors, values = list(tensors_within((args, kwargs))), (*args, *kwargs.values())
+        makers = [(one, maker) for one in tensors if (maker := sources.maker(one)) is not None]
         is_detaching = name.startswith("detach") or name == "__get__" or not with_grad
-        if is_detaching and any(map(self._sources.is_from_an_earlier_step, tensors)):
-            # As with a hidden state that is carried from step to step.
-            return False
-        if any(self._sources.is_computed(one) or (with_grad and isinstance(one, nn.Parameter)) for one in tensors):
-            return True
-        is_narrowing = name in ("half", "bfloat16") or any(
-            one is dtype for one in (*args, *kwargs.values()) for dtype in HALF_DTYPES
+        is_computed = any(map(sources.is_computed, tensors))
+        is_carried = is_detaching and any(maker.step < sources.step and one.requires_grad for one, maker in makers)
+        if is_carried or not is_computed:
+            # A hidden state that goes on to the next step, or a metric of the step that has just ended.
+            latest = max((maker.step for _, maker in makers if maker.follows_a_model), default=None)
+            if self.calls is not None and latest == sources.step - 1:
+                return latest
+        if is_carried:
+            return None
+        is_narrowing = name in ("half", "bfloat16") or any(one is dtype for one in values for dtype in HALF_DTYPES)
+        is_part = (
+            is_computed
+            or self._step_has_begun
+            or self._block() is not None
+            or (with_grad and (is_narrowing or any(map(sources.is_weight, tensors))))
+            or (is_narrowing and self.calls_without_grad and not any(map(sources.is_weight, tensors)))
+            or sources.follows_a_dtype(values)
         )
-        return self._step_has_begun or self._block() is not None or (is_narrowing and with_grad)
+        return sources.step if is_part else None
 
     def _block(self) -> events.Block | None:
         """The innermost open block, unless it is for bfloat16, which says nothing of where FP16 would begin and end."""
         return next((block for block in self._loop.blocks[-1:] if block.dtype in (None, torch.float16)), None)
 
-    def _new_call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Call:
-        template, inputs = self._sources.template((args, kwargs))
+    def _new_call(self, function: Function, args: Any, kwargs: dict[str, Any], step: int | None = None) -> Call:
+        step = self._sources.step if step is None else step
+        template, inputs = self._sources.template((args, kwargs), step)
         state = RandomState([value for value in kwargs.values() if isinstance(value, torch.Generator)])
-        line, step = frames.calling_line(), self._sources.step
-        return Call(function, template, inputs, line, self._block(), torch.is_grad_enabled(), state, step)
+        call = Call(
+            function, template, inputs, frames.calling_line(), self._block(), torch.is_grad_enabled(), state, step
+        )
+        call.weights = list(filter(self._sources.is_weight, tensors_in((args, kwargs))))
+        call.follows_a_model = any(one.follows_a_model for one in inputs)
+        return call
 
     def _run(self, call: Call, make: Callable[[], Any]) -> Any:
         self._running, self._inner_calls = call, Counter()
@@ -131,25 +199,58 @@ class TapeRecorder(TorchFunctionMode):
             result = make()
             for position, tensor in enumerate(tensors_within(result)):
                 self._sources.made(tensor, Source(call, position))
+        except Exception as error:
+            self.failure = Failure(error, Tape(call))
+            raise
         finally:
             self._running = None
         return result
+
+    def _collect(self, call: Call, result: Any) -> None:
+        if self.calls is not None and call.follows_a_model:
+            with private.without_modes():
+                tensors = list(tensors_within(result))
+                call.floats = tuple(position for position, tensor in enumerate(tensors) if has_values(tensor))
+                for first in (tensors[position] for position in call.floats[:1]):
+                    call.dtype, call.is_large = first.dtype, first.numel() > FEW_VALUES
+            self.calls += [call] if tensors else []
+
+    def _on_scale(self, event: events.Scale) -> Any:
+        """To the tape, a scaled loss is the loss itself."""
+        if not self._is_outermost() or not event.subject.is_enabled():
+            return event.proceed()
+        with self._paused():
+            call = self._new_call(_unchanged, (event.argument(1, "outputs"),), {})
+        return self._run(call, event.proceed)
+
+    def _on_scale_read(self, event: events.ScaleRead) -> Any:
+        scale = event.proceed()
+        if self._is_outermost() and scale != 1:
+            self._sources.scale_read = scale
+        return scale
 
     def _on_custom_function(self, event: events.CustomFunction) -> Any:
         if not self._is_outermost():
             return event.proceed()
         with self._paused():
             call = self._new_call(functools.partial(_apply, event.subject), event.args[1:], event.kwargs)
-        return self._run(call, event.proceed)
+        result = self._run(call, event.proceed)
+        self._collect(call, result)
+        return result
+
+    def _on_new_optimizer(self, event: events.NewOptimizer) -> None:
+        event.proceed()
+        self._sources.optimised.update((one, None) for group in event.subject.param_groups for one in group["params"])
 
     def _on_block(self, block: events.Block) -> None:
-        if block.dtype == torch.float16:
+        if block.dtype == torch.float16 or block.is_ours:
             self._latest_fp16_block = block
 
     def _on_inner_call(self, event: events.Call[nn.Module]) -> Any:
         """Note a result from inside a taped call, which the script may take with a forward hook."""
         result, module = event.proceed(), event.subject
-        if self._running is not None and not self._is_paused:
+        is_wanted = not self.is_light or private.forward_hooks(module)
+        if self._running is not None and not self._is_paused and is_wanted:
             for position, tensor in enumerate(tensors_within(result)):
                 key = ("output", id(module), self._inner_calls[id(module)], position)
                 self._sources.made(tensor, Source(self._running, key, module))
@@ -162,18 +263,21 @@ class TapeRecorder(TorchFunctionMode):
                 self._running.models.append(event.model)
             return self._on_inner_call(event)
         module, args = without_wrappers(event.subject), event.args[1:]
-        event.args = (module, *args)
         with self._paused():
             if event.model is not None:
-                self._calls_without_grad = 0 if torch.is_grad_enabled() else self._calls_without_grad + 1
-            is_wanted = event.model is not None or self._is_part_of_the_step("", args, event.kwargs)
-            if not is_wanted or self._calls_without_grad > _MOST_CALLS_WITHOUT_GRAD:
+                self.calls_without_grad = 0 if torch.is_grad_enabled() else self.calls_without_grad + 1
+            is_wanted = event.model is not None or self._step_of("", args, event.kwargs) == self._sources.step
+            if not is_wanted or self.calls_without_grad > MOST_CALLS_WITHOUT_GRAD:
                 self._step_has_begun = False
                 return event.proceed()
             call = self._module_call(module, event.model, args, event.kwargs)
         self._latest_fp16_block = None
-        result = self._run(call, event.proceed)
-        if has_accelerates_autocast(module):
+        with private.set_aside(self):
+            result = self._run(call, event.proceed)
+        self._collect(call, result)
+        if lacks_accelerates_autocast(module):
+            self._latest_fp16_block = events.Block(torch.autocast("cpu"), torch.float16, call.line, is_ours=False)
+        if has_accelerates_autocast(module) or lacks_accelerates_autocast(module) or roles.has_entry(module):
             call.function = functools.partial(call_without_accelerates_autocast, module)
             call.block = self._latest_fp16_block or call.block
         return result
@@ -193,7 +297,8 @@ class TapeRecorder(TorchFunctionMode):
             self._sources.module_calls[id(module)] = module, call
         if model is not None:
             call.models.append(model)
-            self._step_has_begun = True
+            call.follows_a_model = True
+            self._step_has_begun |= call.with_grad
         return call
 
     def _on_backward(self, event: events.Backward) -> None:
@@ -204,9 +309,19 @@ class TapeRecorder(TorchFunctionMode):
         with self._paused():
             tape = Tape(self._new_call(_as_one_loss, (outputs, seeds), {}))
             tape.calls[-1].with_grad = True
-            self._sources.end_step()
-            self._step_has_begun = False
-            self._on_tape(tape, _as_one_loss(outputs, seeds).detach(), event.proceed)
+            with private.without_modes(), torch.no_grad():
+                loss = _as_one_loss(outputs, seeds).detach()
+            try:
+                self._on_tape(tape, loss, event.proceed)
+            except Exception as error:
+                self.failure = Failure(error, tape, in_backward=True)
+                raise
+            finally:
+                self.end_step()
+
+
+def _unchanged(value: Any) -> Any:
+    return value
 
 
 def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:

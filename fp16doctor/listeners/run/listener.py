@@ -1,7 +1,6 @@
 """Hands a script's models, FP16 autocast blocks and scalers to the Precision that holds its map."""
 
 import contextlib
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -18,7 +17,7 @@ from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
-from fp16doctor.runtime.trainer_autocast import has_accelerates_autocast
+from fp16doctor.runtime.trainer_autocast import accelerates_precision, has_accelerates_autocast
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.wrappers import without_wrappers
 
@@ -88,7 +87,7 @@ class RunListener:
                     precision.add(model, self._loop.models.prefix_of(model))
             else:
                 precision.follow(model, self._loop.models.prefix_of(model))
-        if is_under_a_trainer and _accelerates_precision() in ("fp16", precision.given.dtype):
+        if is_under_a_trainer and accelerates_precision() in ("fp16", precision.given.dtype):
             self._saw_fp16 = True
             precision.open_a_block_for_each_call(called)
 
@@ -158,7 +157,3 @@ class RunListener:
             precision.check_entries()
         except InputError as error:
             self._refuse(str(error))
-
-
-def _accelerates_precision() -> str:
-    return str(sys.modules["accelerate"].state.AcceleratorState().mixed_precision)

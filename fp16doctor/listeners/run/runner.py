@@ -12,6 +12,7 @@ from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
+from fp16doctor.listeners.amp.need import Need
 from fp16doctor.listeners.amp.scaling import AddedScaling
 from fp16doctor.listeners.following import keep_to_one_process
 from fp16doctor.listeners.run.listener import RunListener
@@ -57,7 +58,10 @@ def run(
     loop = Loop(stop=lambda: refuse("The run was stopped."))
     at_exit(loop.close)
     keep_to_one_process(loop, refuse)
-    precision = put_under(loop, script, given, save if catch else None, amp, refuse)
+    # With a GPU, a model on the CPU keeps the CPU's own kernels.
+    if pretends_gpu(None):
+        loop.hold(as_on_a_gpu(None, script.package))
+    precision = put_under(loop, given, save if catch else None, Need() if amp else None, refuse)
     crash = script.execute().crash
     save()
     if crash is None and (unused := precision.unused_entries()):
@@ -67,24 +71,24 @@ def run(
 
 def put_under(
     loop: Loop,
-    script: Script,
     given: PrecisionMap | None,
     on_promote: Callable[[], None] | None,
-    amp: bool,
+    amp: Need | None,
     refuse: Callable[[str], NoReturn],
-    device: str | None = None,
 ) -> ScriptPrecision:
     """Have the loop run under the map. With `on_promote`, catch is on."""
-    # With a GPU, a model on the CPU keeps the CPU's own kernels.
-    if pretends_gpu(device):
-        loop.hold(as_on_a_gpu(device, script.package))
     precision = ScriptPrecision(given or PrecisionMap(), on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
     keep_pickles_plain(loop)
     if amp:
-        turn_bf16_blocks_to_fp16(loop)
-    RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp)
+        turn_bf16_blocks_to_fp16(loop, amp)
+    RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp is not None)
     if amp:
-        AddedAutocast(loop, precision.block_on)
-        AddedScaling(loop, precision.own_scaler, lambda: precision.has_models and not precision.has_scaler, refuse)
+        AddedAutocast(loop, precision.block_on, amp)
+        AddedScaling(
+            loop,
+            precision.own_scaler,
+            lambda: amp.is_added and precision.has_models and not precision.has_scaler,
+            refuse,
+        )
     return precision

@@ -2,14 +2,13 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.listeners.watch.casts import CastProbe
 from fp16doctor.listeners.watch.models import WatchedModels
 from fp16doctor.listeners.watch.observations import Observations
 from fp16doctor.listeners.watch.ops import ScriptTracer
@@ -18,58 +17,104 @@ from fp16doctor.listeners.watch.updates import UpdateProbe, total_of, weights_of
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.gradient_flow import GradientFlowProbe, leaves_of
+from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, storage_key
-from fp16doctor.torch_support.trees import tensors_in
+from fp16doctor.torch_support.trees import are_finite, tensors_in
+
+# Tracing costs several times the call itself, and an evaluation may be far longer than the steps around it.
+_MOST_TRACED_CALLS = 32
 
 
 class WatchListener:
-    """Checks each step of a loop as it runs, and stops the loop after `most_steps`."""
+    """Checks each step of a loop between `attach` and `detach`, and calls `on_step` after it."""
 
-    def __init__(self, loop: Loop, most_steps: int) -> None:
+    def __init__(self, loop: Loop, on_step: Callable[[], None]) -> None:
         self.models = WatchedModels(loop)
         self.tracker = self.models.tracker
-        self.tracer = ScriptTracer(self.tracker, CastProbe(loop))
+        self.tracer = ScriptTracer(loop, self.tracker)
         self.seen = Observations(self.tracker)
         self.has_trained = False
         # The loop's latest call of `unscale_` or `step` that no `update` has followed.
         self.awaits_update: Site | None = None
         # Where anomaly detection was last switched on, and whether the latest backward pass was a scaled one.
         self.anomaly_line, self.was_scaled = Site(), False
-        self._loop, self._most_steps = loop, most_steps
+        self._loop, self._on_step = loop, on_step
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
-        self._optimizers: list[Optimizer] = []
+        self.optimizers: list[Optimizer] = []
         self._unscaled: list[Optimizer] = []
-        self._has_scaler = self._scaled_loss_waiting = self._scaled_this_step = False
-        self._stepping = contextlib.ExitStack()
+        self._has_scaler = self._scaled_loss_waiting = self._scaled_this_step = self._has_gradients = False
+        self._stepping, self._attached, self._detached = (contextlib.ExitStack() for _ in range(3))
         self._step_signals: list[Signal] = []
-        self._optimizer_depth = self._backwards = 0
-        loop.on(events.Block, self._on_block)
+        self._optimizer_depth = self._backwards = self._calls_without_grad = 0
         loop.on(events.AnomalyMode, self._on_anomaly_mode)
-        loop.on(events.Printing, self._on_printing)
-        loop.on(events.GradientHook, self._on_hook)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
-        loop.on(events.SchedulerStep, self._on_scheduler_step)
-        loop.on(events.ScaleRead, self._on_scale_read)
-        loop.on(events.Scale, self._on_scale)
-        loop.on(events.Grad, self._on_grad)
-        loop.on(events.Backward, self._on_backward)
-        loop.on(events.Unscale, self._on_unscaling)
-        loop.on(events.ScalerStep, self._on_unscaling)
-        loop.on(events.ScalerUpdate, self._on_update)
-        loop.on(events.StepBegins, self._before_step)
-        loop.on(events.StepEnded, self._after_step)
-        for context in (self.tracker.tracking(self._on_output), self.tracer, self.tracer.calls):
+        loop.on(events.GradientHook, self._on_hook)
+        for context in (self.tracer, self.tracer.calls, self._detached, self._attached):
             loop.hold(context)
+        self.attach()
+
+    def attach(self) -> None:
+        """Start checking, with nothing seen so far. A new listener is attached already."""
+        self._detached.close()
+        self.forget()
+        handlers: dict[type, Callable[[Any], Any]] = {
+            events.ModuleCall: self._on_call,
+            events.Block: self._on_block,
+            events.Printing: self._on_printing,
+            events.SchedulerStep: self._on_scheduler_step,
+            events.ScaleRead: self._on_scale_read,
+            events.Scale: self._on_scale,
+            events.Grad: self._on_grad,
+            events.Backward: self._on_backward,
+            events.Unscale: self._on_unscaling,
+            events.ScalerStep: self._on_unscaling,
+            events.ScalerUpdate: self._on_update,
+            events.StepBegins: self._before_step,
+            events.StepEnded: self._after_step,
+        }
+        for kind, handler in handlers.items():
+            self._loop.on(kind, handler)
+            self._attached.callback(self._loop.off, kind, handler)
+        self._attached.enter_context(eager())
+        self._attached.enter_context(self.tracker.tracking(self._on_output))
+
+    def forget(self) -> None:
+        scaler_line, self.seen = self.seen.scaler_line, Observations(self.tracker)
+        self.seen.scaler_line, self._updates = scaler_line, UpdateProbe()
+
+    def detach(self) -> None:
+        """Let the loop run at its own speed."""
+        self._attached.close()
+        self._detached.enter_context(self._untraced())
+        self._scaled.forget()
+        self._unscaled, self.awaits_update, self._optimizer_depth, self._backwards = [], None, 0, 0
+
+    @contextlib.contextmanager
+    def _untraced(self) -> Iterator[None]:
+        with private.set_aside(self.tracer), private.set_aside(self.tracer.calls):
+            yield
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        """In a long evaluation only the first calls are traced. The results of the others are checked."""
+        if call.model is not None:
+            self._calls_without_grad = 0 if torch.is_grad_enabled() else self._calls_without_grad + 1
+        if call.model is None or self._calls_without_grad <= _MOST_TRACED_CALLS:
+            return call.proceed()
+        with self._untraced():
+            result = call.proceed()
+        if not are_finite(result) and are_finite((call.args, call.kwargs)):
+            self.seen.untraced_failure = self.seen.untraced_failure or self.tracker.site(None)
+        return result
 
     def _on_output(self, name: str, module: nn.Module, output: Any) -> None:
         if torch.is_grad_enabled():
             self.seen.on_output(name, module, output)
-        if self._backwards and self.tracer.weight_writes and not self._optimizers and self.tracer.phase == "forward":
+        if self._backwards and self.tracer.weight_writes and not self.optimizers and self.tracer.phase == "forward":
             # The loop updates its weights by hand.
             self._end_step(None)
 
@@ -104,7 +149,7 @@ class WatchListener:
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        self._optimizers.append(call.subject)
+        self.optimizers.append(call.subject)
         self.seen.on_new_optimizer()
 
     def _on_scheduler_step(self, call: events.SchedulerStep) -> Any:
@@ -112,8 +157,8 @@ class WatchListener:
         return call.proceed()
 
     def _on_scale_read(self, call: events.ScaleRead) -> Any:
-        self._scaled.user_knows_scale |= not self.tracer.paused
-        with self._paused():
+        self._scaled.user_knows_scale |= not self._loop.is_unseen
+        with self._loop.unseen():
             return call.proceed()
 
     def _on_scale(self, call: events.Scale) -> Any:
@@ -121,7 +166,7 @@ class WatchListener:
             return call.proceed()
         self._has_scaler = self._scaled_loss_waiting = self.seen.asked_for_fp16 = True
         self._note_losses(losses := call.argument(1, "outputs"))
-        with self._paused():
+        with self._loop.unseen():
             result, self._scaled.scale = call.proceed(), call.subject.get_scale()
         for loss, scaled in zip(tensors_in(losses), tensors_in(result), strict=False):
             self._scaled.scaled(loss, scaled, self.tracker.site(None))
@@ -130,7 +175,7 @@ class WatchListener:
     def _on_grad(self, call: events.Grad) -> Any:
         """Scaled gradients from here may overflow, and whatever the step computes from them is then non-finite too."""
         power = max(map(self._scaled.power_of, tensors_in(call.argument(0, "outputs"))), default=0.0)
-        if self._optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
+        if self.optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
             # The loop may set `.grad` from these, and never call `backward`.
             self._backwards, self.has_trained = self._backwards + 1, True
         if self.tracer.phase == "backward":
@@ -140,7 +185,7 @@ class WatchListener:
         self._scaled_loss_waiting, self._scaled_this_step = False, True
         with self._backward_pass(self._scaled.scale**power, []):
             gradients = call.proceed()
-        with self._paused():
+        with self._loop.unseen():
             # With `create_graph` the tracer does not see the backward ops.
             if not math.isfinite(total_of(list(tensors_in(gradients)))):
                 self.seen.gradients_overflowed()
@@ -151,7 +196,7 @@ class WatchListener:
     def _unscaled_grad(self, call: events.Grad) -> Any:
         """The tracer sees only an op's first result, and a layer's backward gives its weight's gradient second."""
         gradients = call.proceed()
-        with self._paused():
+        with self._loop.unseen():
             if self.tracer.saw_fp16 and not math.isfinite(total_of(list(tensors_in(gradients)))):
                 self.tracer.readings.flush()
                 has_cause = any(signal.kind != "non-finite" for signal in self.tracer.causes.signals)
@@ -168,6 +213,7 @@ class WatchListener:
         if not was_noted:
             self._note_losses(losses)
         self._scaled_this_step |= was_noted or loss.power > 0
+        self.tracer.hand_scale.before_backward(losses)
         self._backwards, self.has_trained = self._backwards + 1, True
         weights, leaves = self._weights(), [leaf for tensor in losses for leaf in leaves_of(tensor)]
         self.tracer.weights |= {storage_key(weight) for weight in weights if has_values(weight)}
@@ -188,13 +234,13 @@ class WatchListener:
         optimizer, site = call.argument(1, "optimizer"), self.tracker.site(None)
         self._before_unscaling(optimizer)
         self.awaits_update = self.awaits_update or site
-        with self._paused():
+        with self._loop.unseen():
             if isinstance(call, events.ScalerStep):
                 self._updates.offered(optimizer, self.models.weights(), site)
             return call.proceed()
 
     def _on_update(self, call: events.ScalerUpdate) -> None:
-        with self._paused():
+        with self._loop.unseen():
             call.proceed()
             scale = call.subject.get_scale()
         self._unscaled, self.awaits_update = [], None
@@ -212,14 +258,18 @@ class WatchListener:
         weights, site = weights_of(step.optimizer), self.tracker.site(None)
         if not self._is_scalers_step():
             self._scaled.stepping(_gradients(weights), site)
-            with self._paused():
+            self.seen.add(*self.tracer.hand_scale.stepping(_gradients(weights)))
+            with self._loop.unseen():
                 self._updates.offered(step.optimizer, self.models.weights(), site)
+        self._has_gradients = step.closure is not None or bool(_gradients(weights))
+        if (closure := step.closure) is not None:
+            step.closure = self._loop.unseen(False)(closure)
         # With a closure, as under Lightning, the forward pass is still to come.
         if self._backwards or step.closure is None:
             halves = [weight for weight in weights if weight.dtype == torch.float16]
             # An optimizer of the script's own may cast to FP16 by itself, as Muon does, so its ops are traced.
             is_traced = not halves and not type(step.optimizer).__module__.startswith(("torch.", "fp16doctor."))
-            self._stepping.enter_context(self._paused(not is_traced))
+            self._stepping.enter_context(self._loop.unseen(not is_traced))
             self.tracer.is_stepping = is_traced
             template = Signal("", self.tracer.casts.line_that_cast(halves) or site, {"optimizer": "plain"})
             self._step_signals = self._stepping.enter_context(watching_step(step.optimizer, halves, template))
@@ -232,9 +282,11 @@ class WatchListener:
         self.tracer.is_stepping = False
         self.seen.samples += self._step_signals
         self._step_signals = []
-        with self._paused():
+        with self._loop.unseen():
             self._check_writes()
-            if not private.was_told_to_skip(step.optimizer):
+            self.seen.after_optimizer(self.tracer)
+            # `--amp` skips a step by hiding its gradients.
+            if not private.was_told_to_skip(step.optimizer) and (self._has_gradients or not self.seen.was_skipped):
                 self._updates.taken(step.optimizer)
             if not math.isfinite(total_of(weights_of(step.optimizer))):
                 was_refused = self._scaled_this_step or (self._has_scaler and not self._backwards)
@@ -250,7 +302,7 @@ class WatchListener:
         self.seen.late_signals += self._updates.signals(self.models.weights()) if self.tracer.saw_fp16 else []
 
     def _weights(self) -> list[Tensor]:
-        stepped = (weight for optimizer in self._optimizers for weight in weights_of(optimizer))
+        stepped = (weight for optimizer in self.optimizers for weight in weights_of(optimizer))
         return list(dict.fromkeys([*self.models.weights(), *stepped]))
 
     def _before_unscaling(self, optimizer: Optimizer) -> None:
@@ -273,7 +325,8 @@ class WatchListener:
             yield
         finally:
             self.tracer.phase = "forward"
-            with self._paused():
+            self.tracer.round_trips.after_backward()
+            with self._loop.unseen():
                 edges = [edge for probe in probes for edge in probe.edges]
                 self.seen.after_backward(self.tracer, edges, self._scaled_this_step, is_whole=bool(losses))
 
@@ -282,31 +335,22 @@ class WatchListener:
         writes, self.tracer.weight_writes = self.tracer.weight_writes, []
         self.seen.add(*self.tracer.casts.overflows, *self.tracer.faults, *self._scaled.signals)
         self.tracer.faults, self._scaled.signals = [], []
-        are_finite = torch.stack([flag.to(writes[0][1].device) for _, flag in writes]).tolist() if writes else []
-        if not all(are_finite):
-            self.seen.weights_failed(self.tracer, writes[are_finite.index(False)][0], "write")
+        flags = torch.stack([flag.to(writes[0][1].device) for _, flag in writes]).tolist() if writes else []
+        if not all(flags):
+            self.seen.weights_failed(self.tracer, writes[flags.index(False)][0], "write")
 
     def _end_step(self, scale: float | None) -> None:
-        with self._paused():
+        with self._loop.unseen():
             self._scaled.end_step()
             self._check_writes()
             self.seen.end_step(self.tracer, scale if self._scaled_this_step else None)
         self._backwards, self._scaled_this_step = 0, False
-        if self.seen.steps >= self._most_steps:
-            self._loop.stop()
+        self._on_step()
 
     def _note_losses(self, losses: Any) -> None:
-        with self._paused():
+        with self._loop.unseen():
             self._check_writes()
             self.seen.after_forward(self.tracer, [tensor.detach() for tensor in tensors_in(losses)])
-
-    @contextlib.contextmanager
-    def _paused(self, is_paused: bool = True) -> Iterator[None]:
-        before, self.tracer.paused = self.tracer.paused, is_paused
-        try:
-            yield
-        finally:
-            self.tracer.paused = before
 
 
 def _gradients(weights: list[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from fp16doctor.analysis.non_finite import hidden_overflows, poisoned_buffer
 from fp16doctor.analysis.peak_history import PeakHistory
 from fp16doctor.analysis.repeats import FirstSightings, median_signals
 from fp16doctor.analysis.thresholds import FEWEST_AVERAGE_UPDATES, HOPELESS_SKIPS
+from fp16doctor.diagnosis.signals import as_side_fault
 from fp16doctor.formats import FP16
 from fp16doctor.listeners.watch.ops import ScriptTracer
 from fp16doctor.recording.buffers import non_finite_buffers
@@ -22,6 +23,11 @@ from fp16doctor.records.facts import GradientEdge
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.scaling import ScaleWindow
 from fp16doctor.torch_support.trees import tensors_in
+
+_UNTRACED_FAILURE = {
+    "what": "Late in a long evaluation, this call gives NaN or infinity for finite inputs.",
+    "advice": "To have the op named, move that batch to the start of the evaluation.",
+}
 
 
 class Observations:
@@ -38,6 +44,8 @@ class Observations:
         self.samples: list[Signal] = []
         # Effects, which come after any cause.
         self.late_signals: list[Signal] = []
+        # The first line at which a model that was not traced gave NaN or infinity.
+        self.untraced_failure: Site | None = None
         self._tracker = tracker
         self._history = PeakHistory()
         self._faults = FirstSightings()
@@ -94,6 +102,18 @@ class Observations:
         """Scaled gradients from `autograd.grad` have, so all that the step computes from them is non-finite too."""
         self._has_overflowed_gradients = self._step_failed = True
 
+    def step_dropped(self, tracer: ScriptTracer) -> None:
+        """The loop has left out the backward pass of a step that was not finite."""
+        self.add(*_explained(tracer))
+
+    def after_optimizer(self, tracer: ScriptTracer) -> None:
+        """There is no autocast inside an optimizer, so what goes wrong there is due to its own cast."""
+        if (cast := tracer.cast_in_optimizer) is not None:
+            for signal in _explained(tracer)[:1]:
+                values, site = signal.values | {"own_cast": True}, cast._replace(op=signal.site.op)
+                self.add(dataclasses.replace(signal, site=site, values=values, phase="optimizer"))
+        tracer.cast_in_optimizer = None
+
     def weights_failed(self, tracer: ScriptTracer, site: Site, cause: str) -> None:
         """Some weights have just become non-finite, or were already."""
         if not self.late_signals:
@@ -119,8 +139,8 @@ class Observations:
 
     def _put_aside(self, tracer: ScriptTracer, explained: list[Signal]) -> None:
         for signal in explained:
-            if signal.kind == "overflow" and signal.site in tracer.sites_without_grad:
-                self.add(dataclasses.replace(signal, kind="side-overflow"))
+            if signal.site in tracer.sites_without_grad:
+                self.add(as_side_fault(signal))
             else:
                 self._unconfirmed.append(signal)
 
@@ -163,6 +183,11 @@ class Observations:
         return bool(self._skipped) and all(self._skipped)
 
     @property
+    def was_skipped(self) -> bool:
+        """Whether the scaler refused the latest step."""
+        return any(self._skipped[-1:])
+
+    @property
     def has_faults(self) -> bool:
         return bool(self._faults.signals)
 
@@ -171,6 +196,8 @@ class Observations:
 
     def signals(self, saw_fp16: bool) -> list[Signal]:
         signals = self._faults.signals
+        if self.untraced_failure is not None and not signals:
+            signals.append(Signal("side-fault", self.untraced_failure, _UNTRACED_FAILURE, step=self.steps))
         signals += [] if signals else loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
         signals += (
             []

@@ -11,8 +11,10 @@ from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FP16
 from fp16doctor.listeners.watch.averages import AverageProbe
 from fp16doctor.listeners.watch.casts import CastProbe
+from fp16doctor.listeners.watch.hand_scale import HandScaleProbe
 from fp16doctor.listeners.watch.round_trips import RoundTripProbe
 from fp16doctor.listeners.watch.scaled_values import Scaled, ScaledValues
+from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
@@ -26,15 +28,16 @@ from fp16doctor.torch_support.trees import tensors_in
 class ScriptTracer(ShadowFp32Mode):
     """Records a whole script, in which the optimizer, evaluation and data loading run between the steps."""
 
-    def __init__(self, tracker: ModuleTracker, casts: CastProbe) -> None:
+    def __init__(self, loop: Loop, tracker: ModuleTracker) -> None:
         self.causes = NonFiniteCauses()
         super().__init__(tracker, self.causes, live=True)
-        self.scaled, self.casts = ScaledValues(), casts
+        self.scaled, self.casts = ScaledValues(), CastProbe(loop)
         self.saw_fp16 = False
-        # While set, ops pass unseen: the scaler's and the optimizer's own work.
-        self.paused = False
+        self.hand_scale, self._loop = HandScaleProbe(), loop
         # Set while an optimizer is traced. Its gradients have passed the scaler.
         self.is_stepping = False
+        # Where that optimizer last cast to FP16.
+        self.cast_in_optimizer: Site | None = None
         self.weights: WeakSet[torch.UntypedStorage] = WeakSet()
         # The loop's own writes to those weights, each with whether they were then finite, which stays on the device.
         self.weight_writes: list[tuple[Site, Tensor]] = []
@@ -44,7 +47,7 @@ class ScriptTracer(ShadowFp32Mode):
         self.hooked_gradient: Tensor | None = None
         self.faults: list[Signal] = []
         self.averages: list[Signal] = []
-        self._average_probe, self._round_trips = AverageProbe(), RoundTripProbe()
+        self._average_probe, self.round_trips = AverageProbe(), RoundTripProbe()
 
     def wants(self, op: Op, info: OpInfo) -> bool:
         return info.computes or info.name == "_local_scalar_dense"
@@ -52,7 +55,7 @@ class ScriptTracer(ShadowFp32Mode):
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         written = [one for one in tensors_in(kwargs.get("out", args[:1])) if has_values(one)] if info.mutates else []
         self.casts.after_write(written)
-        if self.paused or (self.phase == "backward" and not info.computes):
+        if self._loop.is_unseen or (self.phase == "backward" and not info.computes):
             return op(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in(args) if has_values(tensor)]
         has_fp16 = kwargs.get("dtype") == torch.float16 or any(tensor.dtype == torch.float16 for tensor in inputs)
@@ -70,14 +73,18 @@ class ScriptTracer(ShadowFp32Mode):
         is_beside = not with_grad and (may_overflow or not (has_fp16 or torch.is_grad_enabled() or self.tracker.depth))
         result = op(*args, **kwargs) if is_beside or not info.computes else super().record(op, info, args, kwargs)
         with private.without_modes():
-            self._round_trips.after_op(info, args, result)
+            self.round_trips.after_op(info, args, result)
+            if not self.tracker.depth:
+                self.hand_scale.after_op(info, args, result, self.tracker.site)
+            if self.is_stepping and self.calls.is_users_cast and kwargs.get("dtype") == torch.float16:
+                self.cast_in_optimizer = self.site(info)
             self._after_op(info, args, result, inputs, written, is_scaled)
         return result
 
     def forget_step(self) -> None:
         self.causes.sizes.peaks, self.causes.singular_nodes = {}, set()
         self.node_sites, self.averages = {}, []
-        self._round_trips.forget_step()
+        self.round_trips.forget_step()
 
     def _before_fp16_op(
         self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], with_grad: bool
@@ -90,7 +97,7 @@ class ScriptTracer(ShadowFp32Mode):
             if info.mutates or not self.tracker.depth:
                 with private.without_modes():
                     share = self._average_probe.lost_share(op, info, args, kwargs)
-                    stuck = self._round_trips.lost_share(info, args)
+                    stuck = self.round_trips.lost_share(info, args)
                 if stuck is not None:
                     values = {"share": stuck, "optimizer": "plain"}
                     self.averages.append(Signal("small-update", self.site(info).whole_line, values, "optimizer"))

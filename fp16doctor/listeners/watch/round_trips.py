@@ -1,7 +1,7 @@
 """Sees FP16 weights lose an update that the loop computes by hand in FP32, and then rounds back into them."""
 
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fp16doctor.analysis.thresholds import FEW_VALUES
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.torch_support.tensors import has_values, storage_key
+from fp16doctor.torch_support.trees import measurable_in
 
 # Each gives its first argument's values, or some of them, perhaps with an update added.
 _CARRIES = frozenset({"embedding", "index", "index_select", "_to_copy", "clone", "add", "sub", "addcmul", "addcdiv"})
@@ -21,6 +22,8 @@ class RoundTripProbe:
         # For a tensor that carries an FP16 weight's values: that weight's storage, and the FP32 tensor last narrowed.
         self._carried: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.UntypedStorage, Tensor | None]]
         self._carried = WeakKeyDictionary()
+        # Tensors with noise in them. With that added, the rounding is stochastic, and loses nothing on average.
+        self._random: WeakSet[torch.UntypedStorage] = WeakSet()
         # Master copies are made before the first step.
         self._is_first_step = True
 
@@ -28,14 +31,19 @@ class RoundTripProbe:
         self._carried.clear()
         self._is_first_step = False
 
+    def after_backward(self) -> None:
+        """What was drawn up to here, such as the batch or a dropout mask, is no part of the update."""
+        self._random.clear()
+
     def after_op(self, info: OpInfo, args: Any, result: Any) -> None:
-        if (
-            self._is_first_step
-            or info.name not in _CARRIES
-            or not has_values(first := args[0])
-            or not has_values(result)
-        ):
+        if self._is_first_step or not has_values(result):
             return
+        if self._carried and (info.sampler or any(storage_key(one) in self._random for one in measurable_in(args))):
+            self._random.add(storage_key(result))
+        if info.name in _CARRIES and has_values(args[0]):
+            self._carry(args[0], result)
+
+    def _carry(self, first: Tensor, result: Tensor) -> None:
         is_weight = isinstance(first, nn.Parameter) and first.dtype == torch.float16
         if is_weight or storage_key(first) in self._carried:
             weight = storage_key(first) if is_weight else self._carried[storage_key(first)][0]
@@ -49,7 +57,7 @@ class RoundTripProbe:
             return None
         weight, exact = self._carried.get(storage_key(given)) or (None, None)
         exact = given if given.dtype == torch.float32 else exact
-        if weight is not storage_key(args[0]) or exact is None:
+        if weight is not storage_key(args[0]) or exact is None or storage_key(given) in self._random:
             return None
         now = torch.ops.aten.index(args[0], args[1]) if info.name == "index_put" else args[0]
         if now.shape != exact.shape or int((moved := exact != now).sum()) <= FEW_VALUES:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -11,32 +11,26 @@ from fp16doctor.emulation.switch import as_on_a_gpu, describe
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.watch.listener import WatchListener
 from fp16doctor.loop.loop import Loop
-from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import ModuleProfile, Profile, Run, Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.replay.summaries import inner_peaks, versions, with_peak
 
 _NOT_CHECKED = (
     "With no FP32 rerun, watch cannot check lost precision, gradient error, whether an overflow that the loss hides "
-    "does harm, or whether FP32 fails too, and it sees only a step's first overflow."
+    "does harm, or whether FP32 fails too, and it sees only a step's first overflow. scan checks all of these."
 )
 
 
 class Watch:
-    """Watches one script for `steps`. `not_captured` is the reason why a scan has fallen back on this."""
+    """Makes a Profile of what a WatchListener sees of one script. `on_step` is called after each optimizer step."""
 
-    def __init__(self, script: Script, steps: int, device: str | None = None, not_captured: str | None = None) -> None:
-        self._script, self._steps, self._device, self._not_captured = script, steps, device, not_captured
-        self._started = time.perf_counter()
-
-    def listen(self, loop: Loop) -> None:
-        loop.hold(as_on_a_gpu(self._device, self._script.package))
-        loop.hold(eager())
-        self._listener = WatchListener(loop, self._steps)
+    def __init__(self, loop: Loop, script: Script, on_step: Callable[[], None]) -> None:
+        self._script, self._started = script, time.perf_counter()
+        self.listener = WatchListener(loop, on_step)
 
     def profile(self, crash: BaseException | None) -> Profile:
-        """What was seen, once the loop is closed. `crash` is the script's own exception."""
-        listener, seen, name_in_map = self._listener, self._listener.seen, self._listener.models.name_in_map
+        """What was seen since the listener was attached. `crash` is the script's own exception."""
+        listener, seen, name_in_map = self.listener, self.listener.seen, self.listener.models.name_in_map
         listener.finish(crash is not None)
         signals, steps = seen.signals(listener.tracer.saw_fp16), seen.steps
         if crash is not None and not any(signal.kind == "half-parameters" for signal in signals):
@@ -45,8 +39,6 @@ class Watch:
             # In a script that does not train, each call of a model counts as a step.
             steps = listener.models.calls
             signals.append(Signal("no-training", Site(module=""), {"calls": steps}))
-        if self._not_captured is not None:
-            signals.append(Signal("not-captured", Site(module=""), {"reason": self._not_captured}))
         modules = tuple(dataclasses.replace(one, name=name_in_map(one.name)) for one in self._modules(signals))
         signals = [
             dataclasses.replace(one, site=one.site._replace(module=one.site.module and name_in_map(one.site.module)))
@@ -55,14 +47,8 @@ class Watch:
         return Profile(self._run(steps), tuple(signals), modules, seen.window())
 
     def _run(self, count: int) -> Run:
-        listener = self._listener
-        caveats = [f"{_NOT_CHECKED} scan checks all of these."]
-        if self._not_captured is not None:
-            caveats = [self._not_captured, _NOT_CHECKED]
-        if count < self._steps and listener.has_trained:
-            caveats.append(f"The script ended after {count} of {self._steps} steps.")
-        if listener.seen.skipped_every_step:
-            caveats.append(f"The scaler skipped all {count} steps, so no update was checked.")
+        listener = self.listener
+        skipped = f"The scaler skipped all {count} steps, so no update was checked."
         device = next(iter(listener.models.weights()), torch.empty(0)).device
         return Run(
             command="watch",
@@ -74,12 +60,12 @@ class Watch:
             mode="as written",
             seconds=round(time.perf_counter() - self._started, 2),
             versions=versions(),
-            caveats=tuple(caveats),
+            caveats=(skipped,) * listener.seen.skipped_every_step,
             script=self._script.command(),
         )
 
     def _crash_signal(self, crash: BaseException) -> Signal:
-        listener, step = self._listener, self._listener.seen.steps
+        listener, step = self.listener, self.listener.seen.steps
         signal = raised(listener.tracker.site_of(crash, listener.tracer.running_op), crash, "forward")
         values = {"exception": signal.values["exception"]}
         if (cause := scaler_misuse(crash)) is not None:
@@ -92,11 +78,29 @@ class Watch:
         return Signal("crash", signal.site.whole_line, values, step=step)
 
     def _modules(self, signals: list[Signal]) -> Iterator[ModuleProfile]:
-        seen = self._listener.seen
+        seen = self.listener.seen
         seen.ranges.flush()
         ranges, inner = seen.ranges.ranges(), inner_peaks(signals)
-        for module, name in self._listener.tracker.names.items():
+        for module, name in self.listener.tracker.names.items():
             kinds = ranges.get(name, {})
             kinds["activation"] = with_peak(kinds.get("activation", Range()), inner.get(name))
             returns_fp16 = name in seen.returns_fp16 or name in inner
             yield ModuleProfile(name, type(module).__name__, "fp16", returns_fp16, **kinds)  # type: ignore[arg-type]
+
+
+def watch_steps(loop: Loop, script: Script, steps: int) -> Callable[[BaseException | None], Profile]:
+    """For the `watch` command: stop the loop after `steps`. Gives the function that then makes the profile."""
+
+    def on_step() -> None:
+        if watch.listener.seen.steps >= steps:
+            loop.stop()
+
+    def profile(crash: BaseException | None) -> Profile:
+        found = watch.profile(crash)
+        is_short = found.run.steps < steps and watch.listener.has_trained
+        short = [f"The script ended after {found.run.steps} of {steps} steps."] * is_short
+        return found.with_caveats(_NOT_CHECKED, *short, *found.run.caveats)
+
+    loop.hold(as_on_a_gpu(None, script.package))
+    watch = Watch(loop, script, on_step)
+    return profile

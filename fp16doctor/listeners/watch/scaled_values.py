@@ -66,6 +66,10 @@ class ScaledValues:
         self.user_knows_scale = self._was_read = self._was_clipped = False
         self._reads = []
 
+    def forget(self) -> None:
+        """For a gap in the tracing, after which no tensor's power is known."""
+        self._values.clear()
+
     def printed(self, tensor: Tensor, site: Site) -> None:
         """Printing a tensor runs no op that a dispatch mode can see."""
         if (known := self.of(tensor)) is not None and known.power and known.from_gradients:

@@ -27,7 +27,7 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
         parts += [indented(text(found.reasons[name], "dim"), 5)]
     if len(cured) > _MOST_ENTRIES:
         parts.append(text(f"The map lists {len(cured) - _MOST_ENTRIES} more.", "dim"))
-    if found.scales_loss:
+    if found.scales_loss and tuning.run.mode != "inference":
         parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
     if (estimate := wording.time_estimate(tuning)) is not None:
         parts.append(labelled(text("An estimate", "bold"), text(estimate)))

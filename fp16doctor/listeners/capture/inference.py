@@ -1,0 +1,95 @@
+"""Tapes a script that only calls its models, a few calls to a tape, and chooses the tapes that are worth comparing."""
+
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fp16doctor.listeners.capture.outputs import last_calls, output_calls, tape_of_outputs
+from fp16doctor.listeners.capture.tape import Tape
+from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRecorder
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
+from fp16doctor.torch_support.trees import are_finite, measurable_in
+
+# A pipeline calls its last model, such as a VAE, after some hundreds of calls to the others.
+_MOST_CALLS_FOR_OTHER_MODELS = 1000
+
+
+class InferenceTapes:
+    """Keeps the first `steps` calls, those from call `skip` on, each model's first, the first to fail, and the last.
+
+    Make it before its recorder, and then set `recorder`. Unless the script `is_inference` for certain, it gives up at
+    the first optimizer or backward pass.
+    """
+
+    recorder: TapeRecorder
+
+    def __init__(self, loop: Loop, steps: int, skip: int, is_inference: bool) -> None:
+        self.is_on, self.calls = True, 0
+        # Each tape that is kept, by the number of its first call.
+        self.tapes: dict[int, Tape] = {}
+        # The number of the first call on the tape in which a value became NaN or infinite.
+        self.failed_at: int | None = None
+        self._steps, self._skip = min(steps, MOST_CALLS_WITHOUT_GRAD), skip
+        self._wanted, self._start, self._is_kept = skip + steps, 0, True
+        # Both are sets of modules: those that the script has moved or cast, and those of the models that it has called.
+        self._placed, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        loop.on(events.Conversion, self._on_conversion)
+        loop.on(events.ModuleCall, self._on_call)
+        for kind in () if is_inference else (events.NewOptimizer, events.Backward):
+            loop.on(kind, self._on_training)
+
+    @property
+    def has_enough(self) -> bool:
+        """Whether the calls that were asked for are taped, and no model is still waiting for its turn."""
+        if self.failed_at is not None:
+            return self.failed_at < self._start or self.calls >= self._start + self._steps
+        is_waiting = self.calls < self._wanted + _MOST_CALLS_FOR_OTHER_MODELS and bool(self.uncalled())
+        return self.calls >= self._wanted and not is_waiting
+
+    def uncalled(self) -> list[torch.nn.Module]:
+        """The layers that the script has placed, and whose model it has not called."""
+        return [module for module in self._placed if module not in self._called]
+
+    def finish(self) -> list[Tape]:
+        """Keep what has been taped since the last full tape, and give all tapes."""
+        self._is_kept = True
+        self._end_tape()
+        return list(self.tapes.values())
+
+    def _on_training(self, call: events.Call[Any]) -> Any:
+        self.is_on, self.tapes = False, {}
+        return call.proceed()
+
+    def _on_conversion(self, call: events.Conversion) -> Any:
+        if self.is_on and next(call.subject.parameters(recurse=False), None) is not None:
+            self._placed[call.subject] = None
+        return call.proceed()
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        if call.model is None or not self.is_on:
+            return call.proceed()
+        self._check([one for one in measurable_in((call.args[1:], call.kwargs)) if one.dtype == torch.float16])
+        if self.calls >= self._start + self._steps:
+            self._end_tape()
+        if call.subject not in self._called:
+            self._called.update((module, None) for module in (call.subject, *call.model.modules()))
+            self._is_kept = True
+        self._is_kept |= self._skip <= self.calls < self._wanted
+        self.calls += 1
+        result = call.proceed()
+        self._check(list(measurable_in(result))[:1])
+        return result
+
+    def _check(self, tensors: list[torch.Tensor]) -> None:
+        if self.failed_at is None and self.calls and not are_finite(tensors):
+            self.failed_at, self._is_kept = self._start, True
+
+    def _end_tape(self) -> None:
+        calls, self.recorder.calls = self.recorder.calls or [], []
+        is_sound = self.failed_at in (None, self._start)
+        if self._is_kept and is_sound and (outputs := output_calls(last := last_calls(calls))):
+            self.tapes[self._start] = tape_of_outputs(outputs, last)
+        self.recorder.end_step()
+        self._start, self._is_kept = self.calls, False

@@ -1,0 +1,109 @@
+"""Stores the step at which `scan --until-fault` stopped, so that a bare `tune` need not train up to it again.
+
+The file holds the weights and the tape. A tape's modules and weights are stored by name, and found again in the script.
+"""
+
+import contextlib
+import io
+import pickle
+import pkgutil
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.errors import InputError
+from fp16doctor.listeners.capture.tape import Tape
+from fp16doctor.listeners.capture.workloads import weights_that_move
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
+from fp16doctor.loop.models import Models
+from fp16doctor.recording.state import ModelState
+from fp16doctor.torch_support import private
+
+_UNREADABLE = "The step that the last scan stored no longer fits the script. Scan again."
+
+
+def store(path: Path, tape: Tape, models: Models, with_batch: bool) -> None:
+    """Store the models' weights as they are now, and `with_batch` the tape too, unless it cannot be pickled."""
+    named = {models.prefix_of(model): model for model in tape.models}
+    weights = {}
+    for prefix, model in named.items():
+        moving = set(map(id, weights_that_move(model)))
+        weights[prefix] = {name: one.data for name, one in model.named_parameters() if id(one) in moving}
+    pickled = io.BytesIO()
+    try:
+        # Earlier calls first, so that a long chain of them takes no deep recursion.
+        _Pickler(pickled, named).dump(tape.calls if with_batch else None)
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
+        pickled = io.BytesIO(pickle.dumps(None))
+    torch.save({"weights": weights, "tape": pickled.getvalue()}, path)
+
+
+class StoredFault:
+    """Gives each of the loop's models the stored weights, at its first call."""
+
+    def __init__(self, loop: Loop, path: Path, refuse: Callable[[str], Any]) -> None:
+        try:
+            self._stored = torch.load(path, "cpu", weights_only=True, mmap=True)
+        except (OSError, RuntimeError, pickle.UnpicklingError):
+            raise InputError(_UNREADABLE) from None
+        self._loop, self._refuse = loop, refuse
+        self._models: dict[str, nn.Module] = {}
+        loop.on(events.ModuleCall, self._on_call)
+
+    def tape(self) -> Tape | None:
+        """None if it was not stored, or needs a model that the script has not called by now."""
+        unpickler = pickle.Unpickler(io.BytesIO(self._stored["tape"]))
+        unpickler.persistent_load = lambda key: _parts(self._models[key[0]])[key[1]]  # type: ignore[method-assign]
+        with contextlib.suppress(KeyError, AttributeError, ImportError, ValueError):
+            if (calls := unpickler.load()) is not None:
+                return Tape(calls[-1])
+        return None
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        if call.model is not None and (prefix := self._loop.models.prefix_of(call.model)) not in self._models:
+            self._models[prefix], weights = call.model, dict(call.model.named_parameters())
+            with private.without_modes():
+                for name, values in self._stored["weights"].get(prefix, {}).items():
+                    if name not in weights or weights[name].shape != values.shape:
+                        self._refuse(_UNREADABLE)
+                    weights[name].data.copy_(values)
+        return call.proceed()
+
+
+class _Pickler(pickle.Pickler):
+    """Stores what the script will make again by its name, and the rest by value."""
+
+    def __init__(self, file: io.BytesIO, models: dict[str, nn.Module]) -> None:
+        super().__init__(file)
+        self._names = {id(part): (prefix, key) for prefix, one in models.items() for key, part in _parts(one).items()}
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._names.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, events.Block):
+            return events.Block, (None, value.dtype, value.line, value.is_ours, value.calls_a_model)
+        if isinstance(value, ModelState):
+            return value.portable()
+        if isinstance(value, types.ModuleType):
+            return pkgutil.resolve_name, (value.__name__,)
+        # Many of torch's functions and methods are not found under the names that they carry.
+        is_function = isinstance(value, (types.FunctionType, types.MethodWrapperType))
+        if is_function and (name := _torch_name(value)) is not None:
+            return pkgutil.resolve_name, (name,)
+        return NotImplemented
+
+
+def _torch_name(function: Any) -> str | None:
+    if str(getattr(function, "__module__", "")) == "torch.autograd":
+        return f"torch.autograd.{function.__name__}"
+    return torch.overrides.resolve_name(function)  # type: ignore[no-any-return]
+
+
+def _parts(model: nn.Module) -> dict[str, nn.Module | Tensor]:
+    return {**dict(model.named_modules()), **dict(model.named_parameters()), **dict(model.named_buffers())}

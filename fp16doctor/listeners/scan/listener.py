@@ -1,0 +1,252 @@
+"""Takes a script through the phases of a scan, and stops it once there is enough to judge."""
+
+import enum
+import functools
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from fp16doctor.diagnosis.signals import is_error
+from fp16doctor.emulation.switch import as_on_a_gpu
+from fp16doctor.launch.script import Script
+from fp16doctor.listeners.capture.inference import InferenceTapes
+from fp16doctor.listeners.capture.tape import Tape
+from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRecorder
+from fp16doctor.listeners.counting import StepCounter
+from fp16doctor.listeners.scan.live import LiveRecord
+from fp16doctor.listeners.scan.precision import LivePrecision
+from fp16doctor.listeners.scan.sentry import Sentry
+from fp16doctor.listeners.scan.side_code import SideCode
+from fp16doctor.listeners.scan.steps import TapedStep, TapedSteps
+from fp16doctor.loop import events
+from fp16doctor.loop.loop import Loop
+from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.records.request import Request
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import are_finite, measurable_in
+
+# With this many autocast blocks opened for each step that is wanted, the loop no longer calls `backward`.
+_MOST_BLOCKS_A_STEP = 64
+
+
+class Phase(enum.Enum):
+    """What a scan is doing with the script's training steps."""
+
+    # Nothing, until `--skip` is over.
+    SKIPPING = enum.auto()
+    # Tracing and taping `--steps` of them.
+    WATCHING = enum.auto()
+    # With `--until-fault`: taping lightly, until one fails or the time is up.
+    WAITING = enum.auto()
+    # As WATCHING, for the steps from that one on.
+    EXAMINING = enum.auto()
+
+
+class ScanListener:
+    """Runs the script for `request`, and keeps what it saw.
+
+    Args:
+        given: The map to run under, if any.
+        amp: Whether to run as under `--amp`. None does so only if the script has no FP16.
+        compares: Whether its tapes will be replayed, and so need their weights.
+        on_progress: Called with the number of steps so far, after each one that is not traced.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        script: Script,
+        request: Request,
+        given: PrecisionMap | None,
+        amp: bool | None = None,
+        compares: bool = True,
+        on_progress: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        self.loop, self.request, self._on_progress = loop, request, on_progress
+        self.surroundings = functools.partial(as_on_a_gpu, request.device, script.package)
+        # How many steps the script has taken, and the one at which `--until-fault` met its fault.
+        self.count, self.fault = 0, list[TapedStep]()
+        # Why the script was stopped before it had taken its steps.
+        self.obstacle: str | None = None
+        self.starting_scale: float | None = None
+        # The number of the first step that was traced, and whether the script was stopped or ended by itself.
+        self.first_watched, self.was_stopped = 0, False
+        self.steps, self.phase = TapedSteps(request.steps, compares), Phase.WATCHING
+        self._deadline = math.inf if request.timeout is None else time.monotonic() + request.timeout
+        self._steps_left, self._blocks, self._has_failed, self._is_between_steps = request.steps, 0, False, False
+        loop.hold(self.surroundings())
+        # Listeners hear of a call in this order, each from inside the one before.
+        loop.on(events.ModuleCall, self._on_call)
+        loop.on(events.Block, self._on_block)
+        loop.on(events.Backward, self._on_backward)
+        self.counter = StepCounter(loop)
+        self.inference = InferenceTapes(loop, request.steps, request.skip, request.mode == "inference")
+        self.precision = LivePrecision(loop, given, amp, self._refused)
+        self.sentry = Sentry(loop, self._on_gradient_fault)
+        self.recorder = self.inference.recorder = TapeRecorder(loop, self._on_tape)
+        self.recorder.is_on, self.recorder.calls = True, []
+        self.side = SideCode(self.recorder, request.steps)
+        self.live = LiveRecord(loop, script, self._after_update)
+        if request.skip and request.mode != "inference":
+            self._enter(Phase.SKIPPING)
+
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() > self._deadline
+
+    def finish(self) -> None:
+        """Take in what has come since the last step began. Call it once the loop is closed."""
+        self._end_step()
+        for step in self.steps.latest:
+            if step.moment is None:
+                self.steps.keep_weights(step, True)
+                step.is_exact = False
+                self.steps.note_trained(step)
+
+    def _enter(self, phase: Phase) -> None:
+        self.phase, self._steps_left = phase, self.request.steps - len(self.fault)
+        self.recorder.is_on, self.recorder.is_light = phase is not Phase.SKIPPING, phase is Phase.WAITING
+        self.sentry.is_on = phase is Phase.WAITING
+        if phase in (Phase.SKIPPING, Phase.WAITING):
+            self.live.pause()
+        else:
+            self.live.resume(self.count)
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        if call.model is None:
+            return call.proceed()
+        if self.inference.is_on:
+            self._before_inference_call()
+        elif torch.is_grad_enabled():
+            self._begin_step()
+        elif self._is_done() and (self.recorder.calls_without_grad >= MOST_CALLS_WITHOUT_GRAD or self.is_out_of_time):
+            self._stop()
+        result = call.proceed()
+        if self.phase is Phase.WAITING and not torch.is_grad_enabled() and not self._has_failed:
+            with private.without_modes():
+                first = list(measurable_in(result))[:1]
+            if not are_finite(first):
+                self._has_failed = True
+                self.live.evaluation_failed(self.count)
+        return result
+
+    def _before_inference_call(self) -> None:
+        request, tapes = self.request, self.inference
+        is_enough = (
+            request.mode == "inference"
+            and tapes.has_enough
+            and (tapes.failed_at is not None or not request.until_fault)
+        )
+        if is_enough or (tapes.calls and self.is_out_of_time):
+            self._stop()
+        if tapes.calls > request.steps:
+            self._on_progress(0)
+
+    def _begin_step(self) -> None:
+        """At each call of a model with gradients. The first after a backward pass ends the step before."""
+        if not self._is_between_steps and self.recorder.doubted is None:
+            return
+        self._end_step()
+        if self.phase is Phase.SKIPPING:
+            if self.counter.steps >= self.request.skip or self.is_out_of_time:
+                self.first_watched = self.count
+                self._enter(Phase.WATCHING)
+            self._on_progress(self.count)
+        elif self.phase is Phase.WAITING:
+            if self._has_failed or self.is_out_of_time:
+                self._enter(Phase.EXAMINING)
+            self._on_progress(self.count)
+        elif self._is_done():
+            goes_on = self.request.until_fault and self.phase is Phase.WATCHING and not self.is_out_of_time
+            if not goes_on or self._has_failed or any(map(is_error, self.live.so_far())):
+                self._stop()
+            self._enter(Phase.WAITING)
+        if self._is_done():
+            self._stop()
+
+    def _is_done(self) -> bool:
+        is_traced = self.phase in (Phase.WATCHING, Phase.EXAMINING)
+        return is_traced and (self._steps_left <= 0 or (self.phase is Phase.WATCHING and self.is_out_of_time))
+
+    def _end_step(self) -> None:
+        if (tape := self.recorder.doubted) is not None and not self.inference.is_on:
+            step = TapedStep(self.count, tape, math.nan, has_escapes=True, was_dropped=True)
+            self.live.step_dropped()
+            self._add(step, lambda: None, is_fault=True)
+            self.recorder.end_step()
+        if not self.inference.is_on:
+            self.side.collect(is_wanted=self.phase is not Phase.WAITING or self._has_failed)
+        self._is_between_steps = False
+
+    def _on_backward(self, call: events.Backward) -> Any:
+        if self.phase is Phase.SKIPPING:
+            self.count, self._is_between_steps = self.count + 1, True
+        return call.proceed()
+
+    def _on_tape(self, tape: Tape, loss: Tensor, backward: Callable[[], None]) -> None:
+        if self.inference.is_on:
+            backward()
+            return
+        if self._is_done() and not tape.models:
+            # No call of a model will come to end the last step.
+            self._stop()
+        with private.without_modes():
+            value = float(loss)
+        is_fault = self.sentry.is_fault(value, tape.models)
+        self.starting_scale = self.starting_scale or self.sentry.scale
+        self.side.trained_by(tape)
+        self._add(TapedStep(self.count, tape, value, self.sentry.scale, self.recorder.has_escapes), backward, is_fault)
+
+    def _add(self, step: TapedStep, backward: Callable[[], None], is_fault: bool) -> None:
+        self._is_between_steps, self._blocks = True, 0
+        if self._is_done() or (self.phase is Phase.WAITING and self._has_failed):
+            # A further backward pass before the next call of a model.
+            backward()
+            return
+        self.count, self._steps_left = self.count + 1, self._steps_left - 1
+        self._has_failed |= is_fault
+        if self.phase is not Phase.WAITING:
+            self.steps.add(step, backward)
+            return
+        self.steps.latest.append(step)
+        if is_fault:
+            self._keep_fault(step)
+        backward()
+
+    def _on_gradient_fault(self) -> None:
+        if not self._has_failed and self.steps.latest:
+            self._has_failed = True
+            self._keep_fault(self.steps.latest[-1])
+
+    def _keep_fault(self, step: TapedStep) -> None:
+        self.fault = [step]
+        self.steps.latest.clear()
+        self.steps.latest.append(step)
+        self.steps.keep_weights(step, True)
+        self.live.step_failed(step, self.sentry.step_line)
+
+    def _after_update(self, had_backward: bool) -> None:
+        """A loop that takes its gradients with `autograd.grad` has no backward pass to count."""
+        if not had_backward:
+            self._is_between_steps, self._blocks = True, 0
+            self.count, self._steps_left = self.count + 1, self._steps_left - 1
+        self.live.next_update_is_at(self.count)
+
+    def _on_block(self, block: events.Block) -> None:
+        if not self.loop.blocks and not self.loop.is_in_model and not block.is_ours and torch.is_grad_enabled():
+            self._blocks += not self.inference.is_on and self.phase is not Phase.SKIPPING
+            if self._blocks > _MOST_BLOCKS_A_STEP * self.request.steps:
+                self.live.step_dropped()
+                self._refused("The script goes on calling its model, and no longer calls backward().")
+
+    def _refused(self, reason: str) -> NoReturn:
+        self.obstacle = reason
+        self._stop()
+
+    def _stop(self) -> NoReturn:
+        self.was_stopped = True
+        self.loop.stop()

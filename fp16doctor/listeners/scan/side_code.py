@@ -1,0 +1,49 @@
+"""Collects the code beside the training step that computes in FP16: evaluation, metrics, matching costs and logs."""
+
+from weakref import WeakSet
+
+from fp16doctor.listeners.capture.outputs import last_calls, output_calls, rounds, tape_of_outputs
+from fp16doctor.listeners.capture.tape import Call, Tape
+from fp16doctor.listeners.capture.taping import TapeRecorder
+from fp16doctor.torch_support.frames import Line
+
+# Each costs several forward passes, and a loop seldom has more pieces of code beside its step.
+_MOST_TAPES = 3
+
+
+class SideCode:
+    """Keeps the latest tape of each piece of such code. One with more than `most_calls` of a model is left out."""
+
+    def __init__(self, recorder: TapeRecorder, most_calls: int) -> None:
+        # Whether a model was called for anything but a loss.
+        self.has_evaluated = False
+        self._recorder, self._most_calls = recorder, max(most_calls, 2)
+        self._trained: WeakSet[Call] = WeakSet()
+        self._tapes: dict[frozenset[Line], Tape] = {}
+
+    @property
+    def tapes(self) -> list[Tape]:
+        return list(self._tapes.values())[-_MOST_TAPES:]
+
+    def trained_by(self, tape: Tape) -> None:
+        """These calls lead to a loss, and are compared as a part of their step."""
+        self._trained.update(tape.calls)
+
+    def collect(self, is_wanted: bool) -> None:
+        """Take the recorder's calls, once a step and all that follows it are over."""
+        calls, self._recorder.calls = self._recorder.calls or [], []
+        beside = [call for call in calls if call not in self._trained]
+        self.has_evaluated |= any(call.models for call in beside)
+        if not is_wanted or not any(map(rounds, beside)):
+            return
+        # The first of each line, which is that of the first batch.
+        by_line = {call.line: call for call in output_calls(last_calls(beside)) if call not in self._trained}
+        outputs = [call for call in by_line.values() if self._is_worth_it(call)]
+        if outputs:
+            self._tapes.pop(lines := frozenset(call.line for call in outputs), None)
+            self._tapes[lines] = tape_of_outputs(outputs)
+
+    def _is_worth_it(self, output: Call) -> bool:
+        tape = Tape(output)
+        has_own_rounding = any(rounds(call) for call in tape.calls if call not in self._trained)
+        return has_own_rounding and tape.failure is None and tape.model_calls <= self._most_calls

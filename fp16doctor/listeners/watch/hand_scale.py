@@ -1,0 +1,72 @@
+"""Follows a loss scale that the loop applies and removes by hand, with no GradScaler."""
+
+import ast
+import linecache
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from fp16doctor.analysis.thresholds import LEAST_HAND_SCALE
+from fp16doctor.recording.ops import OpInfo
+from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support.tensors import has_values, storage_key
+from fp16doctor.torch_support.trees import tensors_in
+
+
+class HandScaleProbe:
+    """Sees an optimizer step on gradients of which only some were divided by the number that the loss was scaled by.
+
+    Dividing none is no fault, since the learning rate may allow for the scale.
+    """
+
+    def __init__(self) -> None:
+        self._scale = 1.0
+        # For each scalar that has been multiplied by a number, that number.
+        self._factors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
+        # Where each tensor was divided by the scale, since the latest backward pass.
+        self._divided: WeakKeyDictionary[torch.UntypedStorage, Site] = WeakKeyDictionary()
+
+    def after_op(self, info: OpInfo, args: Any, result: Any, site: Callable[[None], Site]) -> None:
+        """For each op of the loop's own code."""
+        name = info.name.removeprefix("_foreach_")
+        results = [one for one in tensors_in(args[:1] if info.mutates else result) if has_values(one)]
+        number = args[1] if name in ("mul", "div") and isinstance(args[1], (int, float)) else None
+        if number and results:
+            factor = number if name == "mul" else 1 / number
+            if not results[0].dim() and getattr(args[0], "requires_grad", False):
+                self._factors[storage_key(results[0])] = factor
+            elif self._scale > 1 and math.isclose(factor * self._scale, 1):
+                self._divided.update(dict.fromkeys(map(storage_key, results), site(None)))
+        elif self._divided and results:
+            # As in `p.grad.copy_(p.grad / scale)`.
+            given = (self._divided.get(storage_key(one)) for one in tensors_in(args[name == "copy"]) if has_values(one))
+            if (divided_at := next(filter(None, given), None)) is not None and len(results) == 1:
+                self._divided[storage_key(results[0])] = divided_at
+
+    def before_backward(self, losses: Sequence[Tensor]) -> None:
+        factor = self._factors.get(storage_key(losses[0]), 1.0) if losses and has_values(losses[0]) else 1.0
+        self._scale = factor if factor >= LEAST_HAND_SCALE else 1.0
+        self._divided.clear()
+
+    def stepping(self, gradients: Sequence[Tensor]) -> list[Signal]:
+        """For the gradients that an optimizer is about to step on."""
+        sites = [self._divided.get(storage_key(gradient)) for gradient in gradients if has_values(gradient)]
+        if not any(sites) or all(sites):
+            return []
+        values = {"scale": self._scale, "count": sites.count(None), "total": len(sites)}
+        return [Signal("partly-unscaled", _at_its_loop(next(filter(None, sites))), values, "optimizer")]
+
+
+def _at_its_loop(site: Site) -> Site:
+    """The header of the `for` that has this line as its whole body, since that is what chooses the gradients."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(site.file or "")))
+    except SyntaxError:
+        return site
+    loops = (node for node in ast.walk(tree) if isinstance(node, ast.For) and len(node.body) == 1)
+    around = [node.lineno for node in loops if node.lineno <= (site.line or 0) <= (node.end_lineno or 0)]
+    return site._replace(line=max(around, default=site.line))

@@ -1,0 +1,281 @@
+"""A script's real run → Report. Its tapes are compared with FP32, and what both show is joined."""
+
+import contextlib
+import dataclasses
+import math
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from fp16doctor.analysis.non_finite import hidden_overflows
+from fp16doctor.diagnosis.engine import diagnose
+from fp16doctor.diagnosis.selection import Selection
+from fp16doctor.diagnosis.signals import as_side_fault, is_error
+from fp16doctor.errors import InputError, InternalError, UserCodeError
+from fp16doctor.launch.script import Script
+from fp16doctor.listeners.capture import stored_fault
+from fp16doctor.listeners.capture.capture import NO_GRADIENT, OWN_MAP, ended_while_skipping
+from fp16doctor.listeners.capture.tape import Tape
+from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, of_script, workload_of
+from fp16doctor.listeners.scan import checks
+from fp16doctor.listeners.scan.listener import Phase, ScanListener
+from fp16doctor.listeners.scan.steps import TapedStep
+from fp16doctor.recording.ops import eager
+from fp16doctor.records.profile import Profile, Signal, Site
+from fp16doctor.records.report import Report
+from fp16doctor.replay.progress import OnProgress
+from fp16doctor.replay.step_runner import Settings
+from fp16doctor.runtime import roles
+from fp16doctor.scanning import scan as scanning
+from fp16doctor.scanning import untested
+from fp16doctor.scanning.merging import UNPLACED, merged, renumbered
+from fp16doctor.torch_support.full_precision import outside_autocast
+from fp16doctor.workload.workload import Workload
+
+# What a replay of code beside the step may report. The real run has seen the rest for itself.
+_SIDE_KINDS = ("rounding", "overflow", "hidden-overflow", "lost-constant", "rounded-bound", "saturated", "flushed")
+# A replay only supposes these of a stock loop, and the real run has the script's own.
+_OF_A_STOCK_LOOP = ("half-parameters", "small-update", "optimizer-range")
+
+
+class ScriptScan:
+    """Concludes a scan, once `listener`'s loop is closed."""
+
+    def __init__(self, listener: ScanListener, script: Script, selection: Selection, on_progress: OnProgress) -> None:
+        self._listener, self._script, self._selection, self._on_progress = listener, script, selection, on_progress
+        self._request, self._given = listener.request, listener.precision.given
+        self._is_inference = listener.inference.is_on
+        self._caveats: list[str] = []
+
+    def report(self, crash: BaseException | None, started: float) -> Report:
+        """`crash` is the script's own exception. Raises InternalError if our recording caused it."""
+        listener = self._listener
+        tapes = listener.inference.finish() if self._is_inference else []
+        if listener.phase is Phase.SKIPPING and crash is None and listener.obstacle is None and not self._is_inference:
+            raise InputError(ended_while_skipping(listener.counter.steps, self._request.skip))
+        listener.finish()
+        self._live = listener.live.profile(crash, listener.count)
+        with self._after_the_script():
+            if crash is not None:
+                self._place(crash)
+            report = self._of_inference(tapes) if self._is_inference else self._of_training()
+        caveats = (*untested.of_run(listener, self._live, crash is not None), *self._caveats, *report.run.caveats)
+        run = dataclasses.replace(
+            report.run,
+            command="scan",
+            seconds=round(time.perf_counter() - started, 2),
+            caveats=caveats,
+            needs_amp=listener.precision.has_added_amp and not self._is_inference,
+            late_step=listener.inference.failed_at
+            if self._is_inference
+            else next((s.number for s in listener.fault), None),
+        )
+        return dataclasses.replace(report, run=run)
+
+    @contextlib.contextmanager
+    def _after_the_script(self) -> Iterator[None]:
+        """The script is never returned to, so the FP32 runs can have the memory of its optimizers and gradients."""
+        watch = self._listener.live.listener
+        for optimizer in watch.optimizers:
+            optimizer.state.clear()
+        for weight in watch.models.weights():
+            weight.grad = None
+        with (
+            self._listener.surroundings(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_detect_anomaly(False),
+            outside_autocast(),
+            eager(),
+        ):
+            yield
+
+    def _place(self, crash: BaseException) -> None:
+        failure = self._listener.recorder.failure
+        blame = checks.blame(crash, failure, self._listener.precision.region)
+        if blame is checks.Blame.RECORDING:
+            raise InternalError(crash) from crash
+        # After a fault, an exception is only the script's own check for NaN.
+        if blame is checks.Blame.FP16 and self._first_fault() is None:
+            signals = [self._as_raised(one, crash) if one.kind == "crash" else one for one in self._live.signals]
+            self._live = dataclasses.replace(self._live, signals=tuple(signals))
+
+    def _first_fault(self) -> int | None:
+        """The first step in which the real run has placed an error."""
+        faults = (signal for signal in self._live.signals if signal.kind not in UNPLACED and is_error(signal))
+        return min((signal.step for signal in faults), default=None)
+
+    def _as_raised(self, signal: Signal, crash: BaseException) -> Signal:
+        site = self._listener.live.listener.tracker.site_of(crash, None)
+        module = site.module and self._listener.live.listener.models.name_in_map(site.module)
+        return Signal("raises", site._replace(module=module), signal.values | {"cause": "other"}, step=signal.step)
+
+    def _of_training(self) -> Report:
+        listener, kept = self._listener, self._listener.steps
+        steps = [
+            step for step in kept.latest if step.tape.models and any(one in kept.trained for one in step.tape.weights)
+        ]
+        if not steps:
+            return self._without_comparison(NO_GRADIENT if listener.count else None)
+        if self._given is None and any(
+            roles.is_governed(part) for model in models_of([steps[0].tape]) for part in model.modules()
+        ):
+            return self._without_comparison(OWN_MAP)
+        self._on_progress("Checking the recording", 0, None)
+        # Code beside the step is replayed on the latest weights, so those are kept before any others are loaded.
+        beside = [TapedStep(listener.count - 1, tape, 0.0) for tape in listener.side.tapes]
+        for step in beside:
+            kept.keep_weights(step, False)
+        failure = next(filter(None, map(self._mismatch, steps)), None)
+        listener.precision.lift(models_of([step.tape for step in (*steps, *beside)]))
+        if failure is not None:
+            return self._without_comparison(failure)
+        sound = [step for step in steps if not self._is_spoilt(step)]
+        self._caveats += untested.of_steps(steps, sound)
+        if listener.fault and self._request.fault_file is not None:
+            self._store(listener.fault[0], sound)
+        if not sound:
+            return self._without_comparison(None)
+        tapes = [step.tape for step in sound]
+        side = [signal for step in beside for signal in self._beside_the_step(step, models_of(tapes))]
+        workload = dataclasses.replace(
+            workload_of(tapes, listener.loop.models, listener.surroundings, True, kept.trained),
+            go_to=kept.go_to,
+            starting_scale=listener.starting_scale,
+        )
+        return self._compared(workload, [step.number for step in sound], "autocast", len(steps), side)
+
+    def _mismatch(self, step: TapedStep) -> str | None:
+        """Each piece of code is checked once."""
+        if (witness := self._listener.steps.witnesses.pop(step.tape.lines, None)) is None or witness.moment is None:
+            return step.tape.failure
+        self._listener.steps.weights.go_to(witness.moment)
+        return checks.mismatch(witness, self._listener.precision.region)
+
+    def _is_spoilt(self, step: TapedStep) -> bool:
+        """Whether the tape holds a NaN that FP16 made before it was taped, and so would fail in FP32 too."""
+        if math.isfinite(step.loss):
+            return False
+        first = self._first_fault()
+        if not step.was_dropped and (first is None or (step.number <= first and not step.has_escapes)):
+            return False
+        self._listener.steps.go_to(step.tape)
+        return not checks.is_finite_in_fp32(step.tape)
+
+    def _store(self, step: TapedStep, sound: Sequence[TapedStep]) -> None:
+        if step.moment is not None and math.isfinite(step.moment.total):
+            self._listener.steps.weights.go_to(step.moment)
+            stored_fault.store(
+                Path(str(self._request.fault_file)), step.tape, self._listener.loop.models, step in sound
+            )
+
+    def _beside_the_step(self, step: TapedStep, trained: Sequence[torch.nn.Module]) -> list[Signal]:
+        listener = self._listener
+        if step.moment is None or (
+            self._given is not None and list(map(id, step.tape.models)) != list(map(id, trained))
+        ):
+            return []
+        listener.steps.weights.go_to(step.moment)
+        workload = workload_of([step.tape], listener.loop.models, listener.surroundings, True)
+        self._on_progress("Comparing the code beside the step", 0, None)
+        try:
+            found = scanning.profile(workload, self._settings(1), self._given, "autocast")
+        except (UserCodeError, InternalError):
+            self._caveats.append(untested.SIDE_CODE)
+            return []
+        signals = _outside_autocast([one for one in found.signals if one.kind in _SIDE_KINDS], [step.tape])
+        in_the_step = {line for one in listener.steps.latest for line in one.tape.lines}
+        # A model that the step calls too has been compared there.
+        own = (
+            one for one in signals if one.site.module is not None or (one.site.file, one.site.line) not in in_the_step
+        )
+        return renumbered([as_side_fault(one) for one in own], [step.number])
+
+    def _of_inference(self, tapes: list[Tape]) -> Report:
+        listener, models = self._listener, models_of(tapes)
+        if not tapes:
+            return self._without_comparison(None)
+        if self._given is None and any(roles.is_governed(part) for model in models for part in model.modules()):
+            return self._without_comparison(OWN_MAP)
+        listener.precision.lift(models)
+        if (failure := next(filter(None, (tape.failure for tape in tapes)), None)) is not None:
+            return self._without_comparison(failure)
+        has_fp16 = any(tape.has_fp16_block for tape in tapes) or any(map(has_fp16_weights, models))
+        # With no map and the script's own blocks, a replay in autocast mode is the script as it is written.
+        mode = self._given.mode if self._given is not None else "autocast" if has_fp16 else "inference"
+        self._caveats += [] if has_fp16 else [untested.NEVER_IN_FP16]
+        numbers = list(listener.inference.tapes)
+        if self._first_fault() is not None:
+            numbers = [number for number, tape in zip(numbers, tapes, strict=True) if checks.is_finite_in_fp32(tape)]
+            tapes = [listener.inference.tapes[number] for number in numbers]
+        if not tapes:
+            return self._without_comparison(None)
+        calls = min(sum(tape.model_calls for tape in tapes), listener.inference.calls)
+        self._caveats += untested.of_calls(calls, listener.inference.calls)
+        workload = workload_of(tapes, listener.loop.models, listener.surroundings, mode == "autocast")
+        return self._compared(workload, numbers, mode, calls, [])
+
+    def _compared(self, workload: Workload, numbers: list[int], mode: str, count: int, side: list[Signal]) -> Report:
+        tapes = list(workload.batches())
+
+        def with_the_real_run(found: Profile) -> Profile:
+            replayed = [self._fitted(one) for one in renumbered(_outside_autocast(found.signals, tapes), numbers)]
+            signals = merged(self._live_signals(), [*filter(None, replayed), *side])
+            return dataclasses.replace(found, signals=tuple(signals), run=dataclasses.replace(found.run, steps=count))
+
+        workload, settings = of_script(workload, self._script), self._settings(len(tapes))
+        try:
+            return scanning.scan(
+                workload, settings, self._given, mode, self._selection, self._on_progress, with_the_real_run
+            )
+        except UserCodeError as error:
+            return self._without_comparison(
+                f"in FP32, {str(error).removeprefix('loss() ').replace('raised', 'it raises', 1)}"
+            )
+
+    def _fitted(self, signal: Signal) -> Signal | None:
+        """A replay supposes a stock loop with a GradScaler."""
+        if signal.kind in _OF_A_STOCK_LOOP:
+            return None
+        if self._listener.sentry.has_scaler:
+            return signal
+        if signal.kind == "needs-scale":
+            return dataclasses.replace(signal, kind="no-scaler", values={"share": min(signal.values["error"], 1.0)})
+        return None if signal.kind in ("window", "scaler-refuses") else signal
+
+    def _live_signals(self) -> list[Signal]:
+        signals = [signal for signal in self._live.signals if signal.kind != "no-training"]
+        if not self._is_inference or self._listener.inference.failed_at is not None:
+            return signals
+        # Every call gave finite outputs, so later ops have hidden whatever overflowed inside a model.
+        return [one if one.site.module is None else next(iter(hidden_overflows([one], 0.0)), one) for one in signals]
+
+    def _without_comparison(self, failure: str | None) -> Report:
+        """The verdict on the real run alone. `failure` is why its steps could not be replayed."""
+        listener, signals = self._listener, self._live_signals()
+        count = listener.inference.calls if self._is_inference else min(listener.count, self._request.steps)
+        if count and not any(map(is_error, signals)):
+            reason = f"The step could not be captured: {failure or 'it is not finite in FP32 either'}."
+            signals.append(Signal("not-captured", Site(module=""), {"reason": reason}))
+        mode = "inference" if self._is_inference else "autocast"
+        run = dataclasses.replace(self._live.run, steps=count, mode=mode, caveats=(untested.not_compared(failure),))
+        return diagnose(
+            dataclasses.replace(self._live, signals=tuple(signals), run=run, map=self._given), self._selection
+        )
+
+    def _settings(self, steps: int) -> Settings:
+        return Settings(steps, self._request.seed)
+
+
+def _outside_autocast(signals: Sequence[Signal], tapes: Sequence[Tape]) -> list[Signal]:
+    """Mark the signals of lines that run outside any autocast block, for the advice."""
+    outside = {line for tape in tapes for line in tape.lines_outside_autocast()}
+    has_blocks = any(tape.has_fp16_block for tape in tapes)
+    return [
+        dataclasses.replace(one, values=one.values | {"under_autocast": False})
+        if not has_blocks or (one.site.module is None and (one.site.file, one.site.line) in outside)
+        else one
+        for one in signals
+    ]
