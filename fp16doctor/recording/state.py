@@ -31,6 +31,9 @@ _latest_copies = WeakIdKeyDictionary()
 # A longer container is a vocabulary or a dataset. It is put back, but its items are not looked into.
 _MOST_ITEMS = 1024
 
+# Most attributes are of these types, and hold nothing to put back.
+_IMMUTABLE = frozenset({bool, int, float, str, tuple, type(None)})
+
 _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 
@@ -55,7 +58,8 @@ class ModelState:
                 self.keep(weight, weight)
             for _, attributes, buffers in self._modules:
                 for value in (*attributes.values(), *buffers.values()):
-                    self._look_into(vars(value) if _is_helper(value) else value)
+                    if type(value) not in _IMMUTABLE:
+                        self._look_into(vars(value) if _is_helper(value) else value)
         self._random = RandomState(self._generators)
 
     def keep(self, tensor: Tensor, values: Tensor) -> None:

@@ -128,6 +128,8 @@ class ScriptScan:
         beside = [TapedStep(listener.count - 1, tape, 0.0) for tape in listener.side.tapes]
         for step in beside:
             kept.keep_weights(step, False)
+        # The light tape of a late fault may have missed code that began to run only then.
+        steps = [step for step in steps if step.tape.failure is None or step not in listener.fault] or steps
         failure = next(filter(None, map(self._mismatch, steps)), None)
         listener.precision.lift(models_of([step.tape for step in (*steps, *beside)]))
         if failure is not None:

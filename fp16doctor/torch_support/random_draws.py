@@ -34,14 +34,17 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 class RandomState:
     """Python's, NumPy's and torch's generators as they are now, and any of GENERATORS that a model holds itself."""
 
-    def __init__(self, generators: Sequence[Any] = ()) -> None:
+    def __init__(self, generators: Sequence[Any] = (), only_torch: bool = False) -> None:
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-        everyone: tuple[Any, ...] = (random, np.random, torch.default_generator, *on_gpus, *generators)
+        others = () if only_torch else (random, np.random)
+        everyone: tuple[Any, ...] = (torch.default_generator, *on_gpus, *others, *generators)
         self._states = [(one, _shared(_state_of(one))) for one in everyone if not isinstance(one, random.SystemRandom)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The global generators go by their positions, and are those of the process that loads this."""
-        return _with_states, ([state for _, state in self._states],)
+        """Only torch's global generators are pickled, by their devices."""
+        on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        states = {str(one.device): state for one, state in self._states if one in (torch.default_generator, *on_gpus)}
+        return _with_states, (states,)
 
     def restore(self) -> None:
         for generator, state in self._states:
@@ -53,12 +56,9 @@ class RandomState:
                 (getattr(generator, "setstate", None) or generator.set_state)(pickle.loads(state))
 
 
-def _with_states(states: list[bytes]) -> RandomState:
-    loaded = RandomState()
-    pairs = zip(loaded._states, states, strict=False)
-    loaded._states = [
-        (one, state) for (one, own), state in pairs if not isinstance(one, torch.Generator) or len(own) == len(state)
-    ]
+def _with_states(states: dict[str, bytes]) -> RandomState:
+    loaded = RandomState(only_torch=True)
+    loaded._states = [(one, states.get(str(one.device), own)) for one, own in loaded._states]
     return loaded
 
 

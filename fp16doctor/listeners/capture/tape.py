@@ -59,6 +59,8 @@ class Call:
     is_large: bool = False
     # Whether it is a model's call or computes with the result of one.
     follows_a_model: bool = False
+    # Whether it came before its step's first autocast block or call of a model.
+    is_early: bool = False
     number: int = field(default_factory=lambda: next(_numbers))
 
 

@@ -71,7 +71,8 @@ class TapeRecorder(TorchFunctionMode):
 
     def __init__(self, loop: Loop, on_tape: Callable[[Tape, Tensor, Callable[[], None]], None]) -> None:
         self.is_on = False
-        # With this, it is cheap enough for a whole run: a result from inside a model is noted only if a hook sees it.
+        # With this, it is cheap enough for a whole run. It notes a result from inside a model only if a hook sees it,
+        # and sleeps from a backward pass to the next block or call of a module, unless steps begin earlier than that.
         self.is_light = False
         # If this is a list, it collects the calls that follow a model, whether or not they lead to a loss.
         self.calls: list[Call] | None = None
@@ -86,6 +87,7 @@ class TapeRecorder(TorchFunctionMode):
         self._running: Call | None = None
         self._is_paused = self._step_has_begun = False
         self._latest_fp16_block: events.Block | None = None
+        self._asleep, self._steps_begin_early = contextlib.ExitStack(), False
         self._inner_calls: Counter[int] = Counter()
         loop.on(events.ModuleCall, self._on_module)
         loop.on(events.InnerCall, self._on_inner_call)
@@ -95,7 +97,10 @@ class TapeRecorder(TorchFunctionMode):
         loop.on(events.Scale, self._on_scale)
         loop.on(events.ScaleRead, self._on_scale_read)
         loop.on(events.Backward, self._on_backward)
+        for kind in (events.Unscale, events.ScalerStep, events.ScalerUpdate):
+            loop.on(kind, self._on_scalers_own_work)
         loop.hold(self)
+        loop.hold(self._asleep)
 
     def end_step(self) -> None:
         """From here on, what has been computed so far is data, unless a gradient flows back into it."""
@@ -122,7 +127,8 @@ class TapeRecorder(TorchFunctionMode):
         taped, given = (copy.deepcopy, args[:1]) if name == "__deepcopy__" else (func, args)
         if (step := self._step_of(name, given, kwargs)) is None:
             return func(*args, **kwargs)
-        call = self._new_call(taped, given, kwargs, step)
+        call = self._new_call(taped, given, kwargs, step, only_torch_draws=True)
+        call.is_early = not self._step_has_begun and call.block is None and step == self._sources.step
         for tensor in written:
             self._sources.before_write(tensor)
         result = self._run(call, functools.partial(func, *args, **kwargs))
@@ -182,10 +188,19 @@ class TapeRecorder(TorchFunctionMode):
         """The innermost open block, unless it is for bfloat16, which says nothing of where FP16 would begin and end."""
         return next((block for block in self._loop.blocks[-1:] if block.dtype in (None, torch.float16)), None)
 
-    def _new_call(self, function: Function, args: Any, kwargs: dict[str, Any], step: int | None = None) -> Call:
+    def _new_call(
+        self,
+        function: Function,
+        args: Any,
+        kwargs: dict[str, Any],
+        step: int | None = None,
+        only_torch_draws: bool = False,
+    ) -> Call:
         step = self._sources.step if step is None else step
         template, inputs = self._sources.template((args, kwargs), step)
-        state = RandomState([value for value in kwargs.values() if isinstance(value, torch.Generator)])
+        state = RandomState(
+            [value for value in kwargs.values() if isinstance(value, torch.Generator)], only_torch_draws
+        )
         call = Call(
             function, template, inputs, frames.calling_line(), self._block(), torch.is_grad_enabled(), state, step
         )
@@ -220,7 +235,7 @@ class TapeRecorder(TorchFunctionMode):
         if not self._is_outermost() or not event.subject.is_enabled():
             return event.proceed()
         with self._paused():
-            call = self._new_call(_unchanged, (event.argument(1, "outputs"),), {})
+            call = self._new_call(_unchanged, (event.argument(1, "outputs"),), {}, only_torch_draws=True)
         return self._run(call, event.proceed)
 
     def _on_scale_read(self, event: events.ScaleRead) -> Any:
@@ -242,7 +257,13 @@ class TapeRecorder(TorchFunctionMode):
         event.proceed()
         self._sources.optimised.update((one, None) for group in event.subject.param_groups for one in group["params"])
 
+    def _on_scalers_own_work(self, event: events.Call[Any]) -> Any:
+        has_closure = event.kwargs.get("closure") is not None or len(event.args) > 2
+        with contextlib.nullcontext() if has_closure else private.set_aside(self):
+            return event.proceed()
+
     def _on_block(self, block: events.Block) -> None:
+        self._asleep.close()
         if block.dtype == torch.float16 or block.is_ours:
             self._latest_fp16_block = block
 
@@ -258,6 +279,7 @@ class TapeRecorder(TorchFunctionMode):
         return result
 
     def _on_module(self, event: events.ModuleCall) -> Any:
+        self._asleep.close()
         if not self._is_outermost():
             if self._running is not None and event.model is not None:
                 self._running.models.append(event.model)
@@ -307,7 +329,7 @@ class TapeRecorder(TorchFunctionMode):
             return
         outputs, seeds = list(event.outputs), list(event.seeds)
         with self._paused():
-            tape = Tape(self._new_call(_as_one_loss, (outputs, seeds), {}))
+            tape = Tape(self._new_call(_as_one_loss, (outputs, seeds), {}, only_torch_draws=True))
             tape.calls[-1].with_grad = True
             with private.without_modes(), torch.no_grad():
                 loss = _as_one_loss(outputs, seeds).detach()
@@ -318,6 +340,9 @@ class TapeRecorder(TorchFunctionMode):
                 raise
             finally:
                 self.end_step()
+        self._steps_begin_early |= any(call.is_early for call in tape.calls[:-1])
+        if self.is_light and not self._steps_begin_early:
+            self._asleep.enter_context(private.set_aside(self))
 
 
 def _unchanged(value: Any) -> Any:
