@@ -150,7 +150,9 @@ class ScriptScan:
         return self._compared(workload, [step.number for step in sound], "autocast", len(steps), side)
 
     def _mismatch(self, step: TapedStep) -> str | None:
-        """Each piece of code is checked once."""
+        """Each piece of code is checked once. A step that was rescued would only raise again."""
+        if self._listener.rescue.has_acted:
+            return step.tape.failure
         if (witness := self._listener.steps.witnesses.pop(step.tape.lines, None)) is None or witness.moment is None:
             return step.tape.failure
         self._listener.steps.weights.go_to(witness.moment)

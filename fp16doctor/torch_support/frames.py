@@ -18,7 +18,16 @@ _SEEN_THROUGH = [_TORCH, Path(contextlib.__file__), *(_OURS / name for name in _
 _REPLAY = _OURS / "runtime" / "catch" / "replay.py"
 _RECORDERS = ("recording", "analysis", "listeners/watch", "listeners/capture", "listeners/scan")
 # Their functions that run the user's own op, or check it as a GPU would.
-_PASSING_ON = ("__torch_dispatch__", "__torch_function__", "record", "run", "_run", "followed", "_raise_if_nan")
+_PASSING_ON = (
+    "__torch_dispatch__",
+    "__torch_function__",
+    "record",
+    "run",
+    "_run",
+    "__call__",
+    "followed",
+    "_raise_if_nan",
+)
 
 Line = tuple[str, int] | tuple[None, None]
 

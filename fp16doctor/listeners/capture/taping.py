@@ -26,8 +26,8 @@ from fp16doctor.runtime.trainer_autocast import (
 )
 from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.random_draws import RandomState
-from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values
-from fp16doctor.torch_support.trees import are_finite, tensors_in
+from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, widen
+from fp16doctor.torch_support.trees import are_finite, map_tensors, tensors_in
 from fp16doctor.torch_support.wrappers import without_wrappers
 
 Function = Callable[..., Any]
@@ -77,6 +77,8 @@ class TapeRecorder(TorchFunctionMode):
         # If this is a list, it collects the calls that follow a model, whether or not they lead to a loss.
         self.calls: list[Call] | None = None
         self.failure: Failure | None = None
+        # If set, it is given each exception, its call and that call with FP32 arguments. It raises, or gives a result.
+        self.rescue: Callable[[Exception, Call, Callable[[], Any]], Any] | None = None
         # What led to a non-finite value that the loop has tested since its last backward pass.
         self.doubted: Tape | None = None
         # Whether computed values have left torch in this step.
@@ -131,7 +133,7 @@ class TapeRecorder(TorchFunctionMode):
         call.is_early = not self._step_has_begun and call.block is None and step == self._sources.step
         for tensor in written:
             self._sources.before_write(tensor)
-        result = self._run(call, functools.partial(func, *args, **kwargs))
+        result = self._run(call, functools.partial(func, *args, **kwargs), (func, args, kwargs))
         for tensor in written:
             self._sources.written(tensor, call)
         # Replaying an update would train the model.
@@ -208,10 +210,17 @@ class TapeRecorder(TorchFunctionMode):
         call.follows_a_model = any(one.follows_a_model for one in inputs)
         return call
 
-    def _run(self, call: Call, make: Callable[[], Any]) -> Any:
+    def _run(self, call: Call, make: Callable[[], Any], again: tuple[Function, Any, Any] | None = None) -> Any:
+        """`again` is a function with its arguments and keywords, which `rescue` may call in place of `make`."""
         self._running, self._inner_calls = call, Counter()
         try:
-            result = make()
+            try:
+                result = make()
+            except Exception as error:
+                if self.rescue is None or again is None:
+                    raise
+                self._inner_calls.clear()
+                result = self.rescue(error, call, functools.partial(_call_widened, *again))
             for position, tensor in enumerate(tensors_within(result)):
                 self._sources.made(tensor, Source(call, position))
         except Exception as error:
@@ -295,7 +304,7 @@ class TapeRecorder(TorchFunctionMode):
             call = self._module_call(module, event.model, args, event.kwargs)
         self._latest_fp16_block = None
         with private.set_aside(self):
-            result = self._run(call, event.proceed)
+            result = self._run(call, event.proceed, (event.original, event.args, event.kwargs))
         self._collect(call, result)
         if lacks_accelerates_autocast(module):
             self._latest_fp16_block = events.Block(torch.autocast("cpu"), torch.float16, call.line, is_ours=False)
@@ -343,6 +352,10 @@ class TapeRecorder(TorchFunctionMode):
         self._steps_begin_early |= any(call.is_early for call in tape.calls[:-1])
         if self.is_light and not self._steps_begin_early:
             self._asleep.enter_context(private.set_aside(self))
+
+
+def _call_widened(function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    return function(*map_tensors(widen, args), **map_tensors(widen, kwargs))
 
 
 def _unchanged(value: Any) -> Any:

@@ -19,6 +19,7 @@ from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRec
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.listeners.scan.live import LiveRecord
 from fp16doctor.listeners.scan.precision import LivePrecision
+from fp16doctor.listeners.scan.rescue import Rescue
 from fp16doctor.listeners.scan.sentry import Sentry
 from fp16doctor.listeners.scan.side_code import SideCode
 from fp16doctor.listeners.scan.steps import TapedStep, TapedSteps
@@ -91,6 +92,7 @@ class ScanListener:
         self.recorder.is_on, self.recorder.calls = True, []
         self.side = SideCode(self.recorder, request.steps)
         self.live = LiveRecord(loop, script, self._after_update)
+        self.rescue = Rescue(loop, self.live.listener)
         if request.skip and request.mode != "inference":
             self._enter(Phase.SKIPPING)
 
@@ -125,6 +127,8 @@ class ScanListener:
             self._begin_step()
         elif self._is_done() and (self.recorder.calls_without_grad >= MOST_CALLS_WITHOUT_GRAD or self.is_out_of_time):
             self._stop()
+        is_traced_training = torch.is_grad_enabled() and not self.inference.is_on and self.phase is not Phase.WAITING
+        self.recorder.rescue = self.rescue if is_traced_training else None
         result = call.proceed()
         if self.phase is Phase.WAITING and not torch.is_grad_enabled() and not self._has_failed:
             with private.without_modes():
