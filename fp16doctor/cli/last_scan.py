@@ -57,9 +57,9 @@ def with_fault_file(request: Request) -> Request:
 
 
 def remember_result(request: Request, run: Run) -> None:
-    """Add what only the scan could tell: that the script does not train, and where a late fault came."""
+    """Add what only the scan could tell: where a late fault came."""
     if run.script is not None and run.mode == "inference":
-        remember(dataclasses.replace(request, mode="inference", skip=run.late_step or request.skip))
+        remember(dataclasses.replace(request, late_call=run.late_step or 0))
     elif request.until_fault:
         file = state_folder() / _FAULT
         is_stored = file.exists() and file.stat().st_size > 0

@@ -67,7 +67,12 @@ def tune(
     with outcomes():
         given: dict[str, Any] = {"target": target, "steps": steps, "seed": seed, "device": device, "mode": mode}
         given |= {"dtype": dtype, "skip": skip, "is_module": is_module or None, "is_script": is_script or None}
-        given |= {"arguments": arguments or None, "allow_writes": allow_writes or None, "fault_file": None}
+        given |= {
+            "arguments": arguments or None,
+            "allow_writes": allow_writes or None,
+            "fault_file": None,
+            "late_call": None,
+        }
         request = _request(given, loading, {} if target else last_scan.recall())
         inputs = [request.target, request.loading["data"], request.loading["checkpoint"], storage]
         check_outputs([out, json, html], inputs)
@@ -115,7 +120,6 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
         or found.mode not in ("autocast", "inference")
     ):
         return tuning
-    request = dataclasses.replace(request, mode=tuning.run.mode)
     proof = with_progress(partial(jobs.prove, request, found, tuning.run.needs_amp), request)[0]
     if proof.lacks_scaler and not tuning.run.needs_amp:
         tuning = dataclasses.replace(tuning, run=dataclasses.replace(tuning.run, needs_amp=True))

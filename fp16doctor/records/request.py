@@ -22,5 +22,7 @@ class Request:
     loading: dict[str, Any] = field(default_factory=dict)
     until_fault: bool = False
     timeout: float | None = None
+    # In an inference script, the call from which the last scan saw NaN. A bare `tune` records from there too.
+    late_call: int = 0
     # The file in which `scan --until-fault` stores the step that failed, and from which a bare `tune` takes it.
     fault_file: str | None = None

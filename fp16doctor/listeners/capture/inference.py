@@ -10,6 +10,7 @@ from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRecorder
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
+from fp16doctor.records.request import Request
 from fp16doctor.torch_support.trees import are_finite, measurable_in
 
 # A pipeline calls its last model, such as a VAE, after some hundreds of calls to the others.
@@ -17,15 +18,16 @@ _MOST_CALLS_FOR_OTHER_MODELS = 1000
 
 
 class InferenceTapes:
-    """Keeps the first `steps` calls, those from call `skip` on, each model's first, the first to fail, and the last.
+    """Keeps the first `--steps` calls, as many from `--skip` on, each model's first, the first to fail, and the last.
 
-    Make it before its recorder, and then set `recorder`. Unless the script `is_inference` for certain, it gives up at
+    Make it before its recorder, and then set `recorder`. Unless the mode is "inference", it gives up at
     the first optimizer or backward pass.
     """
 
     recorder: TapeRecorder
 
-    def __init__(self, loop: Loop, steps: int, skip: int, is_inference: bool) -> None:
+    def __init__(self, loop: Loop, request: Request) -> None:
+        steps, skip = request.steps, max(request.skip, request.late_call)
         self.is_on, self.calls = True, 0
         # Each tape that is kept, by the number of its first call.
         self.tapes: dict[int, Tape] = {}
@@ -37,7 +39,7 @@ class InferenceTapes:
         self._placed, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         loop.on(events.Conversion, self._on_conversion)
         loop.on(events.ModuleCall, self._on_call)
-        for kind in () if is_inference else (events.NewOptimizer, events.Backward):
+        for kind in () if request.mode == "inference" else (events.NewOptimizer, events.Backward):
             loop.on(kind, self._on_training)
 
     @property

@@ -33,7 +33,7 @@ class ScriptRecording:
         self._fault = StoredFault(loop, Path(request.fault_file), self._refuse) if request.fault_file else None
         loop.on(events.ModuleCall, self._on_call)
         is_inference = request.mode == "inference"
-        self._inference = InferenceTapes(loop, request.steps, request.skip, is_inference)
+        self._inference = InferenceTapes(loop, request)
         self.capture = Capture(steps, 0 if is_inference else request.skip, request.device, script.package)
         self.capture.listen(loop)
         self._inference.recorder = self.capture.recorder

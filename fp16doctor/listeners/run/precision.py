@@ -58,6 +58,7 @@ class ScriptPrecision(Precision):
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.
         self._followers = WeakIdKeyDictionary()
+        self._has_fp16_model = False
         self._under_a_trainer: IdentitySet[nn.Module] = IdentitySet()
         self._used: set[str] = set()
 
@@ -94,7 +95,11 @@ class ScriptPrecision(Precision):
     def follow(self, model: nn.Module, prefix: str) -> None:
         """Have a model that does not train keep to the map."""
         if model not in self._followers:
-            self._followers[model] = prefix
+            is_fp16 = any(weight.dtype == torch.float16 for weight in model.parameters())
+            if self._has_fp16_model and not is_fp16 and self.given.mode == "inference" and not _entries(self.given):
+                # A pipeline that halves its other models has left this one in FP32 on purpose.
+                return
+            self._followers[model], self._has_fp16_model = prefix, self._has_fp16_model or is_fp16
             self._update_followers()
 
     def open_a_block_for_each_call(self, model: nn.Module) -> None:

@@ -85,7 +85,7 @@ class ScanListener:
         loop.on(events.Block, self._on_block)
         loop.on(events.Backward, self._on_backward)
         self.counter = StepCounter(loop)
-        self.inference = InferenceTapes(loop, request.steps, request.skip, request.mode == "inference")
+        self.inference = InferenceTapes(loop, request)
         self.precision = LivePrecision(loop, given, amp, self._refused)
         self.sentry = Sentry(loop, self._on_gradient_fault)
         self.recorder = self.inference.recorder = TapeRecorder(loop, self._on_tape)
@@ -183,7 +183,8 @@ class ScanListener:
             self._add(step, lambda: None, is_fault=True)
             self.recorder.end_step()
         if not self.inference.is_on:
-            self.side.collect(is_wanted=self.phase is not Phase.WAITING or self._has_failed)
+            is_waiting = self.phase is Phase.WAITING
+            self.side.collect(is_wanted=not is_waiting or self._has_failed, is_final=is_waiting)
         self._is_between_steps = False
 
     def _on_backward(self, call: events.Backward) -> Any:

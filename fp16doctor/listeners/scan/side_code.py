@@ -20,6 +20,7 @@ class SideCode:
         self._recorder, self._most_calls = recorder, max(most_calls, 2)
         self._trained: WeakSet[Call] = WeakSet()
         self._tapes: dict[frozenset[Line], Tape] = {}
+        self._final: frozenset[Line] = frozenset()
 
     @property
     def tapes(self) -> list[Tape]:
@@ -29,8 +30,8 @@ class SideCode:
         """These calls lead to a loss, and are compared as a part of their step."""
         self._trained.update(tape.calls)
 
-    def collect(self, is_wanted: bool) -> None:
-        """Take the recorder's calls, once a step and all that follows it are over."""
+    def collect(self, is_wanted: bool, is_final: bool) -> None:
+        """Take the recorder's calls, once a step and all that follows it are over. No later tape replaces a final one."""
         calls, self._recorder.calls = self._recorder.calls or [], []
         beside = [call for call in calls if call not in self._trained]
         self.has_evaluated |= any(call.models for call in beside)
@@ -39,8 +40,9 @@ class SideCode:
         # The first of each line, which is that of the first batch.
         by_line = {call.line: call for call in output_calls(last_calls(beside)) if call not in self._trained}
         outputs = [call for call in by_line.values() if self._is_worth_it(call)]
-        if outputs:
-            self._tapes.pop(lines := frozenset(call.line for call in outputs), None)
+        if outputs and (lines := frozenset(call.line for call in outputs)) != self._final:
+            self._final = lines if is_final else self._final
+            self._tapes.pop(lines, None)
             self._tapes[lines] = tape_of_outputs(outputs)
 
     def _is_worth_it(self, output: Call) -> bool:

@@ -1,0 +1,104 @@
+"""A script that only runs its models goes through scan, tune and run, with the code after them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.scripts.test_real_run import faults, scan
+
+SAMPLER = """
+import contextlib, torch
+from torch import nn
+torch.manual_seed(0)
+class Denoiser(nn.Sequential): pass
+class Decoder(nn.Sequential): pass
+denoiser = Denoiser(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32))
+decoder = Decoder(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32))
+decoder[0].weight.data *= {gain}
+dtype, block = torch.{dtype}, {block}
+denoiser, decoder = denoiser.to(dtype).eval(), decoder.to(dtype).eval()
+with torch.inference_mode(), block:
+    x = torch.randn(4, 32).to(dtype) * 8
+    for step in range({steps}):
+        plain, guided = denoiser(x), denoiser(-x)
+        mixed = {mix}
+        x = (x - 0.1 * mixed).to(dtype)
+    image = decoder(x)
+print(image.float().std().item())
+"""
+HEALTHY = {"gain": 1, "dtype": "half", "block": "contextlib.nullcontext()", "steps": 12, "mix": "2 * guided - plain"}
+LOUD = {"gain": 2e4}
+KINDS = {
+    "a later model": (LOUD, "Decoder.0"),
+    "under autocast": (LOUD | {"dtype": "float", "block": "torch.autocast('cuda')"}, "Decoder.0"),
+    "guidance": ({"mix": "(plain * 1e3 - guided * 1e3) * 200 / 2e5"}, None),
+    "a late step": ({"mix": "plain * (1e6 if step == 9 else 1) / (1e6 if step == 9 else 1)"}, None),
+}
+
+
+def write(**changes):
+    Path("generate.py").write_text(SAMPLER.format(**HEALTHY | changes))
+
+
+def result(cli, *options):
+    return float(cli("run", *options, "generate.py").stdout)
+
+
+@pytest.mark.parametrize("flag", [(), ("--mode", "inference")], ids=["without the flag", "with it"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_fault_is_named_and_its_map_gives_fp32s_result(cli, kind, flag):
+    changes, module = KINDS[kind]
+    write(**changes | {"dtype": "float", "block": HEALTHY["block"]})
+    wanted = result(cli)
+    write(**changes)
+    assert result(cli) != pytest.approx(wanted, rel=0.5)
+    report = scan(cli, "generate.py", "--steps", 4, *flag)
+    assert (report["verdict"], report["run"]["mode"], report["findings"][0]["module"]) == (
+        "broken",
+        "inference",
+        module,
+    )
+    tuned = cli("tune")
+    assert "fp16doctor run --map precision_map.json generate.py" in tuned.stdout, tuned.output
+    assert result(cli, "--map", "precision_map.json") == pytest.approx(wanted, rel=0.02)
+
+
+def test_a_healthy_sampler_is_safe_and_says_how_many_calls_were_compared(cli):
+    write()
+    report = scan(cli, "generate.py")
+    assert (report["verdict"], report["output_error"] < 0.02) == ("safe", True)
+    assert "9 of 25 calls were compared" in report["run"]["caveats"][0]
+
+
+def test_the_flag_stops_an_endless_script(cli):
+    write(steps=10**9)
+    Path("generate.py").write_text(Path("generate.py").read_text().replace("decoder.to(dtype).eval()", "None"))
+    report = scan(cli, "generate.py", "--mode", "inference", "--steps", 3)
+    assert (report["verdict"], report["run"]["steps"], "stopped" in report["run"]["caveats"][0]) == ("safe", 3, True)
+
+
+def test_digits_that_are_lost_after_the_model_are_found(cli):
+    write(mix="20 * ((plain + 6000) - (guided + 6000))")
+    assert faults(scan(cli, "generate.py"))[0] == ("PR002", "mixed = 20 * ((plain + 6000) - (guided + 6000))")
+
+
+def test_a_model_that_the_script_keeps_in_fp32_is_left_so(cli):
+    write(**LOUD)
+    source = (
+        Path("generate.py")
+        .read_text()
+        .replace("decoder.to(dtype)", "decoder")
+        .replace("decoder(x)", "decoder(x.float())")
+    )
+    Path("generate.py").write_text(source)
+    assert (scan(cli, "generate.py")["verdict"], cli("tune").exit_code) == ("safe", 0)
+    assert json.loads(Path("precision_map.json").read_text())["modules"] == {"Decoder": "fp32"}
+    Path("empty.json").write_text('{"schema": 2, "mode": "inference"}')
+    assert result(cli, "--map", "empty.json") == result(cli)
+
+
+def test_a_script_in_fp32_is_judged_as_if_halved_and_says_so(cli):
+    write(**LOUD, dtype="float")
+    report = scan(cli, "generate.py")
+    assert (report["verdict"], any("no FP16 of its own" in one for one in report["run"]["caveats"])) == ("broken", True)

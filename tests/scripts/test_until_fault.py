@@ -1,0 +1,122 @@
+"""`scan --until-fault` waits for a late fault, and a bare `tune` cures that step."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from tests.scripts.test_real_run import SCRIPTS, faults, scan
+
+LATE = """
+import itertools, torch, torch.nn.functional as F
+from tests import zoo
+model, scaler = zoo.mlp(), torch.amp.GradScaler("cpu", 2.0**20, growth_interval=4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step, (x, label) in zip(range({steps}), itertools.cycle(zoo.data(8))):
+    print(step, file=open("steps.txt", "a"))
+    {before}
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        out = model(x)
+        loss = F.cross_entropy(out, label)
+        {loss}
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    {after}
+"""
+
+
+def until_fault(cli, *options, steps=80, before="", loss="", after=""):
+    Path("train.py").write_text(LATE.format(steps=steps, before=before, loss=loss, after=after))
+    return scan(cli, "train.py", "--until-fault", "--steps", 2, *options)
+
+
+def steps_taken():
+    steps = list(map(int, Path("steps.txt").read_text().split()))
+    Path("steps.txt").unlink()
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("change", "entry"),
+    [
+        ({"before": "x = x * (1e5 if step == 50 else 1)"}, "0"),
+        ({"before": "model[2].weight.data *= 1e6 if step == 50 else 1"}, "2"),
+        ({"loss": "if step >= 50: loss = loss + 1e-9 * (out * 1e3 * 1e3).float().mean()"}, ".loss"),
+        ({"before": "x = x * (1e5 if step == 50 else 1)", "loss": "if not loss.isfinite(): continue"}, "0"),
+    ],
+    ids=["one batch", "the weights", "a branch", "a step that the loop drops"],
+)
+def test_a_late_fault_is_examined_and_cured_without_training_up_to_it_again(cli, change, entry):
+    report = until_fault(cli, **change)
+    assert (report["verdict"], report["findings"][0]["step"], max(steps_taken()) < 54) == ("broken", 50, True)
+    assert Path(".fp16doctor/fault.pt").stat().st_mode & 0o077 == 0
+    tuned = cli("tune")
+    assert (tuned.exit_code, max(steps_taken()) < 10) == (0, True), tuned.output
+    assert entry in json.loads(Path("precision_map.json").read_text())["reasons"]
+    cli("scan", "train.py", "--steps", 1)
+    assert not Path(".fp16doctor/fault.pt").exists()
+
+
+def test_routine_overflows_are_no_fault_and_the_last_steps_get_the_verdict(cli):
+    report = until_fault(cli, after="if step == 79: assert scaler.get_scale() < 2**22")
+    assert (report["verdict"], steps_taken(), report["gradient_error"] < 0.05) == ("safe", list(range(80)), True)
+    assert "80 steps" in report["run"]["caveats"][0]
+
+
+def test_a_silent_fault_in_the_last_steps_is_found(cli):
+    line = "if step > 40: loss = F.cross_entropy(out + 6000, label)"
+    assert faults(until_fault(cli, loss=line))[0] == ("PR002", line)
+
+
+def test_a_scale_that_collapses_is_a_fault_though_every_loss_is_finite(cli):
+    report = until_fault(cli, steps=10**9, loss="if step > 20: loss = loss + (out * 0).sqrt().mean()")
+    assert report["verdict"] == "broken-in-fp32"
+
+
+def test_a_late_evaluation_that_overflows_ends_the_wait(cli):
+    line = "with torch.no_grad(), torch.autocast('cpu', torch.float16): model(x * (1e5 if step == 50 else 1))"
+    report = until_fault(cli, steps=10**9, after=line)
+    assert (report["verdict"], faults(report)[0]) == ("at-risk", ("LP020", line))
+
+
+def test_an_endless_script_is_judged_when_the_time_is_up(cli):
+    report = until_fault(cli, "--timeout", 1, steps=10**9)
+    assert (report["verdict"], report["run"]["steps"]) == ("safe", 2)
+
+
+@pytest.mark.parametrize("options", [("--timeout", 0), ("--timeout", "nan"), ("--until-fault", "--mode", "master")])
+def test_options_that_make_no_sense_are_refused_before_the_script_starts(cli, options):
+    Path("train.py").write_text("open('started', 'w')")
+    assert (cli("scan", "train.py", *options).exit_code, Path("started").exists()) == (2, False)
+
+
+SAVES = """model.big = torch.zeros(2**20); torch.save(model.big, f"ckpt-{step}.pt"); __import__("time").sleep(0.01)
+    if step == 119: print("held", sum(one.stat().st_size for one in __import__("pathlib").Path().glob("*.pt")) // 2**20)
+    if step == 119: torch.load("ckpt-118.pt"); torch.load("ckpt-20.pt")"""
+
+
+def test_old_checkpoints_are_emptied_and_reading_one_is_not_the_scripts_fault(command):
+    source = LATE.format(steps=120, before="", loss="", after=SAVES).replace("from tests import zoo", "")
+    Path("train.py").write_text(
+        source.replace("zoo.mlp()", "torch.nn.Linear(4, 4)").replace(
+            "zoo.data(8)", "[(torch.ones(4), torch.tensor(1))]"
+        )
+    )
+    done = command("scan", "train.py", "--until-fault", "--steps", 2, "--device", "cpu")
+    assert (done.returncode, "emptied" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert int(done.stderr.partition("held ")[2].split()[0]) < 300
+
+
+@pytest.mark.long
+def test_a_second_derivative_that_grows_past_fp16_is_cured(cli):
+    script = SCRIPTS / "pinn_second_derivative.py"
+
+    def last_loss(*options):
+        return float(cli("run", *options, script).stdout.split()[-3])
+
+    assert not math.isfinite(last_loss())
+    assert (scan(cli, script, "--until-fault")["verdict"], cli("tune").exit_code) == ("broken", 0)
+    assert last_loss("--map", "precision_map.json") < 1

@@ -1,0 +1,37 @@
+"""A PINN for a thin layer, in units of the layer's width."""
+
+import torch
+import torch.nn as nn
+
+device = "cuda" if torch.cuda.is_available() else "cpu"
+torch.manual_seed(0)
+
+
+class Field(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.hidden, self.last = nn.Linear(1, 32), nn.Linear(32, 32), nn.Linear(32, 1)
+
+    def forward(self, x):
+        return self.last(torch.tanh(self.hidden(torch.tanh(self.first(x)))))
+
+
+model = Field().to(device)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+scaler = torch.amp.GradScaler(device)
+ends = torch.tensor([[-1.0], [1.0]], device=device)
+
+for step in range(60):
+    x = (2 * torch.rand(128, 1, device=device) - 1).requires_grad_()
+    with torch.autocast(device, dtype=torch.float16):
+        u = model(x)
+        (u_x,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+        (u_xx,) = torch.autograd.grad(u_x.sum(), x, create_graph=True)
+        residual = u_xx + torch.pi**2 * torch.sin(torch.pi * x)
+        loss = residual.pow(2).mean() + model(ends).pow(2).mean()
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    if step % 20 == 0 or step == 59:
+        print(f"step {step} loss {loss.item():.4g} scale {scaler.get_scale():g}")
