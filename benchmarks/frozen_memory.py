@@ -7,6 +7,9 @@ so that a fault is placed and a map found. Each row runs in a fresh process, and
 import importlib
 import multiprocessing
 import resource
+import subprocess
+import sys
+import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -34,6 +37,27 @@ def loss(model, tokens):
     return model(input_ids=tokens, labels=tokens).loss
 
 
+def train(length):
+    """As a script."""
+    model, scaler = build(), torch.amp.GradScaler("cuda")
+    optimizer = torch.optim.AdamW(weight for weight in model.parameters() if weight.requires_grad)
+    for tokens in torch.randint(VOCABULARY, (4, 1, length)):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            value = loss(model, tokens)
+        scaler.scale(value).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+def scan_script(length):
+    """The verdict and the peak of the worker, in which the script runs."""
+    command = [sys.executable, "-m", "fp16doctor", "scan", __file__, "--script", "--steps", "2", "--", str(length)]
+    with tempfile.TemporaryDirectory() as folder:
+        verdict = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False).stdout.split()[0]
+    return verdict, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+
+
 def measure(job, length):
     for name in LAZY_IMPORTS:
         importlib.import_module(name)
@@ -44,16 +68,20 @@ def measure(job, length):
             value = loss(model, batches[0])
         value.backward()
         outcome = ""
+    elif job == "scan train.py":
+        outcome, of_worker = scan_script(length)
     else:
         result = getattr(fp16doctor, job)(model, batches, loss, steps=2, device="cpu")
         outcome = result.verdict if job == "scan" else list(result.map.modules)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    peak = (of_worker if job == "scan train.py" else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss) * 1024 - before
     weights = sum(weight.nbytes for weight in model.parameters())
     memory = f"{peak / 1e9:.2f} GB, {peak / weights:.2f}× {weights / 1e9:.2f} GB of weights"
     return f"{job:14} {length:4} tokens  {memory}  {time.perf_counter() - started:.0f} s  {outcome}"
 
 
-if __name__ == "__main__":
-    for row in (("scan", 16), ("tune", 16), ("training step", 512), ("scan", 512)):
+if __name__ == "__main__" and sys.argv[1:]:
+    train(int(sys.argv[1]))
+elif __name__ == "__main__":
+    for row in (("scan train.py", 16), ("scan", 16), ("tune", 16), ("training step", 512)):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(process.submit(measure, *row).result(), flush=True)

@@ -17,7 +17,7 @@ _IN_INFERENCE = {"broken": "FP16 inference fails.", "safe": "FP16 inference work
 # With one of these signals, finding no fault does not show that FP16 works.
 _UNCHECKED = {
     "crash": "The script raised. No FP16 fault was seen up to then.",
-    "not-captured": "The step could not be captured, so it was only watched, with no FP32 run to check it against.",
+    "not-captured": "The real run showed no fault, but its steps could not be compared with FP32.",
     "no-fp16": "No op ran in FP16, so FP16 was not tested.",
     "no-training": "The script took no training step. Its forward passes in FP16 stayed finite.",
     "fp16-unused": "No op ran in FP16, so FP16 was not tested.",

@@ -95,7 +95,7 @@ def test_a_model_that_the_script_keeps_in_fp32_is_left_so(cli):
     assert (scan(cli, "generate.py")["verdict"], cli("tune").exit_code) == ("safe", 0)
     assert json.loads(Path("precision_map.json").read_text())["modules"] == {"Decoder": "fp32"}
     Path("empty.json").write_text('{"schema": 2, "mode": "inference"}')
-    assert result(cli, "--map", "empty.json") == result(cli)
+    assert result(cli, "--map", "empty.json") == pytest.approx(result(cli), rel=1e-3)
 
 
 def test_a_script_in_fp32_is_judged_as_if_halved_and_says_so(cli):

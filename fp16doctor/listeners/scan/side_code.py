@@ -31,7 +31,7 @@ class SideCode:
         self._trained.update(tape.calls)
 
     def collect(self, is_wanted: bool, is_final: bool) -> None:
-        """Take the recorder's calls, once a step and all that follows it are over. No later tape replaces a final one."""
+        """Take the recorder's calls, once a step and what follows it are over. No later tape replaces a final one."""
         calls, self._recorder.calls = self._recorder.calls or [], []
         beside = [call for call in calls if call not in self._trained]
         self.has_evaluated |= any(call.models for call in beside)
