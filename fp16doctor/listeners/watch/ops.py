@@ -18,11 +18,15 @@ from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import has_values, storage_key
-from fp16doctor.torch_support.trees import tensors_in
+from fp16doctor.torch_support.trees import are_finite, tensors_in
+
+# Until a model is first called, a larger tensor is taken for a weight. Tracing an op takes several FP32 copies.
+_MOST_VALUES_AT_LOADING = 2**16
 
 
 class ScriptTracer(ShadowFp32Mode):
@@ -58,6 +62,11 @@ class ScriptTracer(ShadowFp32Mode):
         if self._loop.is_unseen or (self.phase == "backward" and not info.computes):
             return op(*args, **kwargs)
         inputs = [tensor for tensor in tensors_in(args) if has_values(tensor)]
+        if not self.tracker.called and (info.sampler or any(one.numel() > _MOST_VALUES_AT_LOADING for one in inputs)):
+            result = op(*args, **kwargs)
+            # A cast can be made again, under the tracer, if it has overflowed.
+            if info.name not in CASTS or are_finite(result):
+                return result
         has_fp16 = kwargs.get("dtype") == torch.float16 or any(tensor.dtype == torch.float16 for tensor in inputs)
         self.saw_fp16 = self.saw_fp16 or has_fp16
         if self.phase == "backward":
