@@ -1,7 +1,7 @@
 """How far a run's gradients and outputs are from FP32's, beside the noise floor: what tiny changes to weights do."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -31,10 +31,18 @@ class GradientErrors:
     """Squared norms for each parameter's gradient and each output, summed over batches. It holds noise floors too."""
 
     def __init__(self, norms: dict[str, SquaredNorms] | None = None) -> None:
-        self.norms: dict[str, SquaredNorms] = dict(norms or {})
+        self.norms: dict[str, SquaredNorms] = {}
+        # The names of each layer's parameters.
+        self._layers: dict[str, list[str]] = defaultdict(list)
+        self._add(norms or {})
 
     def add(self, other: "GradientErrors") -> None:
-        for name, new in other.norms.items():
+        self._add(other.norms)
+
+    def _add(self, norms: dict[str, SquaredNorms]) -> None:
+        for name, new in norms.items():
+            if name not in self.norms and not is_output(name):
+                self._layers[_layer_of(name)].append(name)
             old = self.norms.get(name, SquaredNorms(0.0, 0.0, 0.0))
             self.norms[name] = SquaredNorms(
                 old.error + new.error, old.reference + new.reference, old.result + new.result
@@ -54,7 +62,14 @@ class GradientErrors:
         return max((self.error_of(name) for name in self.norms if is_output(name)), default=0.0)
 
     def error_of(self, name: str) -> float:
-        return self.error([name]) or 0.0
+        """Of one gradient or output. A bias counts as no more wrong than its layer as a whole.
+
+        A bias's gradient is the plain sum of the terms that its weight's is made from. Where the loss barely depends on
+        a shift, as with SSIM or before a norm, they cancel, and what is left can be off by any factor and do no harm.
+        """
+        own = self.error([name]) or 0.0
+        is_bias = "bias" in name.rpartition(".")[2]
+        return min(own, self.error(self._layers[_layer_of(name)]) or 0.0) if is_bias else own
 
     def typical_error(self, names: list[str]) -> float:
         """The root mean square, with each parameter counting the same however small its gradient."""
@@ -119,3 +134,8 @@ def worst_by_module(deviations: list[Deviation], parameters: list[str]) -> dict[
         mostly = [name for name in owners if deviating[name] >= thresholds.DEVIATING_PARAMETER_SHARE * total[name]]
         found.setdefault(mostly[-1] if mostly else owners[0], deviation)
     return found
+
+
+def _layer_of(parameter: str) -> str:
+    """Weight norm and its like keep a layer's weight in a child named `parametrizations`."""
+    return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0]

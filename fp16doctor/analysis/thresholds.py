@@ -24,8 +24,6 @@ MOST_NOISE_FLOOR_RUNS = 4
 # its noise floor only by the smaller multiple.
 SHRUNK_LENGTH = 0.25
 SHRUNK_NOISE_FLOOR_MULTIPLE = 1.5
-# Beside its weight's gradient, a bias's is this small only when large terms have cancelled to FP32's own rounding.
-ZERO_BIAS_RATIO = 1e-5
 # A tensor with no more values than this can be near zero by chance, and its relative error is then any size.
 FEW_VALUES = 16
 # Two FP32 runs of one step differ only by the order of a GPU's atomic sums, which stays far below this.

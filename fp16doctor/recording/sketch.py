@@ -31,18 +31,6 @@ def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> 
     return {name: sketch(gradient).to(home) / scale for name, gradient in gradients.items()}
 
 
-def without_zero_biases(sketches: Sketches, weights: dict[str, torch.nn.Parameter], ratio: float) -> Sketches:
-    """Drop each bias whose gradient is under `ratio` times its weight's. The true one is zero, as a key's is."""
-    norms = dict(zip(sketches, torch.stack([folded.norm() for folded in sketches.values()]).tolist(), strict=True))
-    largest: dict[str, float] = {}
-    for name in (name for name in sketches if weights[name].dim() > 1):
-        owner = name.rpartition(".")[0]
-        largest[owner] = max(norms[name], largest.get(owner, 0.0))
-    zero = (name for name in sketches if norms[name] < ratio * largest.get(name.rpartition(".")[0], 0.0))
-    dropped = {name for name in zero if weights[name].dim() <= 1}
-    return {name: folded for name, folded in sketches.items() if name not in dropped}
-
-
 def are_finite(sketches: Sketches) -> bool:
     return not sketches or bool(torch.stack([folded.sum() for folded in sketches.values()]).isfinite().all())
 

@@ -11,7 +11,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from fp16doctor.analysis.thresholds import RERUN_TOLERANCE, ZERO_BIAS_RATIO
+from fp16doctor.analysis.thresholds import RERUN_TOLERANCE
 from fp16doctor.errors import InputError, InternalError, UserCodeError, user_code
 from fp16doctor.recording import sketch
 from fp16doctor.recording.choices import ChoiceRecorder, Choices
@@ -125,8 +125,6 @@ class Reference:
         self.ranges.add_weight_gradients(runner.tracker.names)
         self.ranges.flush()
         snapshot.loss, snapshot.finite = float(loss), bool(loss.isfinite()) and sketch.are_finite(gradients)
-        if snapshot.finite and gradients:
-            gradients = sketch.without_zero_biases(gradients, runner.weights, ZERO_BIAS_RATIO)
         snapshot.gradients, snapshot.outputs = gradients, runner.outputs()
         snapshot.non_finite_buffers = runner.non_finite_buffers()
         return snapshot
