@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fp16doctor.analysis import thresholds
-from fp16doctor.records.facts import SquaredNorms, is_output
+from fp16doctor.records.facts import OutputNorms, SquaredNorms, is_output
 from fp16doctor.records.resolution import lineage
 
 
@@ -85,7 +85,7 @@ class GradientErrors:
         return [
             name
             for name in self.norms
-            if self.error_of(name) > thresholds.TOLERANCE and not noise_floors.is_pure_noise(name)
+            if self.error_of(name) > tolerance_for(name) and not noise_floors.is_pure_noise(name)
         ]
 
     def deviations(self, noise_floors: "GradientErrors") -> list[Deviation]:
@@ -122,6 +122,26 @@ class PerBatchErrors:
             if not deviation.is_sensitive
             or 2 * self._deviating_batches[deviation.parameter] > self._batches[deviation.parameter]
         ]
+
+
+def tolerance_for(name: str) -> float:
+    """The error up to which this gradient or output is taken to be right, whatever its noise floor."""
+    return thresholds.OUTPUT_TOLERANCE if is_output(name) else thresholds.TOLERANCE
+
+
+def against_spread(outputs: dict[str, OutputNorms]) -> dict[str, SquaredNorms]:
+    """Each output's norms, restated so that a common offset does not hide its error.
+
+    A forecast of 291 ± 1 that has lost its decimals is tiny beside 291. So the part of the error that varies is
+    measured against how much the output varies, and only a shift of the whole is measured against its size.
+    """
+    restated = {}
+    for name, (whole, centred, values) in outputs.items():
+        spread = min(max(centred.reference, values * thresholds.LEAST_SPREAD**2), whole.reference)
+        share = spread / whole.reference if whole.reference else 1.0
+        shift = max(whole.error - centred.error, 0.0)
+        restated[name] = SquaredNorms(centred.error + shift * share, spread, whole.result * share)
+    return restated
 
 
 def worst_by_module(deviations: list[Deviation], parameters: list[str]) -> dict[str, Deviation]:

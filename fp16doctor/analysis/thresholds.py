@@ -7,6 +7,12 @@ from fp16doctor.formats import FP16
 # Healthy parameters stay under the larger of this and NOISE_FLOOR_MULTIPLE times their noise floor.
 TOLERANCE = 0.1
 NOISE_FLOOR_MULTIPLE = 3.0
+# An output has been through one pass, where a gradient has been through two, and is what the user gets. FP16 leaves a
+# healthy one within about 1% of its spread.
+OUTPUT_TOLERANCE = 0.03
+# An output that varies by less than this, or than its own size, is measured as if it varied by that much. An untrained
+# model's logits and probabilities barely vary, and are read in units of 1.
+LEAST_SPREAD = 1.0
 # From here an error is a fault. Models that stay below it often train as they do in FP32.
 GROSS_ERROR = 0.3
 # A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.

@@ -167,6 +167,14 @@ class SquaredNorms(NamedTuple):
     result: float
 
 
+class OutputNorms(NamedTuple):
+    """How one output compares with FP32's: as it is, and with each channel's mean taken away in both runs."""
+
+    whole: SquaredNorms
+    centred: SquaredNorms
+    values: int
+
+
 class BufferName(NamedTuple):
     """The buffer `key` of the module with this name."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from fp16doctor.analysis import choices as judge
-from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors, against_spread
 from fp16doctor.analysis.thresholds import MASK_MAGNITUDE, SCORE_TOLERANCE
 from fp16doctor.recording import outputs
 from fp16doctor.recording.choices import Choices, ChoiceScript
@@ -25,7 +25,7 @@ def with_fp32_choices(
     if doubtful := [choice for choice in run.changed_choices if judge.is_doubtful(choice)]:
         freed = _scripted(snapshot, choices, doubtful)
         (loss, samples), (replayed_loss, wanted) = _forward(half_runner, freed), _forward(half_runner, replayed)
-        errors = GradientErrors(outputs.compare(samples, wanted, -MASK_MAGNITUDE))
+        errors = GradientErrors(against_spread(outputs.compare(samples, wanted, -MASK_MAGNITUDE)))
         if judge.changes_the_step(errors, loss, replayed_loss):
             replayed, run = freed, half_runner.run(freed, scale)
     return None if run.errors is None else (replayed, run)

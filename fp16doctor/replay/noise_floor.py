@@ -59,14 +59,19 @@ def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[s
 
 @contextlib.contextmanager
 def _frozen_outputs_nudged(runner: StepRunner, seed: int) -> Iterator[None]:
-    """Nudging frozen weights would take a copy of them. Moving what their layers return by as much does the same."""
+    """Nudging frozen weights would take a copy of them. Moving what their layers return by as much does the same.
+
+    An offset that the values share is not nudged: digits that are lost to one are a fault, and no noise.
+    """
 
     def nudge(number: int, module: nn.Module, args: Any, output: Any) -> Any:
         if not has_values(output):
             return output
         # Seeded anew, so that a checkpoint's recomputation is nudged alike.
         generator = torch.Generator(output.device).manual_seed(seed + number)
-        return output * _nudged(torch.ones_like(output), generator)
+        values = output.detach()
+        sizes = torch.minimum(values.abs(), (values - values.nanmedian()).abs()).nan_to_num(0.0, 0.0)
+        return output + (_nudged(sizes, generator) - sizes)
 
     trained = set(runner.weights.values())
     with contextlib.ExitStack() as undo:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fp16doctor.analysis.errors_from_fp32 import GradientErrors
+from fp16doctor.analysis.errors_from_fp32 import GradientErrors, against_spread
 from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.formats import HALF
@@ -177,7 +177,7 @@ class StepRunner:
         gradients = sketch.of_gradients(self.weights, scale)
         if not sketch.are_finite(gradients):
             return None
-        of_outputs = outputs.compare(self.outputs(), snapshot.outputs, -MASK_MAGNITUDE)
+        of_outputs = against_spread(outputs.compare(self.outputs(), snapshot.outputs, -MASK_MAGNITUDE))
         return GradientErrors(sketch.compare(gradients, snapshot.gradients) | of_outputs)
 
     def error_when_unwatched(

@@ -1,5 +1,7 @@
 """What an error is measured against: a bias with its layer, and an output against its spread."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -46,3 +48,69 @@ def test_a_bias_that_trains_alone_answers_for_its_own_error():
     model[2].weight.requires_grad_(False)
     first = fp16doctor.scan(model, batches, ssim_loss, steps=4).findings[0]
     assert (first.severity, first.values["parameter"]) == ("error", "2.bias")
+
+
+class Head(nn.Linear):
+    """A layer with outputs of about ±0.6, and some arithmetic after it."""
+
+    def __init__(self, after, outputs=4, bias=0.0):
+        torch.manual_seed(0)
+        super().__init__(32, outputs)
+        self.bias.data += bias
+        self.after = after
+
+    def forward(self, x):
+        return self.after(super().forward(x))
+
+
+def scan_outputs(model, rows=64):
+    batches = list(torch.randn(4, rows, 32, generator=torch.Generator().manual_seed(1)))
+    return fp16doctor.scan(model, batches, lambda model, x: model(x), steps=4, mode="inference")
+
+
+@pytest.mark.parametrize(
+    "forecaster",
+    [
+        Head(lambda h: h * 2 + 291),
+        Head(lambda h: h * 2, bias=291.0),
+        Head(lambda h: h * 2 + h.new_tensor([291.0, -300.0, 400.0, 280.0])),
+        Head(lambda h: (h * 2 + h.new_tensor([291.0, -300.0, 400.0, 280.0])).view(4, 4, 4, 4).movedim(-1, 1)),
+    ],
+    ids=["added", "in the bias", "one a column", "one a channel"],
+)
+def test_a_forecast_that_loses_its_decimals_is_measured_against_its_spread(forecaster):
+    x = torch.randn(64, 32)
+    report, wanted = scan_outputs(forecaster), forecaster(x).detach()
+    got = copy.deepcopy(forecaster).half()(x.half()).detach().float()
+    assert (report.verdict, report.findings[0].code) == ("at-risk", "PR004")
+    assert report.output_error == pytest.approx(float((got - wanted).std(0).mean() / wanted.std(0).mean()), rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("model", "rows"),
+    [
+        (Head(lambda h: h.float() * 2 + 291), 64),
+        (Head(lambda h: h * 0 + 291.3), 64),
+        (Head(lambda h: h * 0), 64),
+        (Head(lambda h: (h * 1e-3).sigmoid()), 64),
+        (Head(lambda h: h * 0.01 - 4.6), 64),
+        (Head(lambda h: h - 100, outputs=1000), 8),
+        (Head(lambda h: h, outputs=1000, bias=-100.0), 64),
+        (Head(lambda h: h + 291, outputs=1), 1),
+        (Head(lambda h: h.masked_fill(torch.arange(4) > 2, -torch.inf)), 64),
+    ],
+    ids=[
+        "widened",
+        "constant",
+        "zero",
+        "even odds",
+        "rare class",
+        "offset logits",
+        "biased logits",
+        "one value",
+        "mask",
+    ],
+)
+def test_an_output_that_barely_varies_or_has_a_harmless_offset_is_safe(model, rows):
+    report = scan_outputs(model, rows)
+    assert (report.verdict, report.findings) == ("safe", ())
