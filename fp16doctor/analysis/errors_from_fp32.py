@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fp16doctor.analysis import thresholds
-from fp16doctor.records.facts import OutputNorms, SquaredNorms, is_output
+from fp16doctor.records.facts import LOSS_VALUE, OutputNorms, SquaredNorms, is_output
 from fp16doctor.records.resolution import lineage
 
 
@@ -126,7 +126,7 @@ class PerBatchErrors:
 
 def tolerance_for(name: str) -> float:
     """The error up to which this gradient or output is taken to be right, whatever its noise floor."""
-    return thresholds.OUTPUT_TOLERANCE if is_output(name) else thresholds.TOLERANCE
+    return thresholds.OUTPUT_TOLERANCE if is_output(name) and name != LOSS_VALUE else thresholds.TOLERANCE
 
 
 def against_spread(outputs: dict[str, OutputNorms]) -> dict[str, SquaredNorms]:
@@ -141,6 +141,9 @@ def against_spread(outputs: dict[str, OutputNorms]) -> dict[str, SquaredNorms]:
         share = spread / whole.reference if whole.reference else 1.0
         shift = max(whole.error - centred.error, 0.0)
         restated[name] = SquaredNorms(centred.error + shift * share, spread, whole.result * share)
+    if (loss := outputs.get(LOSS_VALUE)) is not None:
+        size = max(loss.whole.reference, thresholds.LEAST_LOSS**2)
+        restated[LOSS_VALUE] = SquaredNorms(loss.whole.error, size, size)
     return restated
 
 

@@ -13,6 +13,8 @@ OUTPUT_TOLERANCE = 0.03
 # An output that varies by less than this, or than its own size, is measured as if it varied by that much. An untrained
 # model's logits and probabilities barely vary, and are read in units of 1.
 LEAST_SPREAD = 1.0
+# A loss can be near zero by chance, as a critic's is, or because it has converged. It is measured as at least this.
+LEAST_LOSS = 0.25
 # From here an error is a fault. Models that stay below it often train as they do in FP32.
 GROSS_ERROR = 0.3
 # A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.

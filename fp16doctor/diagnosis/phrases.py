@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from fp16doctor.records.facts import is_output
+from fp16doctor.records.facts import LOSS_VALUE, is_output
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.signals import SIGNALS
 
@@ -78,14 +78,16 @@ def _effect(signal: Signal) -> str:
             return f"the gradient of the {reader} after it is infinite"
         return f"the {reader} after it gives NaN or infinity"
     if "error" in signal.values:
-        error = signal.values["error"]
-        what = "outputs" if is_output(signal.values.get("parameter", "")) else "gradients"
-        return f"{what} are {error:.0%} off" if math.isfinite(error) else "the step is non-finite"
+        error, name = signal.values["error"], signal.values.get("parameter", "")
+        what = "the loss is" if name == LOSS_VALUE else "outputs are" if is_output(name) else "gradients are"
+        return f"{what} {error:.0%} off" if math.isfinite(error) else "the step is non-finite"
     return "it is lost" if signal.phase == "backward" else "the result is NaN or infinite"
 
 
 def _quantity(signal: Signal) -> str:
     name = signal.values["parameter"]
+    if name == LOSS_VALUE:
+        return "loss"
     if not is_output(name):
         return f"gradient of {name}"
     return f"output of {name.rpartition('.')[0] or 'the model'}"

@@ -50,11 +50,14 @@ class OutputSampler:
 
     def add(self, name: str, tensors: Iterable[Tensor]) -> None:
         for tensor in islice(tensors, _MOST_OUTPUTS - self._counts[name]):
-            with private.without_modes():
-                values = tensor.detach().reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE_SIZE)]
-                sample = OutputSample(tuple(tensor.shape), values.to(torch.float64, copy=True))
-            self.samples[output_name(name, self._counts[name])] = sample
+            self.samples[output_name(name, self._counts[name])] = sample_of(tensor)
             self._counts[name] += 1
+
+
+def sample_of(tensor: Tensor) -> OutputSample:
+    with private.without_modes():
+        values = tensor.detach().reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE_SIZE)]
+        return OutputSample(tuple(tensor.shape), values.to(torch.float64, copy=True))
 
 
 def compare(result: OutputSamples, reference: OutputSamples, mask_below: float) -> dict[str, OutputNorms]:

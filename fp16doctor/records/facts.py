@@ -196,6 +196,10 @@ def output_name(module: str, index: int) -> str:
     return f"{module}.(output {index})".removeprefix(".")
 
 
+# The value of a training step's loss, which is compared as one more output.
+LOSS_VALUE = "(output loss)"
+
+
 def is_output(name: str) -> bool:
     return name.rpartition(".")[2].startswith("(output ")
 

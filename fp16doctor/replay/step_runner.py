@@ -25,7 +25,7 @@ from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.recording.outputs import OutputSampler, OutputSamples
 from fp16doctor.recording.state import ModelState
 from fp16doctor.recording.tracker import Listener, ModuleTracker
-from fp16doctor.records.facts import BufferName
+from fp16doctor.records.facts import LOSS_VALUE, BufferName
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Generation, Site
 from fp16doctor.records.resolution import modules_in_fp32
@@ -141,6 +141,7 @@ class StepRunner:
             raise InputError(f"loss() must return a scalar, not shape {tuple(loss.shape)}. Reduce it, as with .mean().")
         if not loss.requires_grad:
             raise InputError("loss() returned a tensor with no gradient. Is it detached, or under no_grad?")
+        self._outputs.samples[LOSS_VALUE] = outputs.sample_of(loss)
         return loss
 
     @contextlib.contextmanager
@@ -169,8 +170,9 @@ class StepRunner:
         return None
 
     def outputs(self) -> OutputSamples:
-        """Of the latest step. A few values, such as a loss, can be near zero by chance, and are left out."""
-        return {name: sample for name, sample in self._outputs.samples.items() if len(sample.values) > FEW_VALUES}
+        """Of the latest step. Apart from the loss, a few values are left out, as they can be near zero by chance."""
+        samples = self._outputs.samples.items()
+        return {name: sample for name, sample in samples if len(sample.values) > FEW_VALUES or name == LOSS_VALUE}
 
     def errors_from(self, snapshot: StepSnapshot, scale: float = 1.0) -> GradientErrors | None:
         """How far the latest step's gradients and outputs are from FP32's. None if a gradient is non-finite."""

@@ -114,3 +114,22 @@ def test_a_forecast_that_loses_its_decimals_is_measured_against_its_spread(forec
 def test_an_output_that_barely_varies_or_has_a_harmless_offset_is_safe(model, rows):
     report = scan_outputs(model, rows)
     assert (report.verdict, report.findings) == ("safe", ())
+
+
+def test_a_wrong_loss_is_a_fault_though_its_gradients_are_nearly_right():
+    """On a black background, SSIM is a ratio of two products near 1e-7, where FP16 has one bit left."""
+    _, batches = denoiser_and_batches()
+    model = nn.Conv2d(1, 1, 1, bias=False)
+    model.weight.data.fill_(0.5)
+    dark = [tuple(F.pad(image[..., :4, :4], (20, 20, 20, 20)) for image in batch) for batch in batches]
+    report = fp16doctor.scan(model, dark, lambda model, batch: 1 - ssim(model(batch[0]), batch[1]), steps=2)
+    first = report.findings[0]
+    assert (report.verdict, first.source.startswith("top ="), "the loss is" in first.message) == ("broken", True, True)
+
+
+def test_a_loss_that_is_near_zero_by_chance_is_not_wrong():
+    def critic_loss(model, x):
+        scores = model(x).float()
+        return scores.mean() - F.linear(x.double(), model.weight.double(), model.bias.double()).mean().detach()
+
+    assert fp16doctor.scan(Head(lambda h: h), list(torch.randn(2, 64, 32)), critic_loss, steps=2).verdict == "safe"
