@@ -101,13 +101,13 @@ def plant(configuration: Configuration, kind: str) -> Planted:
 
 
 def output_sizes(configuration: Configuration) -> dict[str, OutputSize]:
-    """For each linear or convolution layer that returns something other than zeros, and gets a gradient."""
+    """For each linear or convolution layer that returns one tensor, not all zeros, and gets a gradient."""
     model, batches = configuration.build(PLANTED_SEED)
     layers = {layer: name for name, layer in model.named_modules() if name and _multiplies_by_a_weight(layer)}
     sizes: dict[nn.Module, OutputSize] = {}
 
-    def measure(layer: nn.Module, _: object, output: Tensor) -> None:
-        if output.any():
+    def measure(layer: nn.Module, _: object, output: object) -> None:
+        if isinstance(output, Tensor) and output.any():
             values = output.detach()
             sizes.setdefault(layer, OutputSize(float(values.abs().max()), float(values.square().mean().sqrt())))
 
