@@ -1,7 +1,7 @@
 """Where an FP16 run rounds, and what kind of fault it is when one line's rounding spoils the step."""
 
 from collections import defaultdict
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from fp16doctor.analysis import thresholds
 from fp16doctor.analysis.errors_from_fp32 import Deviation
@@ -21,6 +21,9 @@ class RoundingSurvey:
         self.causes = NonFiniteCauses()
         # In the order of the run.
         self.roundings: dict[Site, set[RoundedTensor]] = defaultdict(set)
+        # Of those, the weights, buffers and inputs that are FP16 before the line runs.
+        self.stored: dict[Site, set[RoundedTensor]] = defaultdict(set)
+        self._widened_from_storage: WeakSet[TensorId] = WeakSet()
         self._hazards: dict[Site, list[Hazard]] = defaultdict(list)
         self._attention_logits: dict[Site, float] = {}
         # For a line that saturates, the log that reads its result.
@@ -137,6 +140,8 @@ class RoundingSurvey:
             self.roundings.setdefault(line, set())
         elif operand.source is not None and operand.source in self._narrowed_by:
             self._narrowed_by[fact.output] = self._narrowed_by[operand.source]
+        elif operand.is_half and operand.source is None:
+            self._widened_from_storage.add(fact.output)
 
     def note_reads(self, site: Site, operands: tuple[Operand, ...]) -> None:
         """An op's operands that a cast has rounded, or that are stored in FP16."""
@@ -144,8 +149,9 @@ class RoundingSurvey:
         for position, operand in enumerate(operands):
             if operand.source is not None and operand.source in self._narrowed_by:
                 self.roundings[self._narrowed_by[operand.source]].add(RoundedTensor(key, position))
-            elif operand.is_half and operand.source is None:
+            elif operand.source in self._widened_from_storage or (operand.is_half and operand.source is None):
                 self.roundings[site.whole_line].add(RoundedTensor(key, position))
+                self.stored[site.whole_line].add(RoundedTensor(key, position))
 
     def _note_op(self, fact: OpFact, key: OpKey) -> None:
         line = fact.site.whole_line

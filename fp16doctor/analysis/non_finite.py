@@ -40,11 +40,14 @@ class NonFiniteCauses:
         self.singular_nodes: set[int] = set()
         self._singular_ops: dict[Site, Site] = {}
         self._lost_guards: dict[Site, Hazard] = {}
+        self._under_autocast: dict[Site, bool] = {}
         self._repair, self._excused = repair, excused
         self._zeroed_kinds: set[str] = set()
         self._histories: WeakKeyDictionary[TensorId, _History] = WeakKeyDictionary()
 
     def observe(self, fact: OpFact) -> Repair | None:
+        if fact.phase == "forward" and fact.under_autocast is not None:
+            self._under_autocast[fact.site.whole_line] = fact.under_autocast
         sources = (operand.source for operand in fact.inputs)
         inputs = [self._histories[source] for source in sources if source is not None and source in self._histories]
         # A product mixes many values, so one zero or one among them means nothing after it.
@@ -56,6 +59,8 @@ class NonFiniteCauses:
             hazards.append(mask)
         else:
             origin = self._overflow(fact, fact.non_finite) or self._cause(fact, fact.non_finite, inputs, hazards)
+            if fact.store is not None:
+                self._name_store(fact.site, fact.store)
             if self._repair and origin is not None and origin.kind not in UNEXPLAINED:
                 return self._repair_for(origin, fact.non_finite)
         self._note_for_backward(fact, hazards, origin)
@@ -70,6 +75,13 @@ class NonFiniteCauses:
 
     def hazards_of(self, tensor: TensorId) -> tuple[Hazard, ...]:
         return self._histories[tensor].hazards
+
+    def with_autocast_state(self, signal: Signal) -> Signal:
+        """The signal, marked with whether its line runs under autocast, which decides what would cure it."""
+        state = self._under_autocast.get(signal.site.whole_line)
+        return (
+            signal if state is None else dataclasses.replace(signal, values=signal.values | {"under_autocast": state})
+        )
 
     def take_signals(self, phase: str) -> list[Signal]:
         """This phase's signals. All are then forgotten, for a run that goes on to further steps."""
@@ -90,10 +102,9 @@ class NonFiniteCauses:
             return first
         # A widened op's gradient overflows in the cast on its own line.
         if (guard := self._lost_guards.get(first.site.whole_line)) is not None:
-            return Signal(
-                guard.kind, guard.site, guard.values | {"reader": first.site.op}, "backward", 0, (first.site,)
-            )
-        return dataclasses.replace(first, kind="non-finite", values={})
+            values = guard.values | {"reader": first.site.op}
+            return self.with_autocast_state(Signal(guard.kind, guard.site, values, "backward", 0, (first.site,)))
+        return self.with_autocast_state(dataclasses.replace(first, kind="non-finite", values={}))
 
     def steep_op(self) -> Signal | None:
         """The first overflow of the backward pass, if it is on a line that divides or takes a root or a norm."""
@@ -109,7 +120,7 @@ class NonFiniteCauses:
         # Narrowing a softmax's result saturates it just as computing it in FP16 would.
         narrows_squash = fact.op in CASTS and inputs and inputs[-1].op in SQUASHES
         hazard = find_hazard(fact.site._replace(op=inputs[-1].op) if narrows_squash else fact.site, fact.rounding)
-        return [hazard._replace(values=hazard.values | _cast_origin(fact))] if hazard else []
+        return [hazard._replace(values=hazard.values | _origin(fact))] if hazard else []
 
     def _note_for_backward(self, fact: OpFact, hazards: list[Hazard], origin: Signal | None) -> None:
         if fact.phase == "forward":
@@ -128,7 +139,7 @@ class NonFiniteCauses:
         if (source := self.sizes.before_dropout(fact)) is not None:
             values |= {"activations": source.activations_read, "dropout": True}
             return self._emit(Signal("overflow", source.site, values, fact.phase))
-        values |= _cast_origin(fact) | {"activations": self.sizes.activations_read(fact)}
+        values |= _origin(fact) | {"activations": self.sizes.activations_read(fact)}
         return self._emit(Signal("overflow", fact.site, values, fact.phase))
 
     def _cause(
@@ -163,8 +174,16 @@ class NonFiniteCauses:
     def _emit(self, signal: Signal) -> Signal:
         # Once we have put zeros in, any other kind of fault may be their doing.
         if not self._zeroed_kinds or signal.kind in self._zeroed_kinds:
-            self.signals.append(signal)
+            self.signals.append(self.with_autocast_state(signal))
         return signal
+
+    def _name_store(self, site: Site, store: str) -> None:
+        """Whichever of the line's ops overflowed, widening it is no cure while the result must fit an FP16 tensor."""
+        for at in reversed(range(len(self.signals))):
+            signal = self.signals[at]
+            if signal.kind != "overflow" or signal.site.whole_line != site.whole_line:
+                break
+            self.signals[at] = dataclasses.replace(signal, values=signal.values | {"store": store})
 
 
 def hidden_overflows(signals: Iterable[Signal], error: float, parameter: str | None = None) -> list[Signal]:
@@ -188,9 +207,14 @@ def poisoned_buffer(non_finite: list[BufferName], regardless: Collection[BufferN
     ][:1]
 
 
-def _cast_origin(fact: OpFact) -> dict[str, bool]:
-    """For the advice, if the op is a cast that autocast did not make."""
-    return {"own_cast": True} if fact.is_users_cast else {"zero_dim": True} if fact.is_zero_dim_cast else {}
+def _origin(fact: OpFact) -> dict[str, bool]:
+    """For the advice, if the op is a cast that autocast did not make, or computes a gradient."""
+    origins = {
+        "own_cast": fact.is_users_cast,
+        "zero_dim": fact.is_zero_dim_cast,
+        "inner_gradient": fact.is_inner_gradient,
+    }
+    return {name: True for name, holds in origins.items() if holds}
 
 
 def _without_counts(values: dict[str, Any]) -> dict[str, Any]:

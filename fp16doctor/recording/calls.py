@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from fp16doctor.torch_support import frames
@@ -18,6 +19,8 @@ class CallTracker(TorchFunctionMode):
         self.function: str | None = None
         # Autocast's casts happen inside other functions, and a precision map's are not made from the user's file.
         self.is_users_cast = False
+        # Whether the latest function was called in an enabled autocast block. Inside an op, torch always says no.
+        self.under_autocast: bool | None = None
 
     @property
     def is_scaling(self) -> bool:
@@ -27,6 +30,7 @@ class CallTracker(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.function = getattr(func, "__name__", None)
         self.is_users_cast = self.function in _CASTING_METHODS and frames.is_users(sys._getframe(1))
+        self.under_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         result = func(*args, **(kwargs or {}))
         self.function, self.is_users_cast = None, False
         return result

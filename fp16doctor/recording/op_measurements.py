@@ -5,16 +5,26 @@ values. The function must hold no tensor, since it may wait for a whole step.
 """
 
 import math
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp16doctor.formats import HALF
 from fp16doctor.records.facts import Extremes, GradientRounding, NonFiniteInput, NonFiniteResult, Rounding
-from fp16doctor.records.op_kinds import CASTS, CLAMPS, SCATTERED_SUMS, SHIFTS, SQUASHES, is_fused_attention
-from fp16doctor.torch_support.tensors import has_values, min_and_max
+from fp16doctor.records.op_kinds import (
+    CASTS,
+    CLAMPS,
+    INDEXED_WRITES,
+    SCATTERED_SUMS,
+    SHIFTS,
+    SQUASHES,
+    is_fused_attention,
+)
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import has_values, min_and_max, storage_key
 from fp16doctor.torch_support.trees import tensors_in
 
 Fact = TypeVar("Fact")
@@ -98,6 +108,22 @@ def measure_non_finite(args: Any, recorded: list[bool], fp32: Tensor | None) -> 
         return NonFiniteResult(bad, from_constant, exact, overflowed)
 
     return Measurement(tensors, fact)
+
+
+def measure_store(op: str, destination: Tensor, modules: Mapping[nn.Module, str]) -> Measurement[str | None]:
+    """What to call the tensor that an in-place op writes into. None for a passing value, as in `h += x`."""
+    storage = weakref.ref(storage_key(destination))
+
+    def fact(_: Iterator[float]) -> str | None:
+        for module, owner in modules.items():
+            tables = {"buffer": private.own_buffers(module), "weight": private.own_parameters(module)}
+            for kind, table in (tables | {"tensor": vars(module)}).items():
+                for key, tensor in table.items():
+                    if has_values(tensor) and storage_key(tensor) is storage():
+                        return f"the {kind} {owner}.{key}" if owner else f"the {kind} {key}"
+        return "a tensor that was made earlier" if op in CASTS | INDEXED_WRITES else None
+
+    return Measurement([], fact)
 
 
 def measure_attention_logit(op: str, inputs: list[Tensor]) -> float | None:

@@ -17,11 +17,11 @@ from fp16doctor.recording.provenance import TensorProvenance
 from fp16doctor.recording.readings import Readings, read
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.facts import Extremes, Operand, OpFact, OpObserver, Repair
-from fp16doctor.records.op_kinds import CASTS, PRODUCTS, SINGULAR
+from fp16doctor.records.op_kinds import CASTS, INDEXED_WRITES, PRODUCTS, SINGULAR
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import has_values, min_and_max, widen
+from fp16doctor.torch_support.tensors import has_values, min_and_max, narrow, widen
 from fp16doctor.torch_support.trees import map_tensors
 from fp16doctor.torch_support.wide_products import product_by_slices
 
@@ -75,6 +75,9 @@ class ShadowFp32Mode(OpRecorder):
                 # Autocast asked for FP16, and a repair has since put FP32 there.
                 args = map_tensors(widen, args)
             before = _args_before(info, args)
+            if self._has_widened and info.name in INDEXED_WRITES and args[0].dtype == HALF.dtype:
+                # These refuse the FP32 values that a repair has left.
+                args = map_tensors(functools.partial(narrow, dtype=HALF.dtype), args)
         self.running_op = info.name
         result = self.run(op, info, args, kwargs)
         self.running_op = None
@@ -118,6 +121,8 @@ class ShadowFp32Mode(OpRecorder):
             node=private.latest_node_number(),
             is_users_cast=self.calls.is_users_cast,
             is_zero_dim_cast=info.name in CASTS and not output.dim() and self.calls.is_scaling,
+            under_autocast=self.calls.under_autocast,
+            is_inner_gradient=self.phase == "forward" and private.running_node() is not None,
             attention_logit=measure.measure_attention_logit(info.name, inputs) if self._attention_logits else None,
         )
         ends, parts = min_and_max(output), dict[str, Measurement[Any]]()
@@ -127,6 +132,8 @@ class ShadowFp32Mode(OpRecorder):
         is_finite = None if self._is_live else Extremes(*read(ends)).are_finite
         if not is_finite:
             parts["non_finite"] = measure.measure_non_finite(args, [one.source is not None for one in operands], fp32)
+        if not is_finite and info.mutates and known.is_half and self.phase == "forward":
+            parts["store"] = measure.measure_store(info.name, output, self.tracker.names)
         if fp32 is not None and is_finite is not False:
             if self.phase == "backward":
                 parts["gradient_rounding"] = measure.measure_gradient_rounding(output, fp32)
@@ -158,7 +165,8 @@ class ShadowFp32Mode(OpRecorder):
 def _fact(known: OpFact, makers: dict[str, Callable[[Iterator[float]], Any]], numbers: list[float]) -> OpFact:
     values = iter(numbers)
     extremes = Extremes(next(values), next(values))
-    made = {name: make(values) for name, make in makers.items()}
+    # A store reads no values, and its name takes a search through the model.
+    made = {name: make(values) for name, make in makers.items() if not (name == "store" and extremes.are_finite)}
     unwanted = ("non_finite",) if extremes.are_finite else ("rounding", "gradient_rounding")
     return known._replace(extremes=extremes, **{name: value for name, value in made.items() if name not in unwanted})
 

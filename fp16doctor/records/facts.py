@@ -101,6 +101,12 @@ class OpFact(NamedTuple):
     is_users_cast: bool = False
     # It narrows a 0-dim tensor to the dtype of what that multiplies or divides.
     is_zero_dim_cast: bool = False
+    # Whether its line runs in an enabled autocast block, if that is known.
+    under_autocast: bool | None = None
+    # It belongs to a backward pass that the forward pass runs itself, as for a gradient penalty.
+    is_inner_gradient: bool = False
+    # For a non-finite result that is written into an existing FP16 tensor: what a message calls that tensor.
+    store: str | None = None
     # For an op whose slope is infinite at zero: whether it was given one.
     reads_zero: bool = False
     # For attention, when asked for: the largest logit that any row's softmax turns on.

@@ -11,6 +11,7 @@ SHIFTS = frozenset({"add", "sub", "rsub"})
 # Their slope is infinite at zero.
 SINGULAR = frozenset({"sqrt", "rsqrt", "pow", "log", "div", "reciprocal", "linalg_vector_norm", "std", "atan2"})
 SCATTERED_SUMS = frozenset({"scatter_add", "index_add", "scatter_reduce", "scatter"})
+INDEXED_WRITES = frozenset({"index_put", "index_copy", "masked_scatter", "scatter"})
 EXPONENTIALS = frozenset({"exp", "exp2", "expm1", "cosh", "sinh"})
 LOGS = frozenset({"log", "log2", "log10", "log1p", "logit", "xlogy"})
 

@@ -1,5 +1,6 @@
 """Places a fault that is never non-finite, by experiment: which line's rounding, alone, spoils the step?"""
 
+import dataclasses
 import math
 
 from fp16doctor.analysis import underflow
@@ -10,6 +11,7 @@ from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.recording.rounding import RoundingInjector
 from fp16doctor.recording.shadow import ShadowFp32Mode
+from fp16doctor.records.facts import RoundedTensor
 from fp16doctor.records.op_kinds import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Signal, Site
@@ -45,16 +47,23 @@ class RoundingBisector:
             if (culprit := self._culprit(lines)) is None:
                 break
             ties = next((choice.site for choice in self._snapshot.harmful_choices if is_mostly_ties(choice)), None)
-            found.append(survey.describe(self._line_to_name(culprit, lines), self._deviations[0], ties))
+            found.append(self._described(self._line_to_name(culprit, lines), ties))
             # Curing it would leave elementwise ops downstream in FP32 too; only autocast's own casts remain.
             others = (line for line in lines if line.module != culprit.module)
             lines = [line for line in others if survey.main_op(line) in PRODUCTS | CASTS]
         if found or scale is None:
             return found
         if (stalled := survey.stalled_in_backward(self._deviations[0], self._needed)) is not None:
-            return [stalled]
+            return [survey.causes.with_autocast_state(stalled)]
         flushes = underflow.flushes_among(survey.causes.signals)
         return underflow.lost_on_the_way_back(self._deviations, list(self._snapshot.gradients), flushes, scale)
+
+    def _described(self, line: Site, ties: Site | None) -> Signal:
+        survey = self._survey
+        signal = survey.causes.with_autocast_state(survey.describe(line, self._deviations[0], ties))
+        if survey.stored[line] and self._error_of(survey.stored[line]) >= self._needed:
+            return dataclasses.replace(signal, values=signal.values | {"rounded_in_storage": True})
+        return signal
 
     def _culprit(self, lines: list[Site]) -> Site | None:
         for line in self._survey.with_huge_logits(lines)[:_MOST_PLACES]:
@@ -75,8 +84,11 @@ class RoundingBisector:
         return larger if larger is not None and reproduces else culprit
 
     def _error_with(self, lines: list[Site]) -> float:
+        return self._error_of({one for line in lines for one in self._survey.roundings[line]})
+
+    def _error_of(self, roundings: set[RoundedTensor]) -> float:
         runner = self._runner
-        injector = RoundingInjector(runner.tracker, {one for line in lines for one in self._survey.roundings[line]})
+        injector = RoundingInjector(runner.tracker, roundings)
         try:
             with runner.step(self._snapshot, recorder=injector) as step:
                 step.run()
