@@ -1,12 +1,15 @@
-"""Fits a built-in rule's fix to the op at fault, where the rule's general advice would not cure it."""
+"""Fits a built-in rule's fix to the op and the mode, where the rule's general advice would not cure the fault.
+
+A rule file gives the advice for an elementwise op in training under autocast.
+"""
 
 from fp16doctor.diagnosis.rule import Rule
-from fp16doctor.records.op_kinds import EXPONENTIALS, LOGS, PRODUCTS
+from fp16doctor.records.op_kinds import CASTS, EXPONENTIALS, LOGS, PRODUCTS
 from fp16doctor.records.profile import Signal
 
 _OWN_CAST = (
-    "Remove the cast to FP16 on this line, or move it after the ops that need the range or the digits. "
-    "Autocast narrows what it can by itself."
+    "Remove the cast to FP16 on this line, or move it after the ops that need the range or the digits. Integers need "
+    ".float() in its place."
 )
 _ZERO_DIM = (
     "On a GPU, a 0-dim tensor is cast to the dtype of the tensor that it multiplies or divides. Call .float() on that "
@@ -16,32 +19,102 @@ _OWN_DTYPE = "Make this tensor in FP32: its dtype argument is a cast to FP16."
 _EXPONENTIAL = (
     "Subtract the maximum before the {op}, as in (x - x.max()).exp(), or work in logs with logsumexp or softmax."
 )
+_NARROW_EXPONENTIAL = "Call .float() before the {op}. Subtract the maximum first if the result is then normalised."
 _LOG = "Work from logits with log_softmax or logsigmoid, or keep the input above zero, as with clamp(min=1e-6)."
 _SUM = "Call .float() before the {op}. For an average, you can also divide first and then sum."
-_PRODUCT = (
-    "Run this product under torch.autocast(device, enabled=False), on .float() operands: .float() alone changes "
+_PRODUCT = "Call .float() on both operands of this product. Or keep this code in FP32."
+_NARROWED_BY_AUTOCAST = (
+    "Run this line under torch.autocast(device, enabled=False), on .float() operands: .float() alone changes "
     "nothing, as autocast casts them back. Or keep this code in FP32."
 )
+_NARROWED_INPUT = (
+    "Rescale the inputs, while they are FP32, so that they are nearer 1. Or pass them in FP32, and keep the module "
+    "that reads them in FP32."
+)
+_ROUNDED_IN_STORAGE = (
+    "Keep this module in FP32, with its inputs. This line reads a weight, a buffer or an input that is stored in FP16, "
+    "and has lost the digits already."
+)
+_STORE = (
+    "The result is written into {store}, which is FP16. Create that in FP32, give it .float() values, and cast nothing "
+    "to FP16 on the way in."
+)
+_STORE_OF_HALVED_MODEL = " If it is halved with the model's weights, keep its module in FP32."
+_INNER_GRADIENT = (
+    "This is a gradient that the step takes itself, so no loss scale applies to it. Divide or multiply what is "
+    "differentiated by a constant, and undo that on the gradient in FP32. Or keep the layers that it passes in FP32."
+)
+_CAST_BACK = " If an FP16 layer reads the result, cast it back to FP16 just before that layer."
 
+# For the rules whose own fix speaks of training.
+_IN_INFERENCE = {
+    "DT001": "Cure the finding above.",
+    "DT003": "Guard its input, as with sqrt(x + 1e-6) or clamp(min=1e-6).",
+    "OV008": "Keep this code in FP32.",
+    "PR005": "Look for code that branches on the dtype or uses bfloat16. Keeping this module in FP32 may cure it.",
+    "PR006": "If that much matters, run `fp16doctor tune`, which finds the modules to keep in FP32.",
+    "PR010": "Call .float() on the tensors that this op reads, so that it sums in FP32. Or keep this code in FP32.",
+}
+
+_HALF_WEIGHT_MODES = ("inference", "master", "memory-efficient")
 _FACTORIES = frozenset({"arange", "linspace", "logspace"})
-_TOO_LARGE = ("overflow", "hidden-overflow", "side-overflow", "peak", "fp32-fault")
+# Autocast narrows the operands of these. A cast that is not the user's own is one that it made for them.
+_NARROWED = PRODUCTS | CASTS | {"scaled_dot_product_attention"}
+_TOO_LARGE = ("overflow", "hidden-overflow", "side-overflow", "peak")
 
 
-def fix_for(rule: Rule, signal: Signal) -> str:
-    """A template, like the rule's own."""
-    op = signal.site.op
+def title_for(rule: Rule, signal: Signal) -> str:
+    """The overflow rules are named for ops of a forward pass, and a step may run a backward pass inside its own."""
+    is_gradient = rule.built_in and signal.kind == "overflow" and signal.values.get("inner_gradient")
+    return "gradient overflows FP16" if is_gradient else rule.title
+
+
+def fix_for(rule: Rule, signal: Signal, mode: str = "autocast") -> str:
+    """A template, like the rule's own. `mode` is the run's; a signal may know better whether autocast was on."""
     if not rule.built_in or rule.severity == "note":
         return rule.fix
-    if signal.values.get("own_cast"):
+    has_half_weights = mode in _HALF_WEIGHT_MODES
+    under_autocast = signal.values.get("under_autocast", not has_half_weights)
+    general = _IN_INFERENCE.get(rule.code, rule.fix) if mode == "inference" else rule.fix
+    fix = _for_origin(signal, has_half_weights) or _for_op(rule, signal) or general
+    if ".float()" not in fix:
+        return fix
+    if under_autocast and signal.site.op in _NARROWED and fix in (general, _PRODUCT) and signal.kind != "raises":
+        fix = _NARROWED_BY_AUTOCAST
+    # Under autocast the next layer narrows its own input. With FP16 weights and no autocast, it raises.
+    may_be_halved = mode != "autocast" and not under_autocast and signal.site.module is not None
+    return fix + _CAST_BACK if has_half_weights or may_be_halved else fix
+
+
+def _for_origin(signal: Signal, has_half_weights: bool) -> str | None:
+    """The advice where a tensor is FP16 for a reason that widening the op's operands leaves in place."""
+    values = signal.values
+    if "store" in values:
+        return _STORE + _STORE_OF_HALVED_MODEL * has_half_weights
+    if values.get("inner_gradient"):
+        return _INNER_GRADIENT
+    if values.get("own_cast"):
         return _OWN_CAST
-    if signal.values.get("zero_dim"):
+    if values.get("zero_dim"):
         return _ZERO_DIM
+    if values.get("rounded_in_storage"):
+        return _ROUNDED_IN_STORAGE
+    # In inference the batch is halved before any line of the user's runs.
+    is_batch = signal.site.op in CASTS and signal.site.file is None and signal.site.module is None
+    return _NARROWED_INPUT if is_batch and signal.phase == "forward" else None
+
+
+def _for_op(rule: Rule, signal: Signal) -> str | None:
+    op = signal.site.op
     if op in _FACTORIES:
         return _OWN_DTYPE
-    if op in EXPONENTIALS and signal.kind in _TOO_LARGE:
-        return _EXPONENTIAL
-    if op == "sum" and signal.kind in _TOO_LARGE and signal.kind != "fp32-fault":
+    if signal.kind == "fp32-fault":
+        return _EXPONENTIAL if op in EXPONENTIALS else _LOG if op in LOGS else None
+    if signal.kind in _TOO_LARGE and op in EXPONENTIALS:
+        return _NARROW_EXPONENTIAL
+    if signal.kind in _TOO_LARGE and op == "sum":
         return _SUM
-    if op in LOGS and signal.kind == "fp32-fault":
-        return _LOG
-    return _PRODUCT if op in PRODUCTS and ".float()" in rule.fix and "autocast" not in rule.fix else rule.fix
+    # Outside any module, a product with a constant is no layer.
+    is_no_layer = rule.code == "OV002" and signal.site.module is None
+    widens = ".float()" in rule.fix and signal.kind != "raises"
+    return _PRODUCT if op in PRODUCTS and (is_no_layer or widens) else None

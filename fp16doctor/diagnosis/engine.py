@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fp16doctor.credentials import conceal
-from fp16doctor.diagnosis.advice import fix_for
+from fp16doctor.diagnosis.advice import fix_for, title_for
 from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
@@ -23,7 +23,7 @@ def diagnose(profile: Profile, selection: Selection) -> Report:
 
 def _diagnosed(profile: Profile, selection: Selection) -> Report:
     matched = match(profile.signals, selection.rules)
-    findings = [(rule, finding(rule, signal)) for rule, signal in matched]
+    findings = [(rule, finding(rule, signal, profile.run.mode)) for rule, signal in matched]
     shown = tuple(found for rule, found in findings if selection.shows(rule, found.source or ""))
     judged = verdict(matched, profile.run.steps)
     return Report(
@@ -59,7 +59,7 @@ def match(signals: Iterable[Signal], rules: list[Rule]) -> list[Match]:
     return _one_for_each_place(matched)
 
 
-def finding(rule: Rule, signal: Signal) -> Finding:
+def finding(rule: Rule, signal: Signal, mode: str = "autocast") -> Finding:
     site, worded = signal.site, reworded if rule.built_in else str
     if site.file:
         linecache.checkcache(site.file)
@@ -67,7 +67,7 @@ def finding(rule: Rule, signal: Signal) -> Finding:
     return Finding(
         code=rule.code,
         name=rule.name,
-        title=worded(rule.title),
+        title=worded(title_for(rule, signal)),
         severity=rule.severity,
         phase=signal.phase,
         op=site.op,
@@ -76,7 +76,7 @@ def finding(rule: Rule, signal: Signal) -> Finding:
         line=site.line,
         source=conceal(source) or None,
         message=fill(worded(rule.message), signal),
-        fix=fill(worded(fix_for(rule, signal)), signal),
+        fix=fill(worded(fix_for(rule, signal, mode)), signal),
         step=signal.step,
         values=signal.values,
     )

@@ -1,11 +1,16 @@
 """Each fix is followed to the letter, and must cure. A cause is named only when it is the cause."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fp16doctor
+from fp16doctor.diagnosis.advice import fix_for
+from fp16doctor.diagnosis.rule_files import built_in_rules
+from fp16doctor.records.profile import Signal, Site
 from tests import zoo
 
 
@@ -83,3 +88,115 @@ def test_a_sum_that_stalls_in_the_backward_pass_is_placed_at_its_gather():
     first = scan(lambda h: h.index_select(0, hub).float().mean(0).expand(32, 32)).findings[0]
     assert (first.code, first.op, first.phase) == ("PR010", "index_select", "backward")
     assert scan(lambda h: h.float().index_select(0, hub).mean(0).expand(32, 32)).exit_status() == 0
+
+
+def infer(model, precision_map=None):
+    inputs = [x for x, _ in zoo.data(2)]
+    return fp16doctor.scan(
+        model, inputs, lambda model, x: model(x), steps=2, mode="inference", precision_map=precision_map
+    )
+
+
+def test_a_product_with_no_autocast_around_it_needs_only_float():
+    def gram(h):
+        with torch.autocast("cpu", enabled=False):
+            return ((h * 200) @ (h * 200).T).float().diagonal()[:, None].rsqrt() * 200 * h
+
+    for report in (scan(gram), infer(After(gram))):
+        assert ("Call .float() on both operands" in report.findings[0].fix, report.findings[0].op) == (True, "mm")
+    assert scan(without_autocast).verdict == infer(After(norm_by_product)).verdict == "safe"
+
+
+def test_a_script_line_outside_autocast_is_not_told_to_switch_it_off():
+    rule = next(rule for rule in built_in_rules() if rule.code == "OV006")
+    inside = Signal("hidden-overflow", Site("mm", None, "train.py", 3))
+    outside = Signal(inside.kind, inside.site, {"under_autocast": False})
+    assert ["autocast" in fix_for(rule, signal, "as written") for signal in (inside, outside)] == [True, False]
+
+
+@pytest.mark.parametrize("op", ["mul", "add", "sum", "exp", "mm", "_to_copy", "scaled_dot_product_attention"])
+def test_no_advice_on_a_forward_pass_speaks_of_training_in_inference_or_of_a_product_that_is_not_there(op):
+    for rule in built_in_rules():
+        for when in rule.when if re.match("CN|DT|OV00[1-8]|PR|UF001|LS00[13]|OP00[1-3]", rule.code) else ():
+            if not when.ops or op in when.ops:
+                words = (
+                    rule.title
+                    + rule.message
+                    + fix_for(rule, Signal(when.signal, Site(op, "m", "m.py", 1)), "inference")
+                )
+                assert not re.search("utocast|catch=|gradient|backward|loss scale", words), rule.code
+                assert op == "mm" or not re.search("(this|matrix|the) product", words), rule.code
+
+
+class Memory(nn.Linear):
+    """Writes large values into a buffer with `store`, and reads them back."""
+
+    def __init__(self, store, dtype):
+        torch.manual_seed(0)
+        super().__init__(32, 32)
+        self.register_buffer("bank", torch.zeros(32, 32, dtype=dtype))
+        self.store = store
+
+    def forward(self, x):
+        h = super().forward(x)
+        self.store(self.bank, h.detach().float() * 1e5)
+        return h + (self.bank / 1e5).to(h.dtype)
+
+
+STORES = {
+    "copy": lambda bank, values: bank.copy_(values),
+    "slice": lambda bank, values: bank.__setitem__(slice(8), values[:8]),
+    "index": lambda bank, values: bank.__setitem__(torch.arange(8), values[:8].to(bank.dtype)),
+    "average": lambda bank, values: bank.mul_(0.1).add_(values, alpha=0.9),
+}
+
+
+@pytest.mark.parametrize("store", STORES.values(), ids=STORES)
+def test_an_overflowing_store_names_the_buffer_that_must_be_fp32(store):
+    def train(dtype):
+        return fp16doctor.scan(nn.Sequential(Memory(store, dtype)), zoo.data(), zoo.classify, steps=2)
+
+    assert "the buffer 0.bank, which is FP16. Create that in FP32" in train(torch.float16).findings[0].fix
+    assert train(torch.float32).verdict == "safe"
+
+    halved = nn.Sequential(Memory(store, torch.float32))
+    assert re.search("the buffer 0.bank.*keep its module in FP32", infer(halved).findings[0].fix)
+    assert infer(halved, {"schema": 2, "mode": "inference", "modules": {"0": "fp32"}}).verdict == "safe"
+
+
+def test_arithmetic_in_place_on_a_passing_value_is_no_store():
+    assert "written into" not in scan(lambda h: (h * 1000).mul_(1000).float() / 1e6).findings[0].fix
+
+
+def test_digits_that_a_halved_buffer_has_lost_are_not_brought_back_by_float():
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("frequencies", torch.linspace(0.3, 1.0, 32))
+
+        def forward(self, x):
+            angles = torch.arange(9000.0, 9032.0)[:, None] * self.frequencies.float()
+            return x * angles.sin().to(x.dtype)
+
+    first = infer(nn.Sequential(Rotary())).findings[0]
+    assert (first.severity, first.source.startswith("angles ="), ".float()" in first.fix) == ("error", True, False)
+    assert first.fix.startswith("Keep this module in FP32")
+    kept = {"schema": 2, "mode": "inference", "modules": {first.module: "fp32"}}
+    assert infer(nn.Sequential(Rotary()), kept).verdict == "safe"
+
+
+@pytest.mark.parametrize("factor", [1e5, 1e-9], ids=["overflows", "flushes"])
+def test_a_gradient_that_the_step_takes_itself_is_called_a_gradient(factor):
+    def penalised(constant):
+        def loss(model, batch):
+            x = batch[0].requires_grad_()
+            h = model(x).float()
+            (slope,) = torch.autograd.grad((h * batch[0].detach()).sum() * factor * constant, x, retain_graph=True)
+            return F.mse_loss(h, slope / factor / constant)
+
+        return fp16doctor.scan(After(lambda h: h), zoo.data(), loss, steps=2)
+
+    first = penalised(1.0).findings[0]
+    assert "a gradient that the step takes itself" in first.fix
+    assert not re.search("activation|layer output|forward", first.title + first.message + first.fix)
+    assert penalised(1 / factor).verdict == "safe"
