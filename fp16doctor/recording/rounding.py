@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp16doctor.formats import HALF
@@ -42,4 +43,6 @@ class RoundingInjector(OpRecorder):
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    return tensor.to(HALF.dtype).to(tensor.dtype)
+    """Leaves a mask of `finfo(dtype).min` as it is: in the FP16 run that was FP16's own limit, and finite."""
+    is_limit = tensor.abs() >= torch.finfo(tensor.dtype).max / 2
+    return torch.where(is_limit, tensor, tensor.to(HALF.dtype).to(tensor.dtype))

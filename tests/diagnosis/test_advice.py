@@ -200,3 +200,11 @@ def test_a_gradient_that_the_step_takes_itself_is_called_a_gradient(factor):
     assert "a gradient that the step takes itself" in first.fix
     assert not re.search("activation|layer output|forward", first.title + first.message + first.fix)
     assert penalised(1 / factor).verdict == "safe"
+
+
+def test_a_mask_at_the_dtypes_limit_is_not_blamed_for_a_later_line():
+    def attends(h):
+        return h + h.masked_fill(torch.arange(32)[:, None] > 28, torch.finfo(h.dtype).min).softmax(-1)
+
+    model = nn.Sequential(After(attends), After(lambda h: h + 9000 - 9000))
+    assert fp16doctor.scan(model, zoo.data(), zoo.classify, steps=2).findings[0].module == "1"
