@@ -110,6 +110,14 @@ def scaler(settings: ScalerSettings) -> str:
     )
 
 
+def why_this_start(scales: ScaleWindow) -> str:
+    """A scan suggests a scale by the same rule, from other measurements."""
+    return (
+        f"{scale(scales.min)} to {scale(scales.max)} keep gradients faithful under this map, on the batches of the "
+        "search and the proof. The start leaves room on each side. A scan sees fewer batches, and may suggest another."
+    )
+
+
 def failure_details(tuning: Tuning) -> str:
     """All but the first sentence, which is the summary."""
     return (tuning.failure or "").removeprefix(tuning_summary(tuning)).strip()

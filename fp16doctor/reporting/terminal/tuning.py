@@ -29,6 +29,8 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
         parts.append(text(f"The map lists {len(cured) - _MOST_ENTRIES} more.", "dim"))
     if found.scales_loss and tuning.run.mode != "inference":
         parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
+    if tuning.loss_scale is not None:
+        parts.append(labelled(text("Loss scales", "bold"), text(wording.why_this_start(tuning.loss_scale))))
     if (estimate := wording.time_estimate(tuning)) is not None:
         parts.append(labelled(text("An estimate", "bold"), text(estimate)))
     if tuning.curves:
