@@ -76,10 +76,12 @@ def lost_on_the_way_back(
 ) -> list[Signal]:
     """Explains gradients that differ from FP32's, though no rounding of the forward pass accounts for it."""
     # If an output is wrong, the fault is in the forward pass whatever flushes after it.
-    if (output := next((deviation for deviation in deviations if is_output(deviation.parameter)), None)) is not None:
-        return [Signal("unfaithful", Site(module=output.parameter.rpartition(".")[0]), output.values())]
+    gradients = [deviation for deviation in deviations if not is_output(deviation.parameter)]
+    output = next((deviation for deviation in deviations if is_output(deviation.parameter)), None)
+    if output is not None and (output.error > TOLERANCE or not gradients):
+        return [Signal("unfaithful", Site(module=output.parameter.rpartition(".")[0]), deviations[0].values())]
     signals = []
-    for module, worst in worst_by_module(deviations, parameters).items():
+    for module, worst in worst_by_module(gradients, parameters).items():
         if not flushes:
             return [Signal("unfaithful", Site(module=module), worst.values(), "backward")]
         first = flushes[0].site
