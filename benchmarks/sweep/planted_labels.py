@@ -21,13 +21,16 @@ WORSE_BY = 3.0
 SCALES = [2.0**exponent for exponent in range(16, -17, -4)]
 
 
-def measure_harm(configuration: Configuration, planted: Configuration) -> Literal["fails", "harmless"]:
-    """It fails if the first step is non-finite at every loss scale, or if the fault ruins some weight's gradient."""
+def measure_harm(configuration: Configuration, planted: Configuration) -> Literal["fails", "unproved"]:
+    """It fails if the first step is non-finite at every loss scale, or if the fault ruins some weight's gradient.
+
+    Otherwise the harm is unproved: the layer may matter little, or the model's own noise may be as large.
+    """
     with_fault, without = _gradient_errors(planted), _healthy_errors(configuration)
     if with_fault is None:
         return "fails"
     ruined = (error > max(RUINED, WORSE_BY * without[name]) for name, error in with_fault.items() if name in without)
-    return "fails" if any(ruined) else "harmless"
+    return "fails" if any(ruined) else "unproved"
 
 
 @functools.lru_cache(maxsize=1)
