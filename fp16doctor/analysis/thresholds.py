@@ -65,6 +65,8 @@ GROWTH_MOST_STEPS_LEFT = 500
 CAUSE_REACH = 8
 # A second rounding of the same values errs differently, so this share of an error counts as reproducing it.
 REPRODUCED_SHARE = 0.4
+# Where FP16 gives infinity, FP32 with the same rounding may only give something huge: this many times the true result.
+BLOWN_UP_ERROR = 1e4
 # With logits where the format's steps are this wide (from 512 in FP16), rounding moves an attention weight by 28%.
 COARSE_LOGIT = 0.5
 # With steps this many radians wide, a sine is off by a percent or more.

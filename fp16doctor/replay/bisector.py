@@ -7,7 +7,7 @@ from fp16doctor.analysis import underflow
 from fp16doctor.analysis.choices import is_mostly_ties
 from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.lost_precision import RoundingSurvey
-from fp16doctor.analysis.thresholds import REPRODUCED_SHARE
+from fp16doctor.analysis.thresholds import BLOWN_UP_ERROR, REPRODUCED_SHARE
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.recording.rounding import RoundingInjector
 from fp16doctor.recording.shadow import ShadowFp32Mode
@@ -33,7 +33,7 @@ class RoundingBisector:
         self, runner: StepRunner, snapshot: StepSnapshot, deviations: list[Deviation], observed: float
     ) -> None:
         self._runner, self._snapshot, self._deviations = runner, snapshot, deviations
-        self._needed = REPRODUCED_SHARE * min(observed, 1.0) if math.isfinite(observed) else math.inf
+        self._needed = REPRODUCED_SHARE * min(observed, 1.0) if math.isfinite(observed) else BLOWN_UP_ERROR
         self._survey = RoundingSurvey()
 
     def explain(self, precision_map: PrecisionMap, scale: float | None) -> list[Signal]:

@@ -125,14 +125,22 @@ class PrecisionComparison:
     def _why_non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
         """`forward` has the faults that tracing the forward pass found."""
         if not forward and run.loss_finite:
-            return [tracing.fp16_causes(self._runner, snapshot, self.map, run.scale).backward_fault()]
+            fault = tracing.fp16_causes(self._runner, snapshot, self.map, run.scale).backward_fault()
+            # Such as a division by a norm that an earlier line has rounded to zero.
+            return [*self._roundings_that_blow_up(snapshot), fault] if fault.kind == "non-finite" else [fault]
         if run.loss_finite:
             forward = [next(iter(hidden_overflows([signal], math.inf)), signal) for signal in forward]
-        if (not forward or forward[0].kind == "non-finite") and not self.faults and snapshot.finite:
+        if not forward or forward[0].kind == "non-finite":
             # Such as the root of a variance that cancellation has made negative.
-            everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients or snapshot.outputs]
-            forward = RoundingBisector(self._runner, snapshot, everything, math.inf).explain(self.map, None) + forward
+            forward = self._roundings_that_blow_up(snapshot) + forward
         return forward or ([] if self.faults else [Signal("non-finite")])
+
+    def _roundings_that_blow_up(self, snapshot: StepSnapshot) -> list[Signal]:
+        """The lines whose rounding alone makes FP32's results huge or non-finite. Empty after the first fault."""
+        if self.faults or not snapshot.finite:
+            return []
+        everything = [Deviation(name, math.inf, 0.0) for name in snapshot.gradients or snapshot.outputs]
+        return RoundingBisector(self._runner, snapshot, everything, math.inf).explain(self.map, None)
 
     def _explain(self, worst: FiniteRun, deviations: list[Deviation]) -> list[Signal]:
         if any(signal.kind == "hidden-overflow" for signal in self.faults):

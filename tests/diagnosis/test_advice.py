@@ -208,3 +208,12 @@ def test_a_mask_at_the_dtypes_limit_is_not_blamed_for_a_later_line():
 
     model = nn.Sequential(After(attends), After(lambda h: h + 9000 - 9000))
     assert fp16doctor.scan(model, zoo.data(), zoo.classify, steps=2).findings[0].module == "1"
+
+
+def test_a_line_that_rounds_a_vector_to_zero_is_named_before_the_norm_whose_gradient_then_overflows():
+    def erased(h):
+        shifted = h + 12_288 - 12_288
+        return F.normalize(shifted)
+
+    first, *later = scan(erased).findings
+    assert (first.source.startswith("shifted ="), [finding.code for finding in later]) == (True, ["LS005"])
