@@ -22,7 +22,7 @@ def merged(live: Sequence[Signal], replayed: Sequence[Signal]) -> list[Signal]:
     live_kinds, kinds = {signal.kind for signal in live}, {signal.kind for signal in replayed}
     replayed = [signal for signal in replayed if live_kinds.isdisjoint(_WORSE.get(signal.kind, ()))]
     if any(signal.kind not in UNPLACED and is_error(signal) for signal in live):
-        replayed = [signal for signal in replayed if signal.kind != "non-finite" or signal.site.file]
+        replayed = [signal for signal in replayed if not _is_a_guess(signal, live_kinds)]
     faults = [signal for signal in replayed if signal.kind != "peak" and is_error(signal)]
     lines = {_line_of(signal) for signal in faults if signal.site.file}
     # Only a replay can show that an overflow which left the results finite does no harm.
@@ -44,6 +44,13 @@ def merged(live: Sequence[Signal], replayed: Sequence[Signal]) -> list[Signal]:
 
     signals = [*replayed, *filter(is_new, live)]
     return sorted(signals, key=lambda signal: (signal.kind in _ENDINGS, signal.step))
+
+
+def _is_a_guess(signal: Signal, live_kinds: set[str]) -> bool:
+    """Whether a replay only met a NaN whose birth it did not see, as it does not inside `autograd.grad`."""
+    if "inner-gradient" in live_kinds:
+        return signal.kind in ("non-finite", "rounding")
+    return signal.kind == "non-finite" and not signal.site.file
 
 
 def _line_of(signal: Signal) -> tuple[str | None, int | None]:
