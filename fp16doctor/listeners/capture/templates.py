@@ -16,6 +16,9 @@ Template = Callable[[Any], Any]
 
 # How far to look into objects that are not containers, such as a graph of PyG's or a cache.
 _MOST_OBJECT_DEPTH = 3
+# An object with no tensors and more items than this is a vocabulary or a dataset, and no cache.
+_MOST_ITEMS = 256
+_COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")
 _OPAQUE = (nn.Module, torch.optim.Optimizer, type, ModuleType, FunctionType, MethodType)
 
 
@@ -40,10 +43,14 @@ def template_of(value: Any, for_leaf: Callable[[Any], Template], depth: int = _M
         parts := parts_of(copy.copy(value) if isinstance(value, MutableMapping) else value)
     ):
         return functools.partial(_built, parts[1], [template_of(item, for_leaf, depth) for item in parts[0]])
-    if isinstance(value, Tensor) or next(tensors_within(value, depth), None) is None:
+    if isinstance(value, Tensor) or not depth or not _is_open(value):
+        return for_leaf(value)
+    is_empty = next(tensors_within(value, depth), None) is None
+    if is_empty and not _is_small(value):
         return for_leaf(value)
     shell, attributes = copy.copy(value), template_of(dict(vars(value)), for_leaf, depth - 1)
-    return functools.partial(_built, functools.partial(_with_attributes, shell), [attributes])
+    copied = functools.partial(_built, functools.partial(_with_attributes, shell), [attributes])
+    return functools.partial(_unless_filled, value, copied) if is_empty else copied
 
 
 def fixed(value: Any) -> Template:
@@ -67,6 +74,18 @@ def _with_attributes(shell: Any, attributes: list[dict[str, Any]]) -> Any:
     made = copy.copy(shell)
     vars(made).update(*attributes)
     return made
+
+
+def _unless_filled(value: Any, copied: Template, results: Any) -> Any:
+    """An object that held no tensor is passed as it is, unless it has been filled since, as an empty cache is."""
+    return value if next(tensors_within(value), None) is None else copied(results)
+
+
+def _is_small(value: Any) -> bool:
+    sizes = (len(one) for one in (vars(value), *vars(value).values()) if isinstance(one, (list, dict)))
+    # What has a way of its own to be copied, such as a file, a lock or a logger, holds more than it shows.
+    copies_plainly = all(getattr(type(value), name) is getattr(object, name) for name in _COPYING)
+    return max(sizes) <= _MOST_ITEMS and copies_plainly and type(value).__new__ is object.__new__
 
 
 def _is_open(value: Any) -> bool:
