@@ -67,7 +67,7 @@ def _scan_script(
         started, listener = time.perf_counter(), ScanListener(loop, script, request, given, on_progress=long_run.tick)
 
         def conclude(ending: Ending) -> Report:
-            if not listener.live.listener.models.calls and listener.obstacle is None:
+            if not listener.live.listener.models.calls and not listener.count and listener.obstacle is None:
                 return of_a_model_file(_as_model_file(request, ending), request.mode)
             loading.refuse_loading_options(script, _source(request))
             crash = ending.crash

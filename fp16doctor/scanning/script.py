@@ -114,9 +114,7 @@ class ScriptScan:
 
     def _of_training(self) -> Report:
         listener, kept = self._listener, self._listener.steps
-        steps = [
-            step for step in kept.latest if step.tape.models and any(one in kept.trained for one in step.tape.weights)
-        ]
+        steps = [step for step in kept.latest if any(one in kept.trained for one in step.tape.reached_weights)]
         if not steps:
             return self._without_comparison(NO_GRADIENT if listener.count else None)
         if self._given is None and any(
@@ -234,7 +232,7 @@ class ScriptScan:
             return scanning.scan(
                 workload, settings, self._given, mode, self._selection, self._on_progress, with_the_real_run
             )
-        except UserCodeError as error:
+        except InputError as error:
             return self._without_comparison(
                 f"in FP32, {str(error).removeprefix('loss() ').replace('raised', 'it raises', 1)}"
             )
@@ -245,7 +243,7 @@ class ScriptScan:
             return None
         if self._listener.sentry.has_scaler:
             return signal
-        if signal.kind == "needs-scale":
+        if signal.kind == "needs-scale" and self._listener.starting_scale == 1:
             return dataclasses.replace(signal, kind="no-scaler", values={"share": min(signal.values["error"], 1.0)})
         return None if signal.kind in ("window", "scaler-refuses") else signal
 

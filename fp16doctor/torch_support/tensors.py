@@ -49,7 +49,7 @@ def widen(tensor: Tensor) -> Tensor:
 
 
 def narrow(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype == torch.float32 else tensor
+    return tensor.to(dtype) if tensor.dtype in (torch.float32, *HALF_DTYPES) else tensor
 
 
 def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:

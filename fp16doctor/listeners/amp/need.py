@@ -1,5 +1,7 @@
 """Decides whether a script is given AMP. `run --amp` always adds what is missing; a scan only if there is no FP16."""
 
+from weakref import WeakSet
+
 import torch
 from torch import nn
 
@@ -29,13 +31,14 @@ class OnlyWithoutFp16(Need):
 
     def __init__(self, loop: Loop) -> None:
         self.is_added = self.has_scaler = False
-        self._has_fp16 = self._has_optimizer = False
+        self._has_fp16 = False
+        self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
     def turns_bf16(self) -> bool:
-        self.is_added |= not self._has_fp16 and self._has_optimizer
+        self.is_added |= not self._has_fp16 and bool(self._optimizers)
         return self.is_added
 
     def adds_autocast(self, model: nn.Module | None) -> bool:
@@ -43,11 +46,13 @@ class OnlyWithoutFp16(Need):
         if self._has_fp16 or self.has_scaler or not (self.is_added or torch.is_grad_enabled()):
             return False
         if model is None:
-            return self.is_added or self._has_optimizer
-        trainable = [weight for weight in model.parameters() if weight.requires_grad] if not self.is_added else []
-        if trainable and (model.training or self._has_optimizer):
-            self._has_fp16 = any(weight.dtype == torch.float16 for weight in trainable)
-            self.is_added = not self._has_fp16
+            return self.is_added or bool(self._optimizers)
+        if not self.is_added:
+            optimised = (weight for one in self._optimizers for group in one.param_groups for weight in group["params"])
+            trainable = [weight for weight in (*model.parameters(), *optimised) if weight.requires_grad]
+            if trainable and (model.training or self._optimizers):
+                self._has_fp16 = any(weight.dtype == torch.float16 for weight in trainable)
+                self.is_added = not self._has_fp16
         return self.is_added
 
     def _on_block(self, block: events.Block) -> None:
@@ -61,4 +66,4 @@ class OnlyWithoutFp16(Need):
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        self._has_optimizer = True
+        self._optimizers.add(call.subject)

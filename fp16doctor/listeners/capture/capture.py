@@ -73,6 +73,8 @@ class Capture:
         self.surroundings = functools.partial(as_on_a_gpu, device, own_package)
         self._tapes: list[Tape] = []
         self._failure: str | None = None
+        self._has_tried = False
+        self._stored: list[Tape] = []
         self._guard = _LateGuard(ModuleTracker(IdentityDict()), True, (), lambda *_: None)
         self._models: IdentitySet[nn.Module] = IdentitySet()
         # The trainable weights that are widened while the loop runs, with the values that they had.
@@ -125,7 +127,9 @@ class Capture:
                 raise InputError(ended_while_skipping(self._counter.steps, self._skip))
             raise CaptureError(f"The step could not be captured: {NO_GRADIENT}.")
         honours_blocks = any(tape.has_fp16_block for tape in self._tapes)
-        workload = workload_of(self._tapes, self._loop.models, self.surroundings, honours_blocks, self._trained)
+        workload = workload_of(
+            [*self._stored, *self._tapes], self._loop.models, self.surroundings, honours_blocks, self._trained
+        )
         caveats = () if honours_blocks else (_WHOLE_STEP,)
         return dataclasses.replace(
             workload, source=source, caveats=caveats, borrowed=True, needs_amp=not honours_blocks
@@ -133,7 +137,7 @@ class Capture:
 
     def put_first(self, tape: Tape) -> None:
         """Add a step that was taped in another run."""
-        self._tapes.insert(0, tape)
+        self._stored.append(tape)
 
     @contextlib.contextmanager
     def _putting_back(self) -> Iterator[None]:
@@ -191,6 +195,11 @@ class Capture:
         weights = [weight for weight in tape.weights if weight.grad is not None and tape.models]
         if any(roles.is_governed(module) for model in tape.models for module in model.modules()):
             failure = OWN_MAP
+        is_first, self._has_tried = not self._has_tried, True
+        if failure not in (None, OWN_MAP) and is_first and any(call.is_early for call in tape.calls):
+            # The code before the first call of a model ran before the guard was on, and may have been in FP16.
+            return
+        tape.strip_hand_scale()
         if failure is not None:
             self._failure = failure
             self._loop.stop()

@@ -6,7 +6,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +42,7 @@ class Sources:
         self.optimised = WeakIdKeyDictionary()
         self._sources = WeakIdKeyDictionary()
         self._writes: WeakKeyDictionary[torch.UntypedStorage, Call] = WeakKeyDictionary()
+        self._constants: WeakKeyDictionary[torch.UntypedStorage, WeakSet[Constant]] = WeakKeyDictionary()
         # The frame that last read a taped tensor's `.dtype`, by its `id` and code, with that dtype and its source.
         self._dtype_read: tuple[tuple[int, Any], torch.dtype, Source] | None = None
 
@@ -58,9 +59,9 @@ class Sources:
             self._writes[storage_key(tensor)] = call
 
     def before_write(self, tensor: Tensor) -> None:
-        source = self._sources.get(tensor)
-        if source is not None and isinstance(source.call.function, Constant):
-            source.call.function.keep()
+        """By storage too, so that each constant which shares the tensor's memory keeps its values."""
+        for constant in self._constants.pop(storage_key(tensor), ()) if is_plain(tensor) else ():
+            constant.keep()
 
     def end_step(self) -> None:
         self.step += 1
@@ -120,7 +121,10 @@ class Sources:
     def _new_source(self, tensor: Tensor, step: int) -> Source:
         source = None if tensor.grad_fn is None else next(self._as_attribute(tensor), None)
         if source is None:
-            source = Source(Call(Constant(tensor), fixed(((), {})), [], step=step), 0)
+            constant = Constant(tensor)
+            if is_plain(tensor):
+                self._constants.setdefault(storage_key(tensor), WeakSet()).add(constant)
+            source = Source(Call(constant, fixed(((), {})), [], step=step), 0)
             if tensor.grad_fn is not None:
                 file, line = frames.calling_line()
                 source.call.failure = f"{file}:{line} uses a tensor that neither a module nor a torch function returned"

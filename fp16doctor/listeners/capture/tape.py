@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.analysis.thresholds import DISTINCT_SCALE
 from fp16doctor.identity import IdentitySet
 from fp16doctor.listeners.capture.templates import Template, tensors_within
 from fp16doctor.loop.events import Block
@@ -46,6 +47,8 @@ class Call:
     models: list[nn.Module] = field(default_factory=list)
     # The weights that took no gradient at the time.
     frozen: list[Tensor] = field(default_factory=list)
+    # For a call that trains nothing: each weight with its dtype at the time. `Tape.settle` leaves those that differ.
+    stored: list[tuple[Tensor, torch.dtype]] = field(default_factory=list)
     # The weights among its arguments, such as a temperature that the loss code learns.
     weights: list[Tensor] = field(default_factory=list)
     # The modules inside it whose outputs or attributes the script used, by their `id`.
@@ -61,6 +64,8 @@ class Call:
     follows_a_model: bool = False
     # Whether it came before its step's first autocast block or call of a model.
     is_early: bool = False
+    # If it multiplies a scalar by a number, that number.
+    factor: float = 1.0
     number: int = field(default_factory=lambda: next(_numbers))
 
 
@@ -82,6 +87,7 @@ class Tape:
     """The `last` call gives the loss, or a list of outputs. Only the calls that it depends on are kept."""
 
     def __init__(self, last: Call) -> None:
+        self._is_settled = False
         found, waiting = {last}, [last]
         while waiting:
             new = set(waiting.pop().inputs) - found
@@ -101,6 +107,14 @@ class Tape:
         """Those of its models, and then those that it uses by themselves, such as a soft prompt."""
         of_models = (weight for model in self.models for weight in model.parameters())
         return list(IdentitySet([*of_models, *(weight for call in self.calls for weight in call.weights)]))
+
+    @property
+    def reached_weights(self) -> list[Tensor]:
+        """Those that it uses while gradients are on."""
+        calls = [call for call in self.calls if call.with_grad]
+        return [
+            weight for call in calls for weight in (*call.weights, *(w for m in call.models for w in m.parameters()))
+        ]
 
     def trainable_by_name(self) -> dict[str, Any]:
         return {str(index): weight for index, weight in enumerate(self.weights) if weight.requires_grad}
@@ -123,6 +137,20 @@ class Tape:
     def has_fp16_block(self) -> bool:
         return any(_is_fp16(call.block) for call in self.calls)
 
+    def settle(self) -> None:
+        """Call it once the script has stopped. A model that it has since cast is cast back for each of these calls."""
+        for call in self.calls if not self._is_settled else ():
+            call.stored = [(weight, dtype) for weight, dtype in call.stored if weight.dtype != dtype]
+        self._is_settled = True
+
+    def strip_hand_scale(self) -> float:
+        """If the loss was multiplied by a loss scale of the script's own, leave that out. Gives the scale, or 1."""
+        factors = [call for call in self.calls[-1].inputs if call.factor >= DISTINCT_SCALE]
+        if len(self.calls[-1].inputs) != 1 or not factors:
+            return 1.0
+        factors[0].function = _first_argument
+        return factors[0].factor
+
     def lines_outside_autocast(self) -> set[Line]:
         return {call.line for call in self.calls if not _is_fp16(call.block)}
 
@@ -133,7 +161,9 @@ class Tape:
             if call.state is not None:
                 call.state.restore()
             with _outside_autocast(device) if _is_outside(call, honours_blocks) else contextlib.nullcontext():
-                result = _make(call, results)
+                with _as_stored(call) if self._is_settled and call.stored else contextlib.nullcontext():
+                    _widen_buffers_in_fp32(call)
+                    result = _make(call, results)
         return result
 
 
@@ -146,13 +176,34 @@ def _is_outside(call: Call, honours_blocks: bool) -> bool:
     if honours_blocks:
         return not _is_fp16(call.block)
     # A block that is off around the model is the script's own AMP, with its flag unset. Any other is a guard.
-    return call.block is not None and not call.block.calls_a_model
+    return call.block is not None and not call.block.calls_a_model and not _is_fp16(call.block)
 
 
 def _outside_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
     """The dtype marks a map's regions, so it is set to one that marks none. With FP16 weights there is no autocast."""
     is_open = torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32
     return torch.autocast(device, torch.bfloat16, enabled=False) if is_open else contextlib.nullcontext()
+
+
+def _first_argument(value: Any, *_: Any) -> Any:
+    return value
+
+
+@contextlib.contextmanager
+def _as_stored(call: Call) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for weight, dtype in call.stored:
+            undo.callback(setattr, weight, "data", weight.data)
+            weight.data = weight.data.to(dtype)
+        yield
+
+
+def _widen_buffers_in_fp32(call: Call) -> None:
+    """An FP16 cache would round what the FP32 run stores in it. Only in that run does a copy come out as FP32."""
+    if isinstance(call.function, nn.Module) and not call.with_grad:
+        for buffer in (one for one in call.function.buffers() if one.dtype == torch.float16 and not one.is_inference()):
+            if buffer.detach().reshape(-1)[:0].clone().dtype != buffer.dtype:
+                buffer.data = buffer.data.float()
 
 
 def _make(call: Call, results: Results) -> Any:

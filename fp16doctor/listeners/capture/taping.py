@@ -40,6 +40,7 @@ _QUESTIONS = frozenset({"size", "dim", "numel", "item", "tolist", "__len__", "__
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
 # With these, a loop looks at a loss before it drops the step.
 _TESTS = frozenset({"item", "__float__", "isnan", "isinf", "isfinite"})
+_PRODUCTS = frozenset({"mul", "__mul__", "__rmul__"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _WRITES = frozenset(
     {
@@ -130,6 +131,13 @@ class TapeRecorder(TorchFunctionMode):
         if (step := self._step_of(name, given, kwargs)) is None:
             return func(*args, **kwargs)
         call = self._new_call(taped, given, kwargs, step, only_torch_draws=True)
+        if (
+            name in _PRODUCTS
+            and len(args) == 2
+            and isinstance(args[1], (int, float))
+            and not getattr(args[0], "ndim", 1)
+        ):
+            call.factor = args[1]
         call.is_early = not self._step_has_begun and call.block is None and step == self._sources.step
         for tensor in written:
             self._sources.before_write(tensor)
@@ -314,12 +322,19 @@ class TapeRecorder(TorchFunctionMode):
         return result
 
     def _module_call(self, module: nn.Module, model: nn.Module | None, args: Any, kwargs: dict[str, Any]) -> Call:
-        call = self._new_call(module, args, kwargs)
+        weights = dict(module.named_parameters())
+        if computed := {name: weight for name, weight in weights.items() if weight.grad_fn is not None}:
+            # It is being called through `functional_call`, as in meta-learning.
+            call = self._new_call(torch.func.functional_call, (module, computed, args, kwargs), {})
+        else:
+            call = self._new_call(module, args, kwargs)
         for constant in (one.function for one in call.inputs if isinstance(one.function, Constant)):
             # The module may work in place.
             constant.keep()
         call.state = state = ModelState(module)
-        call.frozen = [weight for weight in module.parameters() if not weight.requires_grad]
+        call.frozen = [weight for weight in weights.values() if not weight.requires_grad]
+        if not call.with_grad or len(call.frozen) == len(weights):
+            call.stored = [(weight, weight.dtype) for weight in weights.values()]
         if state.holds_graph and (earlier := self._sources.module_calls.get(id(module))) is not None:
             # It carries a result from call to call, and on replay that must be the replay's own.
             call.state = RandomState()

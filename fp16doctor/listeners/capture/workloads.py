@@ -27,7 +27,7 @@ def models_of(tapes: Sequence[Tape]) -> list[nn.Module]:
 
 
 def device_of(tapes: Sequence[Tape]) -> torch.device:
-    weights = [weight for model in models_of(tapes) for weight in model.parameters()]
+    weights = [weight for tape in tapes for weight in tape.weights]
     return max(weights, key=lambda weight: (weight.requires_grad, weight.device.type == "cuda")).device
 
 
@@ -55,6 +55,8 @@ def workload_of(
     """
     model = as_one_model({models.prefix_of(model): model for model in models_of(tapes)})
     device = device_of(tapes)
+    for tape in tapes:
+        tape.settle()
 
     def build_model() -> nn.Module:
         # A GAN may have been stopped with one of its models frozen.

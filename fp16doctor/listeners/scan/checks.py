@@ -66,7 +66,9 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
     # A loss that is made of scaled gradients overflows only in the real run.
     if not math.isfinite(step.loss):
         return None
-    return difference(value, step.loss / scale, got, step.gradients or None, TOLERANCE)
+    # A penalty's gradient may overflow here, since the tape leaves out the scale of the slopes that it is made of.
+    wanted = step.gradients if step.gradients and sketch.are_finite(got) else None
+    return difference(value, step.loss / scale, got, wanted, TOLERANCE)
 
 
 def is_finite_in_fp32(tape: Tape) -> bool:

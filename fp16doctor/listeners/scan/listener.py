@@ -202,9 +202,10 @@ class ScanListener:
         with private.without_modes():
             value = float(loss)
         is_fault = self.sentry.is_fault(value, tape.models)
-        self.starting_scale = self.starting_scale or self.sentry.scale
+        scale = self.sentry.scale * tape.strip_hand_scale()
+        self.starting_scale = self.starting_scale or scale
         self.side.trained_by(tape)
-        self._add(TapedStep(self.count, tape, value, self.sentry.scale, self.recorder.has_escapes), backward, is_fault)
+        self._add(TapedStep(self.count, tape, value, scale, self.recorder.has_escapes), backward, is_fault)
 
     def _add(self, step: TapedStep, backward: Callable[[], None], is_fault: bool) -> None:
         self._is_between_steps, self._blocks = True, 0

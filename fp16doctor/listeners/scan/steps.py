@@ -75,7 +75,7 @@ class TapedSteps:
 
     def keep_weights(self, step: TapedStep, must_be_exact: bool) -> None:
         """Give the step the weights as they are now."""
-        if self._keeps_weights and step.tape.models:
+        if self._keeps_weights:
             with private.without_modes():
                 weights = [weight for model in step.tape.models for weight in weights_that_move(model)]
             step.moment, step.is_exact = self.weights.keep(
