@@ -115,6 +115,8 @@ HABITUAL_SKIP_SHARE = 0.25
 # A healthy run backs off from 2^16 to 1 at worst. One that skips this often and ends this low has found no scale.
 COLLAPSED_SKIPS = 8
 COLLAPSED_SCALE = 0.01
+# Healthy gradients seldom grow this much once a scaler has settled. Batches that fail at any scale get it there.
+SUNKEN_SCALE_FACTOR = 512.0
 # Below this scale, a batch size or a count of steps in the loop's own arithmetic can be mistaken for it.
 DISTINCT_SCALE = 128.0
 # A smaller factor on a loss is a weight, and no loss scale.

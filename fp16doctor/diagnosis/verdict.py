@@ -57,7 +57,7 @@ def headline(judged: str, matches: list[Match], run: Run) -> str:
         return "The script raised before its first training step." if "crash" in kinds else _HEADLINES[judged]
     cause = next(signal for rule, signal in matches if is_fault(rule, signal))
     sentence = headlines[judged]
-    if judged == "broken" and (cause.phase == "optimizer" or "no-training" in kinds):
+    if judged == "broken" and run.mode != "inference" and (cause.phase == "optimizer" or "no-training" in kinds):
         sentence = "A forward pass in FP16 fails." if "no-training" in kinds else "The training loop is at fault."
     return f"{sentence} The script then raised." if "crash" in kinds else sentence
 

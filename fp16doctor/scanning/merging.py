@@ -8,7 +8,7 @@ from fp16doctor.records.profile import Signal
 
 # The real run's signals that only say that something went wrong, and not what.
 UNPLACED = ("non-finite", "bad-values", "poisoned", "scale-history", "crash")
-_IN_FP32_TOO = ("fp32-fault", "bad-values")
+IN_FP32_TOO = ("fp32-fault", "bad-values")
 # A signal of the real run, and those of a replay that say the same thing better.
 _BETTER = {"starved": ("needs-scale", "underflow"), "growth": ("growth",), "poisoned": ("poisoned",)}
 # A signal of a replay, and those of the real run that say the same thing better.
@@ -27,7 +27,7 @@ def merged(live: Sequence[Signal], replayed: Sequence[Signal]) -> list[Signal]:
     lines = {_line_of(signal) for signal in faults if signal.site.file}
     # Only a replay can show that an overflow which left the results finite does no harm.
     judged = {_line_of(signal) for signal in replayed if signal.kind == "hidden-overflow"}
-    in_fp32_too = min((signal.step for signal in faults if signal.kind in _IN_FP32_TOO), default=None)
+    in_fp32_too = min((signal.step for signal in faults if signal.kind in IN_FP32_TOO), default=None)
 
     def is_new(signal: Signal) -> bool:
         if signal.kind == "crash":

@@ -30,7 +30,7 @@ from fp16doctor.replay.step_runner import Settings
 from fp16doctor.runtime import roles
 from fp16doctor.scanning import scan as scanning
 from fp16doctor.scanning import untested
-from fp16doctor.scanning.merging import UNPLACED, merged, renumbered
+from fp16doctor.scanning.merging import IN_FP32_TOO, UNPLACED, merged, renumbered
 from fp16doctor.torch_support.full_precision import outside_autocast
 from fp16doctor.workload.workload import Workload
 
@@ -57,6 +57,7 @@ class ScriptScan:
             raise InputError(ended_while_skipping(listener.counter.steps, self._request.skip))
         listener.finish()
         self._live = listener.live.profile(crash, listener.count)
+        self._has_raised = crash is not None or listener.rescue.has_acted
         with self._after_the_script():
             if crash is not None:
                 self._place(crash)
@@ -134,9 +135,8 @@ class ScriptScan:
             return self._without_comparison(failure)
         sound = [step for step in steps if not self._is_spoilt(step)]
         self._caveats += untested.of_steps(steps, sound)
-        if listener.fault and self._request.fault_file is not None:
-            self._store(listener.fault[0], sound)
         if not sound:
+            self._store(listener.fault, sound)
             return self._without_comparison(None)
         tapes = [step.tape for step in sound]
         side = [signal for step in beside for signal in self._beside_the_step(step, models_of(tapes))]
@@ -145,7 +145,10 @@ class ScriptScan:
             go_to=kept.go_to,
             starting_scale=listener.starting_scale,
         )
-        return self._compared(workload, [step.number for step in sound], "autocast", len(steps), side)
+        report = self._compared(workload, [step.number for step in sound], "autocast", len(steps), side)
+        at_fault = [finding.step for finding in report.findings if finding.severity != "note"][:1]
+        self._store(listener.fault or [step for step in sound if step.number in at_fault], sound)
+        return report
 
     def _mismatch(self, step: TapedStep) -> str | None:
         """Each piece of code is checked once. A step that was rescued would only raise again."""
@@ -166,8 +169,13 @@ class ScriptScan:
         self._listener.steps.go_to(step.tape)
         return not checks.is_finite_in_fp32(step.tape)
 
-    def _store(self, step: TapedStep, sound: Sequence[TapedStep]) -> None:
-        if step.moment is not None and math.isfinite(step.moment.total):
+    def _store(self, at_fault: Sequence[TapedStep], sound: Sequence[TapedStep]) -> None:
+        """Keep the first of these steps for a bare `tune`, if that could not reach it by itself."""
+        step, is_wanted = (
+            next(iter(at_fault), None),
+            self._request.fault_file and self._listener.phase is not Phase.WATCHING,
+        )
+        if is_wanted and step is not None and step.moment is not None and math.isfinite(step.moment.total):
             self._listener.steps.weights.go_to(step.moment)
             stored_fault.store(
                 Path(str(self._request.fault_file)), step.tape, self._listener.loop.models, step in sound
@@ -187,6 +195,10 @@ class ScriptScan:
         except (UserCodeError, InternalError):
             self._caveats.append(untested.SIDE_CODE)
             return []
+        if any(one.kind in IN_FP32_TOO for one in found.signals):
+            # What the real run only saw to be NaN is then no fault of FP16's.
+            traced = tuple(one for one in self._live.signals if not one.values.get("is_untraced"))
+            self._live = dataclasses.replace(self._live, signals=traced)
         signals = _outside_autocast([one for one in found.signals if one.kind in _SIDE_KINDS], [step.tape])
         in_the_step = {line for one in listener.steps.latest for line in one.tape.lines}
         # A model that the step calls too has been compared there.
@@ -223,6 +235,13 @@ class ScriptScan:
         tapes = list(workload.batches())
 
         def with_the_real_run(found: Profile) -> Profile:
+            if (
+                mode == "autocast"
+                and not self._has_raised
+                and found.run.mode != "master"
+                and any(one.kind == "raises" for one in found.signals)
+            ):
+                raise InputError("it raises where the script itself did not")
             replayed = [self._fitted(one) for one in renumbered(_outside_autocast(found.signals, tapes), numbers)]
             signals = merged(self._live_signals(), [*filter(None, replayed), *side])
             return dataclasses.replace(found, signals=tuple(signals), run=dataclasses.replace(found.run, steps=count))
@@ -233,9 +252,7 @@ class ScriptScan:
                 workload, settings, self._given, mode, self._selection, self._on_progress, with_the_real_run
             )
         except InputError as error:
-            return self._without_comparison(
-                f"in FP32, {str(error).removeprefix('loss() ').replace('raised', 'it raises', 1)}"
-            )
+            return self._without_comparison(f"when it is replayed, {str(error).replace('loss()', 'it').rstrip('.')}")
 
     def _fitted(self, signal: Signal) -> Signal | None:
         """A replay supposes a stock loop with a GradScaler."""
@@ -249,8 +266,11 @@ class ScriptScan:
 
     def _live_signals(self) -> list[Signal]:
         signals = [signal for signal in self._live.signals if signal.kind != "no-training"]
-        if not self._is_inference or self._listener.inference.failed_at is not None:
+        if not self._is_inference:
             return signals
+        if (failed_at := self._listener.inference.failed_at) is not None:
+            signals = [Signal("non-finite", one.site) if one.kind == "side-fault" else one for one in signals]
+            return [dataclasses.replace(one, step=failed_at) for one in signals]
         # Every call gave finite outputs, so later ops have hidden whatever overflowed inside a model.
         return [one if one.site.module is None else next(iter(hidden_overflows([one], 0.0)), one) for one in signals]
 

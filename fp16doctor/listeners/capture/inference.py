@@ -1,5 +1,7 @@
 """Tapes a script that only calls its models, a few calls to a tape, and chooses the tapes that are worth comparing."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,10 +13,18 @@ from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRec
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.request import Request
+from fp16doctor.torch_support import private
 from fp16doctor.torch_support.trees import are_finite, measurable_in
 
 # A pipeline calls its last model, such as a VAE, after some hundreds of calls to the others.
 _MOST_CALLS_FOR_OTHER_MODELS = 1000
+_MOST_CHECKED_RESULTS = 6
+
+
+def results_are_finite(result: Any) -> bool:
+    """Of a model's first results. Any later ones are its caches and hidden states."""
+    with private.without_modes():
+        return are_finite(list(itertools.islice(measurable_in(result), _MOST_CHECKED_RESULTS)))
 
 
 class InferenceTapes:
@@ -33,6 +43,8 @@ class InferenceTapes:
         self.tapes: dict[int, Tape] = {}
         # The number of the first call on the tape in which a value became NaN or infinite.
         self.failed_at: int | None = None
+        # Says whether the code between the calls has made NaN or infinity.
+        self.has_failed_outside: Callable[[], bool] = lambda: False
         self._steps, self._skip = min(steps, MOST_CALLS_WITHOUT_GRAD), skip
         self._wanted, self._start, self._is_kept = skip + steps, 0, True
         # Both are sets of modules: those that the script has moved or cast, and those of the models that it has called.
@@ -72,7 +84,8 @@ class InferenceTapes:
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is None or not self.is_on:
             return call.proceed()
-        self._check([one for one in measurable_in((call.args[1:], call.kwargs)) if one.dtype == torch.float16])
+        given = [one for one in measurable_in((call.args[1:], call.kwargs)) if one.dtype == torch.float16]
+        self._fail_if(not are_finite(given))
         if self.calls >= self._start + self._steps:
             self._end_tape()
         if call.subject not in self._called:
@@ -81,14 +94,15 @@ class InferenceTapes:
         self._is_kept |= self._skip <= self.calls < self._wanted
         self.calls += 1
         result = call.proceed()
-        self._check(list(measurable_in(result))[:1])
+        self._fail_if(not results_are_finite(result))
         return result
 
-    def _check(self, tensors: list[torch.Tensor]) -> None:
-        if self.failed_at is None and self.calls and not are_finite(tensors):
+    def _fail_if(self, has_failed: bool) -> None:
+        if self.failed_at is None and self.calls and has_failed:
             self.failed_at, self._is_kept = self._start, True
 
     def _end_tape(self) -> None:
+        self._fail_if(self.has_failed_outside())
         calls, self.recorder.calls = self.recorder.calls or [], []
         is_sound = self.failed_at in (None, self._start)
         if self._is_kept and is_sound and (outputs := output_calls(last := last_calls(calls))):

@@ -40,6 +40,7 @@ _QUESTIONS = frozenset({"size", "dim", "numel", "item", "tolist", "__len__", "__
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
 # With these, a loop looks at a loss before it drops the step.
 _TESTS = frozenset({"item", "__float__", "isnan", "isinf", "isfinite"})
+_READINGS = _ESCAPES | _TESTS | {"__format__", "__repr__"}
 _PRODUCTS = frozenset({"mul", "__mul__", "__rmul__"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 _WRITES = frozenset(
@@ -82,6 +83,9 @@ class TapeRecorder(TorchFunctionMode):
         self.rescue: Callable[[Exception, Call, Callable[[], Any]], Any] | None = None
         # What led to a non-finite value that the loop has tested since its last backward pass.
         self.doubted: Tape | None = None
+        self.doubts_a_scalar = False
+        # The first line at which NaN or infinity left torch, in code that no gradient passes through.
+        self.bad_reading: frames.Line | None = None
         # Whether computed values have left torch in this step.
         self.has_escapes = False
         self.calls_without_grad = 0
@@ -114,7 +118,7 @@ class TapeRecorder(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if not self._is_outermost():
             return func(*args, **kwargs)
-        if (name in _ESCAPES or name in _TESTS) and args and isinstance(args[0], Tensor):
+        if name in _READINGS and args and isinstance(args[0], Tensor):
             self._note_reading(name, args[0])
         if name in _QUESTIONS:
             return func(*args, **kwargs)
@@ -152,9 +156,14 @@ class TapeRecorder(TorchFunctionMode):
     def _note_reading(self, name: str, tensor: Tensor) -> None:
         if (maker := self._sources.maker(tensor)) is None or maker.step < self._sources.step:
             return
-        self.has_escapes |= name in _ESCAPES and maker.follows_a_model and tensor.is_floating_point()
-        if name in _TESTS and tensor.requires_grad and self.doubted is None and not are_finite(tensor):
-            self.doubted = Tape(self._new_call(torch.mean, (tensor,), {"dtype": torch.float32}))
+        is_computed = maker.follows_a_model and tensor.is_floating_point()
+        self.has_escapes |= name in _ESCAPES and is_computed
+        if name in _TESTS and tensor.requires_grad:
+            if self.doubted is None and not are_finite(tensor):
+                self.doubted = Tape(self._new_call(torch.mean, (tensor,), {"dtype": torch.float32}))
+                self.doubts_a_scalar = not tensor.dim()
+        elif name not in _TESTS - _ESCAPES and is_computed and self.bad_reading is None and not are_finite(tensor):
+            self.bad_reading = frames.calling_line()
 
     def _is_outermost(self) -> bool:
         is_listening = self.is_on and not self._is_paused and not self._loop.is_unseen

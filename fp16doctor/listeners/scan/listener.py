@@ -13,7 +13,7 @@ from torch import Tensor
 from fp16doctor.diagnosis.signals import is_error
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.launch.script import Script
-from fp16doctor.listeners.capture.inference import InferenceTapes
+from fp16doctor.listeners.capture.inference import InferenceTapes, results_are_finite
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRecorder
 from fp16doctor.listeners.counting import StepCounter
@@ -27,11 +27,11 @@ from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.request import Request
-from fp16doctor.torch_support import private
-from fp16doctor.torch_support.trees import are_finite, measurable_in
+from fp16doctor.torch_support import frames, private
 
-# With this many autocast blocks opened for each step that is wanted, the loop no longer calls `backward`.
-_MOST_BLOCKS_A_STEP = 64
+# With this many autocast blocks for each step that is wanted, and NaN in them, the loop no longer calls `backward`.
+# With no NaN it may be a long rollout, up to the second number.
+_MOST_BLOCKS_A_STEP, _MOST_BLOCKS = 64, 2**15
 
 
 class Phase(enum.Enum):
@@ -92,6 +92,7 @@ class ScanListener:
         self.recorder.is_on, self.recorder.calls = True, []
         self.side = SideCode(self.recorder, request.steps)
         self.live = LiveRecord(loop, script, self._after_update)
+        self.inference.has_failed_outside = functools.partial(self.live.has_met_non_finite, only_outside_models=True)
         self.rescue = Rescue(loop, self.live.listener)
         if request.skip and request.mode != "inference":
             self._enter(Phase.SKIPPING)
@@ -102,7 +103,7 @@ class ScanListener:
 
     def finish(self) -> None:
         """Take in what has come since the last step began. Call it once the loop is closed."""
-        self._end_step()
+        self._end_step(is_last=True)
         for step in self.steps.latest:
             if step.moment is None:
                 self.steps.keep_weights(step, True)
@@ -131,11 +132,9 @@ class ScanListener:
         self.recorder.rescue = self.rescue if is_traced_training else None
         result = call.proceed()
         if self.phase is Phase.WAITING and not torch.is_grad_enabled() and not self._has_failed:
-            with private.without_modes():
-                first = list(measurable_in(result))[:1]
-            if not are_finite(first):
-                self._has_failed = True
-                self.live.evaluation_failed(self.count)
+            self._has_failed = not results_are_finite(result)
+            if self._has_failed:
+                self.live.evaluation_failed(frames.calling_line(), self.count)
         return result
 
     def _before_inference_call(self) -> None:
@@ -176,16 +175,23 @@ class ScanListener:
         is_traced = self.phase in (Phase.WATCHING, Phase.EXAMINING)
         return is_traced and (self._steps_left <= 0 or (self.phase is Phase.WATCHING and self.is_out_of_time))
 
-    def _end_step(self) -> None:
-        if (tape := self.recorder.doubted) is not None and not self.inference.is_on:
-            step = TapedStep(self.count, tape, math.nan, has_escapes=True, was_dropped=True)
-            self.live.step_dropped()
-            self._add(step, lambda: None, is_fault=True)
+    def _end_step(self, is_last: bool = False) -> None:
+        if self.recorder.doubted is not None and not self.inference.is_on:
+            self._add_doubted()
             self.recorder.end_step()
         if not self.inference.is_on:
             is_waiting = self.phase is Phase.WAITING
-            self.side.collect(is_wanted=not is_waiting or self._has_failed, is_final=is_waiting)
+            if is_waiting and not self._has_failed and self.recorder.bad_reading is not None:
+                self._has_failed = True
+                self.live.evaluation_failed(self.recorder.bad_reading, self.count)
+            self.recorder.bad_reading = None
+            self.side.collect(is_wanted=not is_waiting or is_last, is_final=is_waiting and self._has_failed)
         self._is_between_steps = False
+
+    def _add_doubted(self) -> None:
+        if (tape := self.recorder.doubted) is not None:
+            self.live.step_dropped()
+            self._add(TapedStep(self.count, tape, math.nan, has_escapes=True, was_dropped=True), lambda: None, True)
 
     def _on_backward(self, call: events.Backward) -> Any:
         if self.phase is Phase.SKIPPING:
@@ -202,6 +208,9 @@ class ScanListener:
         with private.without_modes():
             value = float(loss)
         is_fault = self.sentry.is_fault(value, tape.models)
+        if self.phase is Phase.WAITING and math.isfinite(value) and self.recorder.doubts_a_scalar:
+            # The loop has put something else in place of a loss that was not finite.
+            self._add_doubted()
         scale = self.sentry.scale * tape.strip_hand_scale()
         self.starting_scale = self.starting_scale or scale
         self.side.trained_by(tape)
@@ -245,9 +254,13 @@ class ScanListener:
     def _on_block(self, block: events.Block) -> None:
         if not self.loop.blocks and not self.loop.is_in_model and not block.is_ours and torch.is_grad_enabled():
             self._blocks += not self.inference.is_on and self.phase is not Phase.SKIPPING
-            if self._blocks > _MOST_BLOCKS_A_STEP * self.request.steps:
+            is_long = self._blocks > _MOST_BLOCKS_A_STEP * self.request.steps
+            if is_long and (self._blocks > _MOST_BLOCKS or self.live.has_met_non_finite()):
                 self.live.step_dropped()
                 self._refused("The script goes on calling its model, and no longer calls backward().")
+            if not self.live.listener.models.calls and not self.inference.is_on:
+                # A loop over bare weights calls no model.
+                self._begin_step()
 
     def _refused(self, reason: str) -> NoReturn:
         self.obstacle = reason

@@ -14,7 +14,7 @@ from fp16doctor.records.profile import Profile, Signal, Site
 from fp16doctor.torch_support import frames
 
 _FAILED_EVALUATION = {
-    "what": "This call gives NaN or infinity.",
+    "what": "This line gets NaN or infinity.",
     "advice": "To have the op named, scan again with --skip just below the step that this finding gives.",
 }
 
@@ -58,15 +58,20 @@ class LiveRecord:
             self._untraced.append(
                 Signal("weights-non-finite", update_line, {"cause": "step"}, "optimizer", step.number - 1)
             )
-        elif not step.was_dropped:
+        elif not step.was_dropped and (step.scale <= 1 or not math.isfinite(step.loss)):
             site, phase = (
                 Site(None, None, *step.tape.calls[-1].line),
                 "backward" if math.isfinite(step.loss) else "forward",
             )
             self._untraced.append(Signal("non-finite", site, {}, phase, step.number))
 
-    def evaluation_failed(self, number: int) -> None:
-        site = Site(None, None, *frames.calling_line())
+    def has_met_non_finite(self, only_outside_models: bool = False) -> bool:
+        """Whether an op has made NaN or infinity since the last loss."""
+        self.listener.tracer.readings.flush()
+        return any(one.site.module is None or not only_outside_models for one in self.listener.tracer.causes.signals)
+
+    def evaluation_failed(self, line: frames.Line, number: int) -> None:
+        site = Site(None, None, *line)
         self._untraced.append(Signal("side-fault", site, _FAILED_EVALUATION | {"is_untraced": True}, step=number))
 
     def profile(self, crash: BaseException | None, count: int) -> Profile:

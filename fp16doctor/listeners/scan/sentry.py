@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.analysis.thresholds import COLLAPSED_SCALE, COLLAPSED_SKIPS
+from fp16doctor.analysis.thresholds import COLLAPSED_SCALE, COLLAPSED_SKIPS, FEWEST_SETTLED_STEPS, SUNKEN_SCALE_FACTOR
 from fp16doctor.listeners.watch.updates import weights_of
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.profile import Site
+from fp16doctor.records.scaling import DEFAULT_SCALE
 from fp16doctor.torch_support import frames, private
 
 
@@ -25,6 +26,8 @@ class Sentry:
         self._loop, self._on_fault = loop, on_fault
         self._scaler: torch.amp.GradScaler | None = None
         self._overflows_in_a_row = 0
+        # The latest scale with the number of steps that it has held, and the highest that has held for long.
+        self._steady, self._settled = (0.0, 0), 0.0
         # Whether the step has taken scaled gradients with `autograd.grad`, and whether it has had a backward pass.
         self._has_scaled_slopes = self._has_gradients = self._has_scaled_a_loss = False
         loop.on(events.Scale, self._on_scale)
@@ -60,12 +63,21 @@ class Sentry:
 
     def _on_unscaling(self, call: events.Unscale | events.ScalerStep) -> Any:
         if self.is_on and self._has_gradients and call.subject.is_enabled():
-            has_overflowed = self.scale <= 1 and not _gradients_are_finite(weights_of(call.argument(1, "optimizer")))
-            self._overflows_in_a_row = self._overflows_in_a_row + 1 if has_overflowed else 0
-            if has_overflowed and (self.scale < COLLAPSED_SCALE or self._overflows_in_a_row >= COLLAPSED_SKIPS):
-                self._on_fault()
+            self._check_overflow(weights_of(call.argument(1, "optimizer")))
         self._has_gradients &= not call.subject.is_enabled()
         return call.proceed()
+
+    def _check_overflow(self, weights: list[Tensor]) -> None:
+        """The gradients are read only once the scale is suspiciously low."""
+        latest, steps = self._steady
+        self._steady = self.scale, steps + 1 if self.scale == latest else 0
+        if steps >= FEWEST_SETTLED_STEPS:
+            self._settled = max(self._settled, min(latest, DEFAULT_SCALE))
+        has_sunk = self.scale < max(COLLAPSED_SCALE, self._settled / SUNKEN_SCALE_FACTOR)
+        has_overflowed = (has_sunk or self.scale <= 1) and not _gradients_are_finite(weights)
+        self._overflows_in_a_row = self._overflows_in_a_row + 1 if has_overflowed else 0
+        if has_overflowed and (has_sunk or self._overflows_in_a_row >= COLLAPSED_SKIPS):
+            self._on_fault()
 
     def _before_step(self, step: events.StepBegins) -> None:
         if self.is_on and self._has_gradients and not _gradients_are_finite(weights_of(step.optimizer)):

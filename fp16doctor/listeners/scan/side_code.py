@@ -34,8 +34,9 @@ class SideCode:
         """Take the recorder's calls, once a step and what follows it are over. No later tape replaces a final one."""
         calls, self._recorder.calls = self._recorder.calls or [], []
         beside = [call for call in calls if call not in self._trained]
-        self.has_evaluated |= any(call.models for call in beside)
-        if not is_wanted or not any(map(rounds, beside)):
+        has_evaluated = any(call.models for call in beside)
+        self.has_evaluated |= has_evaluated
+        if not (is_wanted or is_final or has_evaluated) or not any(map(rounds, beside)):
             return
         # The first of each line, which is that of the first batch.
         by_line = {call.line: call for call in output_calls(last_calls(beside)) if call not in self._trained}
