@@ -98,6 +98,10 @@ class Printing(Call[Tensor]):
     """A tensor is turned into text."""
 
 
+class ToNumpy(Call[Tensor]):
+    """`tensor.numpy()`, which `np.asarray` calls too."""
+
+
 class NewScaler(Call[GradScaler]):
     """A GradScaler is initialised."""
 

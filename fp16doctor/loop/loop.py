@@ -31,6 +31,7 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.AccumulationHook: (points.ACCUMULATION_HOOK,),
     events.AnomalyMode: (points.ANOMALY_MODE,),
     events.Printing: (points.TENSOR_REPR,),
+    events.ToNumpy: (points.LEAVING_TORCH["numpy"],),
     events.NewOptimizer: (points.OPTIMIZER_INIT,),
     events.Spawn: (points.SPAWN,),
 }

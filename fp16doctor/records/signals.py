@@ -53,6 +53,7 @@ SIGNALS = {
     "wrongly-scaled": Kind("a gradient was unscaled `twice`, or a part of it `never`", ("action", "scale", "harm")),
     "partly-unscaled": Kind("a loop divided only some gradients by its own loss scale", ("scale", "count", "total")),
     "side-fault": Kind("another rule's fault, in code that no gradient passes through", ("what", "advice")),
+    "array-overflow": Kind("NumPy overflowed after an FP16 tensor had become an array", ()),
     "stale-cache": Kind("a loop computed with an FP16 copy that autocast should not have kept", ("cause", "harm")),
     "side-overflow": Kind("an overflow in code that no gradient passes through", ("peak",)),
     "weights-non-finite": Kind("weights became NaN or infinite", ("cause", "harm", "cure")),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fp16doctor.listeners.watch.arrays import ArrayProbe
 from fp16doctor.listeners.watch.models import WatchedModels
 from fp16doctor.listeners.watch.observations import Observations
 from fp16doctor.listeners.watch.ops import ScriptTracer
@@ -43,6 +44,7 @@ class WatchListener:
         # Where anomaly detection was last switched on, and whether the latest backward pass was a scaled one.
         self.anomaly_line, self.was_scaled = Site(), False
         self._loop, self._on_step = loop, on_step
+        self._arrays = ArrayProbe(loop)
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
         self.optimizers: list[Optimizer] = []
         self._unscaled: list[Optimizer] = []
@@ -333,7 +335,7 @@ class WatchListener:
     def _check_writes(self) -> None:
         """Take in the faults that the tracer has seen in the loop's own code."""
         writes, self.tracer.weight_writes = self.tracer.weight_writes, []
-        self.seen.add(*self.tracer.casts.overflows, *self.tracer.faults, *self._scaled.signals)
+        self.seen.add(*self._arrays.signals, *self.tracer.casts.overflows, *self.tracer.faults, *self._scaled.signals)
         self.tracer.faults, self._scaled.signals = [], []
         flags = torch.stack([flag.to(writes[0][1].device) for _, flag in writes]).tolist() if writes else []
         if not all(flags):
