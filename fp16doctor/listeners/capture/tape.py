@@ -160,10 +160,12 @@ class Tape:
         for call in self.calls:
             if call.state is not None:
                 call.state.restore()
-            with _outside_autocast(device) if _is_outside(call, honours_blocks) else contextlib.nullcontext():
-                with _as_stored(call) if self._is_settled and call.stored else contextlib.nullcontext():
-                    _widen_buffers_in_fp32(call)
-                    result = _make(call, results)
+            with (
+                _outside_autocast(device) if _is_outside(call, honours_blocks) else contextlib.nullcontext(),
+                _as_stored(call) if self._is_settled and call.stored else contextlib.nullcontext(),
+            ):
+                _widen_buffers_in_fp32(call)
+                result = _make(call, results)
         return result
 
 

@@ -190,7 +190,8 @@ class TapeRecorder(TorchFunctionMode):
             latest = max((maker.step for _, maker in makers if maker.follows_a_model), default=None)
             if self.calls is not None and latest == sources.step - 1:
                 return latest
-        if is_carried:
+        # Between steps, a loop may make its next batch from a gradient, as an adversarial attack does.
+        if is_carried or (name.startswith("detach") and not makers and not self._step_has_begun):
             return None
         is_narrowing = name in ("half", "bfloat16") or any(one is dtype for one in values for dtype in HALF_DTYPES)
         is_part = (

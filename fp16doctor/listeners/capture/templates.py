@@ -18,7 +18,7 @@ Template = Callable[[Any], Any]
 _MOST_OBJECT_DEPTH = 3
 # An object with no tensors and more items than this is a vocabulary or a dataset, and no cache.
 _MOST_ITEMS = 256
-_COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")
+_COPYING = ("__new__", "__reduce_ex__", "__reduce__", "__getstate__")
 _OPAQUE = (nn.Module, torch.optim.Optimizer, type, ModuleType, FunctionType, MethodType)
 
 
@@ -85,7 +85,7 @@ def _is_small(value: Any) -> bool:
     sizes = (len(one) for one in (vars(value), *vars(value).values()) if isinstance(one, (list, dict)))
     # What has a way of its own to be copied, such as a file, a lock or a logger, holds more than it shows.
     copies_plainly = all(getattr(type(value), name) is getattr(object, name) for name in _COPYING)
-    return max(sizes) <= _MOST_ITEMS and copies_plainly and type(value).__new__ is object.__new__
+    return max(sizes) <= _MOST_ITEMS and copies_plainly
 
 
 def _is_open(value: Any) -> bool:

@@ -24,7 +24,8 @@ class HandScaleProbe:
     """
 
     def __init__(self) -> None:
-        self._scale = 1.0
+        # What the loss of the latest backward pass was multiplied by.
+        self.scale = 1.0
         # For each scalar that has been multiplied by a number, that number.
         self._factors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         # Where each tensor was divided by the scale, since the latest backward pass.
@@ -39,7 +40,7 @@ class HandScaleProbe:
             factor = number if name == "mul" else 1 / number
             if not results[0].dim() and getattr(args[0], "requires_grad", False):
                 self._factors[storage_key(results[0])] = factor
-            elif self._scale > 1 and math.isclose(factor * self._scale, 1):
+            elif self.scale > 1 and math.isclose(factor * self.scale, 1):
                 self._divided.update(dict.fromkeys(map(storage_key, results), site(None)))
         elif self._divided and results:
             # As in `p.grad.copy_(p.grad / scale)`.
@@ -49,7 +50,7 @@ class HandScaleProbe:
 
     def before_backward(self, losses: Sequence[Tensor]) -> None:
         factor = self._factors.get(storage_key(losses[0]), 1.0) if losses and has_values(losses[0]) else 1.0
-        self._scale = factor if factor >= LEAST_HAND_SCALE else 1.0
+        self.scale = factor if factor >= LEAST_HAND_SCALE else 1.0
         self._divided.clear()
 
     def stepping(self, gradients: Sequence[Tensor]) -> list[Signal]:
@@ -57,7 +58,7 @@ class HandScaleProbe:
         sites = [self._divided.get(storage_key(gradient)) for gradient in gradients if has_values(gradient)]
         if not any(sites) or all(sites):
             return []
-        values = {"scale": self._scale, "count": sites.count(None), "total": len(sites)}
+        values = {"scale": self.scale, "count": sites.count(None), "total": len(sites)}
         return [Signal("partly-unscaled", _at_its_loop(next(filter(None, sites))), values, "optimizer")]
 
 

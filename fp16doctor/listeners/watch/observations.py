@@ -58,6 +58,8 @@ class Observations:
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
         self._unconfirmed: list[Signal] = []
         self._backward_fault: Signal | None = None
+        # The loop's own loss scale in the step before, if that step overflowed.
+        self._failed_hand_scale = math.inf
 
     def add(self, *signals: Signal) -> None:
         self._faults.add(signals, self.steps)
@@ -174,7 +176,10 @@ class Observations:
             self._skipped.append(self._step_failed)
             self._scales_used.append(self.ranges.scale)
         elif self._step_failed and self._backward_fault is not None and not self._faults.signals:
-            self.add(self._backward_fault)
+            # A loop that scales its loss by hand may skip the step and lower the scale, as a GradScaler would.
+            is_routine = 1 < tracer.hand_scale.scale < self._failed_hand_scale and not self.late_signals
+            self.add(*([] if is_routine else [self._backward_fault]))
+        self._failed_hand_scale = tracer.hand_scale.scale if self._step_failed else math.inf
         self._step_failed = self._has_overflowed_gradients = False
         self.steps += 1
 
