@@ -63,11 +63,13 @@ class Loop:
         self._heard: set[type] = set()
         self._running: set[type] = set()
         self._patched: set[Point] = set()
+        self._swaps: list[contextlib.ExitStack] = []
         self._thread, self._undo = threading.get_ident(), contextlib.ExitStack()
         self._patch(points.MODULE_CALL, self._call_module)
         self._patch(points.AUTOCAST_ENTER, self._enter_block)
         self._patch(points.AUTOCAST_EXIT, self._exit_block)
         self._patch(points.SCALER_INIT, self._init_scaler)
+        self._patch(points.WEIGHT_SWAP, self._swap_weights)
 
     def on(self, kind: type[Event], listener: Callable[[Event], Any]) -> None:
         """Tell `listener` of each event of this kind. Torch is patched only where somebody listens."""
@@ -110,6 +112,8 @@ class Loop:
         """Put torch back as it was. This may happen in the middle of a step, which must then never go on."""
         for block in reversed([one for one in self.blocks if not one.is_ours and self.is_on_its_thread()]):
             block.autocast.__exit__(None, None, None)
+        while self._swaps:
+            self._swaps[-1].close()
         self._listeners.clear()
         self._undo.close()
 
@@ -174,6 +178,15 @@ class Loop:
             if (stand_in := blocks[-1].stand_in) is not None:
                 return stand_in.__exit__(*error)
         return original(autocast, *error)
+
+    @contextlib.contextmanager
+    def _swap_weights(self, original: Function, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """Let `close` give a model its own weights back, if the script is stopped inside `functional_call`."""
+        with contextlib.ExitStack() as swap:
+            swap.enter_context(original(*args, **kwargs))
+            self._swaps.append(swap)
+            swap.callback(lambda: self._swaps.remove(swap))
+            yield
 
     def _init_scaler(self, original: Function, /, *args: Any, **kwargs: Any) -> None:
         # Its class may have been imported only now, with overrides of its own.

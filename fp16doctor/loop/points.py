@@ -15,6 +15,7 @@ from fp16doctor.torch_support import private
 # What a training loop does. `Loop` turns these calls into events.
 MODULE_CALL = Point(nn.Module, "__call__")
 MODULE_CONVERSION = Point(*private.MODULE_CONVERSION)
+WEIGHT_SWAP = Point(*private.WEIGHT_SWAP)
 MODULE_STATE = Point(nn.Module, "__getstate__")
 CUSTOM_FUNCTION = Point(torch.autograd.Function, "apply")
 CHECKPOINT = Point(checkpoint, "checkpoint")

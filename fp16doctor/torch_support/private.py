@@ -27,6 +27,8 @@ CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 
 # The method behind `Module.to`, `half` and `float`.
 MODULE_CONVERSION = (nn.Module, "_apply")
+# The context in which `functional_call` gives a module other weights.
+WEIGHT_SWAP = (torch.nn.utils.stateless, "_reparametrize_module")
 # How `Module.to` reads its arguments.
 parse_to = torch._C._nn._parse_to
 
