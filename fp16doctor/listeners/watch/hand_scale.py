@@ -13,8 +13,9 @@ from torch import Tensor
 from fp16doctor.analysis.thresholds import LEAST_HAND_SCALE
 from fp16doctor.recording.ops import OpInfo
 from fp16doctor.records.profile import Signal, Site
+from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, storage_key
-from fp16doctor.torch_support.trees import tensors_in
+from fp16doctor.torch_support.trees import are_finite, tensors_in
 
 
 class HandScaleProbe:
@@ -26,6 +27,8 @@ class HandScaleProbe:
     def __init__(self) -> None:
         # What the loss of the latest backward pass was multiplied by.
         self.scale = 1.0
+        # That scale, if the pass overflowed, and whether the loop then dropped its gradients and kept the scale.
+        self._overflowed_at, self._follows_a_skip = math.inf, False
         # For each scalar that has been multiplied by a number, that number.
         self._factors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
         # Where each tensor was divided by the scale, since the latest backward pass.
@@ -48,10 +51,17 @@ class HandScaleProbe:
             if (divided_at := next(filter(None, given), None)) is not None and len(results) == 1:
                 self._divided[storage_key(results[0])] = divided_at
 
-    def before_backward(self, losses: Sequence[Tensor]) -> None:
+    def before_backward(self, losses: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         factor = self._factors.get(storage_key(losses[0]), 1.0) if losses and has_values(losses[0]) else 1.0
         self.scale = factor if factor >= LEAST_HAND_SCALE else 1.0
         self._divided.clear()
+        with private.without_modes():
+            self._follows_a_skip = self._overflowed_at <= self.scale and are_finite(gradients)
+
+    def is_stuck(self, has_overflowed: bool) -> bool:
+        """Whether this backward pass has overflowed at a scale at which the step before it was skipped."""
+        self._overflowed_at = self.scale if has_overflowed and self.scale > 1 else math.inf
+        return has_overflowed and self._follows_a_skip
 
     def stepping(self, gradients: Sequence[Tensor]) -> list[Signal]:
         """For the gradients that an optimizer is about to step on."""

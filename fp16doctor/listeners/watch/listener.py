@@ -215,7 +215,7 @@ class WatchListener:
         if not was_noted:
             self._note_losses(losses)
         self._scaled_this_step |= was_noted or loss.power > 0
-        self.tracer.hand_scale.before_backward(losses)
+        self.tracer.hand_scale.before_backward(losses, _gradients(self._weights()))
         self._backwards, self.has_trained = self._backwards + 1, True
         weights, leaves = self._weights(), [leaf for tensor in losses for leaf in leaves_of(tensor)]
         self.tracer.weights |= {storage_key(weight) for weight in weights if has_values(weight)}

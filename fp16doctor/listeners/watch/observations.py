@@ -58,8 +58,6 @@ class Observations:
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
         self._unconfirmed: list[Signal] = []
         self._backward_fault: Signal | None = None
-        # The loop's own loss scale in the step before, if that step overflowed.
-        self._failed_hand_scale = math.inf
 
     def add(self, *signals: Signal) -> None:
         self._faults.add(signals, self.steps)
@@ -95,6 +93,8 @@ class Observations:
             self.samples.append(dataclasses.replace(flushes[0], kind="no-scaler"))
         elif flushes and not faults and not self._step_failed:
             self.samples += self._starved(flushes[0], edges)
+        if is_whole and tracer.hand_scale.is_stuck(bool(faults)) and not self._faults.signals:
+            self.add(*filter(None, [self._backward_fault]))
         self._step_failed |= bool(faults)
         if is_whole:
             self._confirm(tracer, edges, bool(faults), scaled)
@@ -177,9 +177,8 @@ class Observations:
             self._scales_used.append(self.ranges.scale)
         elif self._step_failed and self._backward_fault is not None and not self._faults.signals:
             # A loop that scales its loss by hand may skip the step and lower the scale, as a GradScaler would.
-            is_routine = 1 < tracer.hand_scale.scale < self._failed_hand_scale and not self.late_signals
+            is_routine = tracer.hand_scale.scale > 1 and not self.late_signals
             self.add(*([] if is_routine else [self._backward_fault]))
-        self._failed_hand_scale = tracer.hand_scale.scale if self._step_failed else math.inf
         self._step_failed = self._has_overflowed_gradients = False
         self.steps += 1
 
