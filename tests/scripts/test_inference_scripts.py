@@ -102,3 +102,36 @@ def test_a_script_in_fp32_is_judged_as_if_halved_and_says_so(cli):
     write(**LOUD, dtype="float")
     report = scan(cli, "generate.py")
     assert (report["verdict"], any("no FP16 of its own" in one for one in report["run"]["caveats"])) == ("broken", True)
+
+
+CACHED = """
+import torch
+from torch import nn
+class Cache: keys = None
+class Attention(nn.Linear):
+    def forward(self, x, cache):
+        query = super().forward(x)
+        cache.keys = query if cache.keys is None else torch.cat([cache.keys, query])
+        return (query @ cache.keys.T).softmax(-1) @ cache.keys
+model, cache = Attention(16, 16).half(), Cache()
+with torch.no_grad():
+    for _ in range(4): print(model(torch.randn(1, 16).half(), cache).std().item())
+"""
+BOTH = """
+import torch
+from tests import zoo
+model, x = zoo.mlp(), torch.randn(8, 32)
+with torch.no_grad(): print((model(x) - model.half()(x.half())).abs().max().item())
+"""
+
+
+@pytest.mark.parametrize("source", [CACHED, BOTH], ids=["a cache that starts empty", "a cast between two calls"])
+def test_each_call_is_replayed_as_things_stood_when_it_was_made(cli, source):
+    Path("generate.py").write_text(source)
+    report = scan(cli, "generate.py")
+    assert (report["verdict"], report["output_error"] is not None) == ("safe", True)
+
+
+def test_a_script_in_bfloat16_is_judged_in_fp16(cli):
+    write(**LOUD, dtype="bfloat16")
+    assert scan(cli, "generate.py")["findings"][0]["module"] == "Decoder.0"

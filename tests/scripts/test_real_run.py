@@ -191,3 +191,55 @@ def test_a_map_is_written_beside_a_warning_of_what_it_cannot_cure(cli):
     assert faults(scan_loop(cli, source=clips))[0][0] == "LP001"
     tuned = cli("tune")
     assert (tuned.exit_code, "The map does not cure LP001" in tuned.stdout) == (0, True)
+
+
+BY_HAND = """
+import torch, torch.nn.functional as F
+from tests import zoo
+model, scaler, scale = zoo.mlp(), torch.amp.GradScaler("cpu", 1024.0), 2.0**24
+weights, fp16 = list(model.parameters()), torch.autocast("cpu", torch.float16)
+optimizer = torch.optim.SGD(weights, 0.1)
+queue = torch.randn(64, 8)
+def update(loss):
+    optimizer.zero_grad(); scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update()
+for step, (x, label) in enumerate(zoo.data(40)):
+    {loss}
+"""
+HAND_SCALE = """with fp16: loss = F.cross_entropy(model(x), label)
+    optimizer.zero_grad(); (loss * scale).backward()
+    if all(one.grad.isfinite().all() for one in weights):
+        for one in weights: one.grad /= scale
+        optimizer.step()
+    else: scale /= {}"""
+UNUSUAL = {
+    "a loss scale of its own": HAND_SCALE.format(16),
+    "gradient penalty": """with fp16: loss = F.cross_entropy(model(x), label)
+    gradients, inverse = torch.autograd.grad(scaler.scale(loss), weights, create_graph=True), 1 / scaler.get_scale()
+    update(loss + sum((one * inverse).pow(2).sum() for one in gradients).sqrt())""",
+    "a queue written through a view": """with fp16: out = model(x); loss = F.cross_entropy(out @ queue.clone().T, label)
+    queue[step % 2 * 32 :][:32] = out.detach(); update(loss)""",
+    "functional_call": """named = {name: weight * 0.9 for name, weight in model.named_parameters()}
+    with fp16: loss = F.cross_entropy(torch.func.functional_call(model, named, x), label)
+    update(loss)""",
+    "bare weights": """with fp16: loss = F.cross_entropy(x @ weights[0].T, label)
+    update(loss)""",
+    "a batch made from a gradient": """with fp16: loss = F.cross_entropy(model(x.requires_grad_()), label)
+    scaler.scale(loss).backward(); attacked = (x + 0.05 * x.grad.sign()).detach()
+    with fp16: loss = F.cross_entropy(model(attacked), label)
+    update(loss)""",
+}
+
+
+@pytest.mark.parametrize("kind", UNUSUAL)
+def test_an_unusual_healthy_loop_is_compared_with_fp32_and_is_safe(cli, kind):
+    report = scan_loop(cli, "--steps", 5, loss=UNUSUAL[kind], source=BY_HAND)
+    assert (report["verdict"], faults(report), 0 < report["gradient_error"] < 0.05) == ("safe", [], True)
+
+
+def test_a_loss_scale_of_its_own_that_never_backs_off_is_a_fault(cli):
+    assert scan_loop(cli, loss=HAND_SCALE.format(1), source=BY_HAND)["verdict"] == "broken"
+
+
+def test_a_float16_array_that_overflows_in_numpy_is_named(cli):
+    line = "error = (out.detach().numpy() * 1e4) ** 2"
+    assert faults(scan_loop(cli, after=line)) == [("LP027", line)]

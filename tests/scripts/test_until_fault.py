@@ -120,3 +120,19 @@ def test_a_second_derivative_that_grows_past_fp16_is_cured(cli):
     assert not math.isfinite(last_loss())
     assert (scan(cli, script, "--until-fault")["verdict"], cli("tune").exit_code) == ("broken", 0)
     assert last_loss("--map", "precision_map.json") < 1
+
+
+RARE = "(out * (1e6 if step == 50 else 1)).abs().max()"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"loss": f"loss = loss + 1e-6 * {RARE}\n    if not loss.isfinite(): loss = model[0].bias.sum() * 0"},
+        {"loss": f"with torch.no_grad(): print({RARE}.item())"},
+    ],
+    ids=["a loss that the loop replaces", "a metric"],
+)
+def test_a_value_that_never_reaches_the_scaler_ends_the_wait_too(cli, change):
+    report = until_fault(cli, **change)
+    assert (report["verdict"] != "safe", max(steps_taken()) < 55) == (True, True)

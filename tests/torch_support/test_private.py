@@ -15,6 +15,7 @@ def test_the_dispatcher_lists_kernels_and_schemas():
     assert "mm" in private.ops_with_kernel("AutocastCPU")
     assert private.run_as_parts(aten.square.default, (torch.tensor(3),), {}) == 9
     assert private.run_as_parts(aten.neg.default, (torch.tensor(3),), {}) is NotImplemented
+    assert (private.is_composite(aten.square.default), private.is_composite(aten.neg.default)) == (True, False)
     assert private.argument_names(aten.mm.default) == ["self", "mat2"]
     assert (private.mutates(aten.add_.Tensor), private.mutates(aten.add.Tensor)) == (True, False)
 
@@ -132,3 +133,18 @@ def test_hooks_and_replicas_are_found():
     assert [hook for table in private.hook_tables(layer) for hook in table.values()] == [print]
     assert (private.is_replica(layer), private.is_replica(layer._replicate_for_data_parallel())) == (False, True)
     assert (private.running_ddp(), private.is_transforming()) == (None, False)
+
+
+def test_a_mode_can_be_set_aside_from_beneath_another_and_keeps_its_place():
+    seen = []
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **kwargs or {})
+
+    with Mode() as lower, Mode() as upper:
+        with private.set_aside(lower):
+            torch.ones(1)
+        torch.ones(1)
+    assert seen == [upper, upper, lower]
