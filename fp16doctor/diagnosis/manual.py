@@ -9,8 +9,7 @@ _INTRODUCTION = """\
 # Rule catalogue
 
 Generated from `rules/` by `fp16doctor rules --markdown`. [Reading a report](reports.md) says how to choose rules and
-write your own. A report fits the fix to the op where the general one would not cure it: for your own cast, for an
-exponential, and for a product under autocast.
+write your own. Each fix here is for training under autocast. A report fits it to the op and the mode.
 
 In the snippets, `x` is a 64 × 32 FP32 batch, `layer` and `other` are `nn.Linear(32, 32)`, and `norm` is a BatchNorm.
 A snippet is the body of `loss`, or of the training loop for a rule of `watch`. Lines marked `# setup` run once.
