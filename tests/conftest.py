@@ -9,7 +9,7 @@ import torch
 import fp16doctor
 from fp16doctor.emulation.switch import is_emulating
 from fp16doctor.runtime.precision import _emulating
-from tests import in_process
+from tests import in_process, simulated_gpu
 
 # Test processes share a few cores, and the models are too small to gain from threads.
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -64,3 +64,11 @@ def command():
         return subprocess.run(words, capture_output=True, text=True, timeout=300, check=False, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def cards():
+    """`cards(2).command("scan", "train.py")` or `cards(1).snippet(code)`: a new process on simulated GPUs."""
+    if reason := simulated_gpu.why_unavailable():
+        pytest.skip(reason)
+    return simulated_gpu.Cards
