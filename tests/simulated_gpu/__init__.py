@@ -8,7 +8,7 @@ It shows that a GPU branch of the code works. It shows nothing about a GPU's num
 | torch's own CUDA autocast, and autograd's device threads | cuDNN, fused attention and fused recurrent cells |
 | a random generator for each device | NCCL and Triton; streams, as every op finishes at once |
 | DataParallel and `device_map` | bitsandbytes' CUDA library; it keeps its plain PyTorch kernels |
-| running out of memory | memory readings, which are summed over the devices |
+| running out of memory | memory readings, which count tensors alone |
 
 `backend.cpp` gives torch's C++ core the devices, and `torch_patches.py` does the same for `torch.cuda`. Both must be in
 place as torch is imported, so they are for a new process, where `startup/sitecustomize.py` installs them. Tests get a
@@ -33,7 +33,7 @@ _TIMEOUT = 900
 
 
 class Cards:
-    """Starts processes that see `count` simulated cards, as do their children. `memory` is in bytes, for all cards."""
+    """Starts processes that see `count` simulated cards, as do their children. `memory` is in bytes, a card."""
 
     def __init__(self, count=1, memory=None):
         self.count = count
@@ -78,7 +78,7 @@ def why_unavailable():
 
 @functools.cache
 def compiled_backend():
-    """The shared library. Compiling takes half a minute, so it is kept until its source or torch changes."""
+    """The shared library. Compiling takes a while, so it is kept until its source or torch changes."""
     import fcntl
 
     source, home = _FOLDER / "backend.cpp", Path(torch.__file__).resolve().parent

@@ -28,7 +28,7 @@ using at::Tensor;
 namespace {
 
 const int card_count = std::atoi(std::getenv("SIMULATED_GPU_COUNT"));
-// For all cards together. Zero means no limit.
+// For each card. Zero means no limit.
 const int64_t memory_limit = std::atoll(std::getenv("SIMULATED_GPU_MEMORY"));
 
 // ---- Devices ----
@@ -72,27 +72,33 @@ C10_REGISTER_GUARD_IMPL(CUDA, CardGuard);
 
 // ---- Memory ----
 
-std::atomic<int64_t> bytes_in_use{0}, peak_bytes{0};
+struct Usage {
+  std::atomic<int64_t> now{0}, peak{0};
+};
+// By card. It is never freed, as tensors may outlive this library's globals.
+Usage* const usage = new Usage[card_count];
 
 // Host memory that is labelled with the current card, and counted.
 struct CardAllocator : Allocator {
   struct Block {
     void* data;
     int64_t bytes;
+    Usage& card;
   };
 
   DataPtr allocate(size_t size) override {
     int64_t bytes = size;
-    bool fits = memory_limit == 0 || bytes_in_use + bytes <= memory_limit;
+    Usage& card = usage[current_index];
+    bool fits = memory_limit == 0 || card.now + bytes <= memory_limit;
     TORCH_CHECK_WITH(OutOfMemoryError, fits, "CUDA out of memory. Tried to allocate ", bytes, " bytes.");
-    peak_bytes = std::max<int64_t>(peak_bytes, bytes_in_use += bytes);
-    auto block = new Block{alloc_cpu(size), bytes};
+    card.peak = std::max<int64_t>(card.peak, card.now += bytes);
+    auto block = new Block{alloc_cpu(size), bytes, card};
     return {block->data, block, release, Device(kCUDA, current_index)};
   }
 
   static void release(void* context) {
     auto block = static_cast<Block*>(context);
-    bytes_in_use -= block->bytes;
+    block->card.now -= block->bytes;
     free_cpu(block->data);
     delete block;
   }
@@ -357,9 +363,9 @@ extern "C" {
 int simulated_device_count() { return card_count; }
 int simulated_current_device() { return current_index; }
 void simulated_set_device(int index) { current_index = index; }
-int64_t simulated_bytes_in_use() { return bytes_in_use; }
-int64_t simulated_peak_bytes() { return peak_bytes; }
-void simulated_reset_peak() { peak_bytes = bytes_in_use.load(); }
+int64_t simulated_bytes_in_use(int index) { return usage[index].now; }
+int64_t simulated_peak_bytes(int index) { return usage[index].peak; }
+void simulated_reset_peak(int index) { usage[index].peak = usage[index].now.load(); }
 
 // Registered op by op, since a fallback for the whole backend would lose to an op's composite kernel.
 void simulated_use_cpu_kernel(const char* op) {

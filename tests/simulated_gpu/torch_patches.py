@@ -32,6 +32,7 @@ def _register_kernels(backend):
         "record_stream": lambda tensor, stream: None,
         "convolution": _convolution,
         "convolution_backward": _convolution_backward,
+        "_amp_foreach_non_finite_check_and_unscale_": _unscale,
         "_softmax": _softmax(aten._softmax),
         "_log_softmax": _softmax(aten._log_softmax),
         "_softmax_backward_data": _softmax_backward(aten._softmax_backward_data),
@@ -61,6 +62,15 @@ def _convolution(x, weight, bias, *settings):
 def _convolution_backward(gradient, x, weight, *settings):
     results = aten.convolution_backward(gradient.cpu(), x.cpu(), weight.cpu(), *settings)
     return tuple(None if result is None else result.to(x.device) for result in results)
+
+
+def _unscale(gradients, found_inf, inverse_scale):
+    """The CPU's kernel takes bfloat16, and CUDA's does not."""
+    if any(gradient.dtype == torch.bfloat16 for gradient in gradients):
+        raise NotImplementedError("\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'")
+    for gradient in gradients:
+        found_inf.masked_fill_(~gradient.isfinite().all(), 1)
+        gradient.copy_(gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * inverse_scale.squeeze())
 
 
 def _softmax(op):
@@ -125,15 +135,18 @@ def _patch_devices(backend):
 
 
 def _patch_memory(backend):
+    def index_of(device):
+        return torch.cuda._get_device_index(device, optional=True)
+
     def in_use(device=None):
-        return backend.simulated_bytes_in_use()
+        return backend.simulated_bytes_in_use(index_of(device))
 
     def peak(device=None):
-        return backend.simulated_peak_bytes()
+        return backend.simulated_peak_bytes(index_of(device))
 
     def free_and_total(device=None):
         total = torch.cuda.get_device_properties().total_memory
-        return total - in_use(), total
+        return total - in_use(device), total
 
     _set(
         torch.cuda,
@@ -142,7 +155,7 @@ def _patch_memory(backend):
         max_memory_allocated=peak,
         max_memory_reserved=peak,
         mem_get_info=free_and_total,
-        reset_peak_memory_stats=lambda device=None: backend.simulated_reset_peak(),
+        reset_peak_memory_stats=lambda device=None: backend.simulated_reset_peak(index_of(device)),
         empty_cache=_do_nothing,
     )
     torch.accelerator.empty_cache = _do_nothing
