@@ -35,14 +35,14 @@ _TIMEOUT = 900
 class Cards:
     """Starts processes that see `count` simulated cards, as do their children. `memory` is in bytes, a card."""
 
-    def __init__(self, count=1, memory=None):
+    def __init__(self, count=1, memory=15 * 2**30):
         self.count = count
         paths = [str(_FOLDER / "startup"), str(_CHECKOUT), os.environ.get("PYTHONPATH")]
         self.variables = {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "SIMULATED_GPU_BACKEND": str(compiled_backend()),
             "SIMULATED_GPU_COUNT": str(count),
-            "SIMULATED_GPU_MEMORY": str(memory or 0),
+            "SIMULATED_GPU_MEMORY": str(memory),
             "OMP_NUM_THREADS": "1",
         }
 

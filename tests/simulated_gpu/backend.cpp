@@ -28,7 +28,7 @@ using at::Tensor;
 namespace {
 
 const int card_count = std::atoi(std::getenv("SIMULATED_GPU_COUNT"));
-// For each card. Zero means no limit.
+// In bytes, for each card.
 const int64_t memory_limit = std::atoll(std::getenv("SIMULATED_GPU_MEMORY"));
 
 // ---- Devices ----
@@ -89,7 +89,7 @@ struct CardAllocator : Allocator {
   DataPtr allocate(size_t size) override {
     int64_t bytes = size;
     Usage& card = usage[current_index];
-    bool fits = memory_limit == 0 || card.now + bytes <= memory_limit;
+    bool fits = card.now + bytes <= memory_limit;
     TORCH_CHECK_WITH(OutOfMemoryError, fits, "CUDA out of memory. Tried to allocate ", bytes, " bytes.");
     card.peak = std::max<int64_t>(card.peak, card.now += bytes);
     auto block = new Block{alloc_cpu(size), bytes, card};

@@ -96,7 +96,7 @@ def _patch_devices(backend):
         name="Tesla T4 (simulated)",
         major=7,
         minor=5,
-        total_memory=int(os.environ["SIMULATED_GPU_MEMORY"]) or 15 * 2**30,
+        total_memory=int(os.environ["SIMULATED_GPU_MEMORY"]),
         multi_processor_count=40,
     )
 
@@ -187,7 +187,7 @@ def _patch_streams():
 
 
 def _patch_copies():
-    """The copies between devices that only a CUDA build has: DataParallel's, `torch.load`'s and DataLoader's."""
+    """The copies that only a CUDA build has: for DataParallel, `torch.load`, `deepcopy` and DataLoader."""
 
     def scatter(tensor, devices, sizes, dim, streams):
         chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
@@ -199,13 +199,18 @@ def _patch_copies():
     def broadcast(tensors, devices, buffer_size):
         return [[tensor.detach().to(f"cuda:{index}") for tensor in tensors] for index in devices]
 
+    def as_bytes(storage):
+        return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
     def storage_to(storage, *, device, non_blocking=False):
-        as_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        return as_bytes.to(device).untyped_storage()
+        return as_bytes(storage).to(device).untyped_storage()
+
+    def clone_storage(storage, stock=torch.UntypedStorage.clone):
+        return as_bytes(storage).clone().untyped_storage() if storage.is_cuda else stock(storage)
 
     _set(torch._C, _scatter=scatter, _gather=gather, _broadcast_coalesced=broadcast)
     torch.cuda.nccl.is_available = lambda tensors: False
-    torch.UntypedStorage.to = storage_to
+    torch.UntypedStorage.to, torch.UntypedStorage.clone = storage_to, clone_storage
     torch.Tensor.pin_memory = lambda tensor, *arguments, **options: tensor.clone()
 
 
