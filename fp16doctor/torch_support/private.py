@@ -312,8 +312,9 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 
 def multiply_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
-    if tensors:
-        torch._foreach_mul_(tensors, factor.to(tensors[0].device))
+    """Multiply each tensor in place by a 0-dim factor. They may be on several devices."""
+    for device in {tensor.device for tensor in tensors}:
+        torch._foreach_mul_([tensor for tensor in tensors if tensor.device == device], factor.to(device))
 
 
 def compiled_original(module: nn.Module) -> nn.Module | None:
