@@ -54,8 +54,7 @@ def gather(message: Message, group: Any, device: torch.device) -> list[Message]:
     return messages
 
 
-def on_any_rank(flags: list[Tensor], device: torch.device) -> Tensor:
-    """1 if any of these flags is set on any rank, and else 0."""
-    found = sum((flag.to(device) for flag in flags), torch.zeros((), device=device))
-    dist.all_reduce(found)
+def on_any_rank(flag: Tensor) -> Tensor:
+    """1 if this flag is set on any rank, and else 0."""
+    dist.all_reduce(found := flag.clone())
     return found.clamp(max=1)

@@ -3,6 +3,7 @@
 import dataclasses
 import types
 import warnings
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import torch
@@ -194,8 +195,14 @@ class Scaler(torch.amp.GradScaler):
                 raise
         if is_distributed() and any(map(private.is_fsdp1_shard, weights)):
             # Each rank has checked only its own shard. FSDP2's gradients do this exchange themselves.
-            return {found_inf.device: on_any_rank(list(found.values()), found_inf.device)}
-        return found
+            return {found_inf.device: on_any_rank(_any_of(found.values(), found_inf))}
+        # A fused optimizer is given the sum of the devices' flags, and skips its step only if that is exactly 1.
+        return {found_inf.device: _any_of(found.values(), found_inf)} if len(found) > 1 else found
+
+
+def _any_of(flags: Iterable[Tensor], zero: Tensor) -> Tensor:
+    """One flag, on the device of `zero`, that is 1 if any of these is set."""
+    return sum((flag.to(zero.device) for flag in flags), zero).clamp(max=1)
 
 
 def _as_real(optimizer: Optimizer, weights: list[Tensor]) -> Any:
