@@ -15,6 +15,7 @@ from fp16doctor.records.resolution import modules_in_fp32
 from fp16doctor.runtime import regions, roles
 from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
+from fp16doctor.runtime.hardware import main_device
 from fp16doctor.runtime.inference_weights import InferenceWeights
 from fp16doctor.runtime.names import first_names, named_modules_for, weighted_children
 from fp16doctor.runtime.rescale_entries import factors_by_module
@@ -34,8 +35,8 @@ class Enforcement:
         self.weights: HalfWeights | None = None
         self.on_change: Callable[[], None] | None = None
         self._inference: InferenceWeights | None = None
-        # Moving a model keeps its parameter objects, so this one always knows the device.
-        self._witness = next(model.parameters(), torch.empty(0))
+        # Moving a model keeps its parameter objects, so these always know the device.
+        self._parameters = list(model.parameters())
         factors, kept = factors_by_module(precision_map.rescale, self.named), self._fp32_modules_under(precision_map)
         if precision_map.mode == "inference":
             self._inference = InferenceWeights(list(self.names), kept, FORMATS[precision_map.dtype].dtype, is_trial)
@@ -48,7 +49,7 @@ class Enforcement:
 
     @property
     def device(self) -> str:
-        return self._witness.device.type
+        return main_device(self._parameters).type
 
     def change(self, precision_map: PrecisionMap) -> None:
         self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)

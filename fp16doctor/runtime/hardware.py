@@ -1,6 +1,22 @@
-"""Whether torch can use a device, and whether it has fast FP16, as far as can be told without running it."""
+"""Which device a model computes on, whether torch can use it, and whether it has fast FP16."""
+
+from collections.abc import Iterable
 
 import torch
+
+
+def main_device(weights: Iterable[torch.Tensor]) -> torch.device:
+    """The first accelerator that holds any of these weights, or else the CPU.
+
+    A model may keep its first layers on the CPU. Those that a `device_map` offloads wait on the meta device, and are
+    brought to the GPU for each call.
+    """
+    is_offloaded = False
+    for weight in weights:
+        if not weight.is_cpu and not weight.is_meta:
+            return weight.device
+        is_offloaded |= weight.is_meta
+    return torch.device("cuda" if is_offloaded and torch.cuda.is_available() else "cpu")
 
 
 def missing_kernels(card: torch.device) -> str | None:

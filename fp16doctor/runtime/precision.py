@@ -28,7 +28,7 @@ from fp16doctor.runtime.catch.responder import Policy
 from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
-from fp16doctor.runtime.hardware import slow_fp16_reason
+from fp16doctor.runtime.hardware import main_device, slow_fp16_reason
 from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.runtime.scaler import Scaler, Stateful
@@ -101,7 +101,7 @@ class Precision:
     def __init__(
         self, model: nn.Module | None, precision_map: PrecisionMap, policy: Policy | None, emulate: bool
     ) -> None:
-        device = torch.device("cpu") if model is None else next(model.parameters(), torch.empty(0)).device
+        device = main_device(() if model is None else model.parameters())
         self._given, self._policy = precision_map, policy if precision_map.scales_loss else None
         self._enforcement: Enforcement | None = None
         self._catcher: Catcher | None = None
@@ -126,7 +126,7 @@ class Precision:
             self._undo.callback(_emulating.discard, self)
             self._undo.enter_context(cuda_numerics(dtype=FORMATS[precision_map.dtype].dtype))
         elif not is_emulating() and precision_map.dtype == "fp16":
-            _warn_if_slow(next(model.parameters(), torch.empty(0)).device)
+            _warn_if_slow(main_device(model.parameters()))
         if self._policy is not None:
             self._catcher = Catcher(model, self._enforcement, self._scaler, self._policy)
             self._catcher.progress = self._progress
