@@ -122,4 +122,6 @@ class Enforcement:
         if module in self.fp32_modules:
             return "fp32"
         # Only a module that FP32 code can call has to switch autocast back on; the rest cost nothing.
-        return "fp16" if inside_fp32 or self.map.loss == "fp32" else None
+        if inside_fp32 or self.map.loss == "fp32":
+            return "fp16"
+        return "root-in-bf16" if self.map.dtype == "bf16" and not self.names[module] else None

@@ -123,8 +123,11 @@ def is_on_replica_thread() -> bool:
 
 
 @contextlib.contextmanager
-def on_replica_thread() -> Iterator[None]:
-    """DataParallel's threads inherit whether autocast is on, and not the dtype that marks a region."""
+def on_replica_thread(half: torch.dtype) -> Iterator[None]:
+    """Give a thread of DataParallel's the caller's autocast, whose 16-bit dtype is `half`.
+
+    Those threads inherit only whether autocast is on. They get neither its dtype nor the one that marks a region.
+    """
     if is_on_replica_thread():
         yield
         return
@@ -134,6 +137,8 @@ def on_replica_thread() -> Iterator[None]:
             if not torch.is_autocast_enabled("cpu"):
                 # The CPU's dtype says whether FP16 weights are running, and on this thread none are yet.
                 undo.enter_context(torch.autocast("cpu", torch.bfloat16, enabled=False))
+            if half != torch.float16 and torch.is_autocast_enabled("cuda"):
+                undo.enter_context(torch.autocast("cuda", half))
             for device in _open_loss_regions[-1:]:
                 if not torch.is_autocast_enabled(device):
                     undo.enter_context(fp32_region(device))

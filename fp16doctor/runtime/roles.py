@@ -32,6 +32,8 @@ _RUNNERS: dict[str | None, Runner] = {
     "half-weights": regions.run_half_weights,
     "narrowing": regions.run_narrowing,
     "fp32-in-bf16": functools.partial(regions.run_fp32, half=torch.bfloat16),
+    # For a model's root, which must bring bfloat16 to DataParallel's threads.
+    "root-in-bf16": regions.run_unchanged,
     "bf16": functools.partial(regions.run_fp16, half=torch.bfloat16),
     "narrowing-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16),
     "narrowing-fp32": functools.partial(regions.run_narrowing, from_fp32=True),
@@ -108,8 +110,9 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
         context = _entry_context(self)
         if context is None and not private.is_replica(self):
             return _run(base.__call__, self, (args, kwargs))
+        half = torch.bfloat16 if (getattr(self, _KEY) or "").endswith("bf16") else torch.float16
         with (
-            regions.on_replica_thread() if private.is_replica(self) else contextlib.nullcontext(),
+            regions.on_replica_thread(half) if private.is_replica(self) else contextlib.nullcontext(),
             context() if context else contextlib.nullcontext(),
         ):
             result = _run(base.__call__, self, (args, kwargs))
