@@ -1,5 +1,6 @@
 """Keeps a run in FP32 whatever its code casts to, and notes where it could not."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,6 +12,7 @@ from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.full_precision import allows_tf32, without_tf32
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain, storage_key, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
@@ -58,7 +60,10 @@ class Fp32Guard(OpRecorder):
                     if (product := product_by_slices(info.name, args, kwargs)) is not None:
                         return product
                     args = map_tensors(widen, args)
-        result = op(*args, **kwargs)
+        # The step's own code may have switched TF32 back on, as `cudnn.flags()` does by default.
+        is_tf32 = getattr(next(iter(args), None), "is_cuda", False) and allows_tf32()
+        with without_tf32(args[0].device) if is_tf32 else contextlib.nullcontext():
+            result = op(*args, **kwargs)
         if info.computes and _has_half((result,)):
             self.half_sites.append(self.site(info))
         return result

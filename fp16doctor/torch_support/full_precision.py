@@ -37,6 +37,15 @@ def without_tf32(device: torch.device) -> Iterator[None]:
         yield
 
 
+def allows_tf32() -> bool:
+    """Whether a GPU may now use TF32 for FP32 products, convolutions or recurrent layers."""
+    backends: Any = torch.backends
+    if not _HAS_PRECISION_FLAGS:
+        return bool(backends.cudnn.allow_tf32 or backends.cuda.matmul.allow_tf32)
+    flags = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+    return any(one.fp32_precision == "tf32" for one in flags)
+
+
 def _restore_precision(flags: Any, precision: str) -> None:
     """A flag that is written no longer follows its parent, so one that is right already is left alone."""
     if flags.fp32_precision != precision:
