@@ -15,6 +15,8 @@ from fp16doctor.runtime.hardware import has_bf16, slow_fp16_reason
 _WRONG = 0.02
 _ALIGNMENT = 8
 _MOST_LISTED = 5
+# Large enough to keep a device of each type busy.
+_MATRIX_SIZES = {"cuda": 4096, "cpu": 384}
 
 
 def synchronise(device: torch.device) -> None:
@@ -74,7 +76,7 @@ def build_problems() -> tuple[str, ...]:
 
 def _matmul_seconds(device: torch.device, dtype: torch.dtype) -> float:
     """A layer's three products, forward and backward: a CPU's FP16 speed depends much on the operands' layout."""
-    size = 4096 if device.type == "cuda" else 384
+    size = _MATRIX_SIZES[device.type]
     matrix, times = torch.ones(size, size, dtype=dtype, device=device) / size, []
     for _ in range(4):
         synchronise(device)

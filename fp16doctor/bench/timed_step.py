@@ -31,11 +31,14 @@ class TimedStep:
     def __init__(self, runner: StepRunner, region: Any, optimizer: torch.optim.Optimizer, scaler: Scaler) -> None:
         self.finite = True
         self._runner, self._region, self._optimizer, self._scaler = runner, region, optimizer, scaler
+        # A model may be spread over several cards.
+        devices = {runner.device, *(weight.device for weight in runner.model.parameters())}
+        self._cards = {device for device in devices if device.type == "cuda"}
 
     def run(self, batch: Any) -> float:
         """In milliseconds."""
         batch = fresh(batch)
-        synchronise(self._runner.device)
+        self._wait_for_cards()
         started = time.perf_counter()
         self._optimizer.zero_grad()
         with self._region():
@@ -43,23 +46,28 @@ class TimedStep:
         self._scaler.scale(loss).backward()
         self._scaler.step(self._optimizer)
         self._scaler.update()
-        synchronise(self._runner.device)
+        self._wait_for_cards()
         elapsed = 1000 * (time.perf_counter() - started)
         self.finite = self.finite and bool(loss.isfinite())
         return elapsed
 
     def peak_bytes(self, batch: Any) -> int:
-        """Of a step after the first, when the optimizer's state exists."""
-        device, model = self._runner.device, self._runner.model
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+        """Of a step after the first, when the optimizer's state exists. With several cards, on the fullest one."""
+        if self._cards:
+            for card in self._cards:
+                torch.cuda.reset_peak_memory_stats(card)
             self.run(batch)
-            return torch.cuda.max_memory_allocated(device)
+            return max(map(torch.cuda.max_memory_allocated, self._cards))
+        model = self._runner.model
         held = tensors_in([*model.parameters(), *model.buffers(), self._optimizer.state_dict(), batch])
         self._optimizer.zero_grad()
         with MemoryMeter(held) as meter:
             self.run(batch)
         return int(meter.peak)
+
+    def _wait_for_cards(self) -> None:
+        for card in self._cards:
+            synchronise(card)
 
 
 class ModeSwitcher:
