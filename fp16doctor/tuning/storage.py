@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 import optuna
@@ -62,13 +63,22 @@ def _drop_cut_line(path: Path) -> None:
         lock.release()
 
 
+def _with_installed_driver(url: str) -> str:
+    """Name the driver in a PostgreSQL URL that names none. SQLAlchemy 2.0 would take psycopg2, and 2.1 psycopg 3."""
+    scheme, _, rest = url.partition("://")
+    if scheme not in ("postgresql", "postgres"):
+        return url
+    installed = (driver for driver in ("psycopg", "psycopg2") if find_spec(driver) is not None)
+    return f"postgresql+{next(installed, 'psycopg')}://{rest}"
+
+
 def _database(url: str) -> BaseStorage:
     if url.partition("?")[0].count("@") > 1:
         # Part of the password would be taken for the host, and shown as that.
         raise InputError("The database URL has two @ signs. Write one in a password as %40.")
     for attempt in range(_CONNECT_ATTEMPTS):
         try:
-            return RDBStorage(url)
+            return RDBStorage(_with_installed_driver(url))
         except (ImportError, ValueError, sqlalchemy.exc.ArgumentError) as error:
             hint = "For PostgreSQL, use postgresql://… and pip install 'fp16doctor[postgres]'."
             raise InputError(f"Cannot use that database URL ({type(error).__name__}). {hint}") from None

@@ -104,6 +104,22 @@ def test_two_workers_share_a_study_and_write_the_same_map(kind):
     assert len({tuple(trial.user_attrs["worker"]) for trial in studies(where)[-1].trials}) == 2
 
 
+@pytest.mark.parametrize(
+    ("scheme", "installed", "wanted"),
+    [
+        ("postgresql", {"psycopg"}, "postgresql+psycopg"),
+        ("postgresql", {"psycopg2"}, "postgresql+psycopg2"),
+        ("postgres", {"psycopg", "psycopg2"}, "postgresql+psycopg"),
+        ("postgresql+pg8000", {"psycopg"}, "postgresql+pg8000"),
+        ("sqlite", {"psycopg"}, "sqlite"),
+    ],
+)
+def test_a_postgresql_url_gets_the_driver_that_is_installed(monkeypatch, scheme, installed, wanted):
+    monkeypatch.setattr("fp16doctor.tuning.storage.RDBStorage", str)
+    monkeypatch.setattr("fp16doctor.tuning.storage.find_spec", lambda name: name if name in installed else None)
+    assert open_storage(f"{scheme}:///studies") == f"{wanted}:///studies"
+
+
 def test_a_study_is_reused_only_for_the_same_file_and_options(cli):
     source = (CASES / "silent_norm.py").read_text()
     sizes = []
