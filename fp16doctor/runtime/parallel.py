@@ -22,16 +22,22 @@ def is_fsdp2_unit(module: nn.Module) -> bool:
     return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
 
 
+def is_sharded_scaler(scaler: torch.amp.GradScaler) -> bool:
+    """Whether it is a ShardedGradScaler, which takes FP16 gradients. By name, as `is_fsdp2_unit` is."""
+    return any(cls.__name__ == "ShardedGradScaler" for cls in type(scaler).__mro__)
+
+
 def is_sharded(model: nn.Module) -> bool:
     return any(
         is_fsdp2_unit(module) or getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()
     ) or any(map(private.is_fsdp1_shard, model.parameters()))
 
 
-def ranks_sharing(model: nn.Module, seen_inside: DistributedDataParallel | None) -> Any:
+def ranks_sharing(model: nn.Module, seen_inside: DistributedDataParallel | None, scalers_group: Any) -> Any:
     """The process group whose ranks are known to take and skip this model's steps together, or None.
 
-    With any other group, a message of ours could wait for ever on a rank that is doing something else.
+    With any other group, a message of ours could wait for ever on a rank that is doing something else. FSDP1's shards
+    are taken to be spread over `scalers_group`, among which the scaler exchanges its flags, or else over all ranks.
     """
     if not is_distributed():
         return None
@@ -42,7 +48,7 @@ def ranks_sharing(model: nn.Module, seen_inside: DistributedDataParallel | None)
     mesh = next(meshes, None)
     if mesh is not None and mesh.size() < dist.get_world_size():
         return mesh.get_group() if mesh.ndim == 1 else None
-    return dist.group.WORLD if is_sharded(model) else None
+    return (scalers_group or dist.group.WORLD) if is_sharded(model) else None
 
 
 def gather(message: Message, group: Any, device: torch.device) -> list[Message]:
@@ -54,7 +60,7 @@ def gather(message: Message, group: Any, device: torch.device) -> list[Message]:
     return messages
 
 
-def on_any_rank(flag: Tensor) -> Tensor:
-    """1 if this flag is set on any rank, and else 0."""
-    dist.all_reduce(found := flag.clone())
+def on_any_rank(flag: Tensor, group: Any) -> Tensor:
+    """1 if this flag is set on any rank of the process group, and else 0. A group of None has every rank."""
+    dist.all_reduce(found := flag.clone(), group=group)
     return found.clamp(max=1)

@@ -1,10 +1,10 @@
 """A GradScaler with hysteresis, a floor and a ceiling."""
 
 import dataclasses
+import functools
 import types
 import warnings
-from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from fp16doctor.analysis.thresholds import HOPELESS_SKIPS
 from fp16doctor.records.scaling import ScalerSettings, ScaleState
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
-from fp16doctor.runtime.parallel import is_distributed, on_any_rank
+from fp16doctor.runtime.parallel import is_distributed, is_sharded_scaler, on_any_rank
+from fp16doctor.runtime.roles import reduced_as
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.trees import tensors_in
 
@@ -54,10 +55,13 @@ class Scaler(torch.amp.GradScaler):
     extra_state: Stateful | None = None
     _loss_failed = False
     _skips_at_floor = 0
+    # The ranks that share FSDP1's shards. None means all of them.
+    process_group: Any = None
 
     def __init__(self, settings: ScalerSettings, device: str, enabled: bool = True) -> None:
         stock = (settings.init_scale, settings.growth_factor, settings.backoff_factor, settings.growth_interval)
-        super().__init__(device, *stock, enabled=enabled)
+        # Not `super()`: in a class from `adopted`, that would take its arguments in another order.
+        torch.amp.GradScaler.__init__(self, device, *stock, enabled=enabled)
         self.settings = settings
         self.steps = self.skipped_steps = 0
         self.watcher: Watcher | None = None
@@ -71,6 +75,10 @@ class Scaler(torch.amp.GradScaler):
             for loss, scaled_loss in zip(tensors_in(outputs), tensors_in(scaled), strict=False):
                 self.watcher.saw_loss(loss, scaled_loss)
         return scaled
+
+    def unscale_(self, optimizer: Optimizer) -> None:
+        # ShardedGradScaler's own would add up the ranks' flags, which `_unscale_grads_` has joined already.
+        torch.amp.GradScaler.unscale_(self, optimizer)
 
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> float | None:
         self._stepping = True
@@ -180,39 +188,82 @@ class Scaler(torch.amp.GradScaler):
         return None if self._skipped(id(optimizer), optimizer_state) else optimizer.step(*args, **kwargs)
 
     def _unscale_grads_(self, optimizer: Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        """Gives one flag for all devices and ranks.
+
+        A fused optimizer is handed the sum of the flags, and skips its step only if that is exactly 1.
+        """
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        is_sharded = is_sharded_scaler(self)
         if isinstance(optimizer, HalfOptimizer):
-            found = super()._unscale_grads_(_as_real(optimizer, weights), torch.ones_like(inv_scale), found_inf, True)
+            flags = self._unscale(weights, torch.ones_like(inv_scale), found_inf, True)
             # Inside step() nobody else reads the gradients, so they are unscaled a piece at a time.
             optimizer.inverse_scale = inv_scale if self._stepping else None
             if not self._stepping:
                 optimizer.unscale_gradients(inv_scale)
         else:
             try:
-                found = super()._unscale_grads_(_as_real(optimizer, weights), inv_scale, found_inf, allow_fp16)
+                flags = self._unscale(weights, inv_scale, found_inf, allow_fp16 or is_sharded)
             except ValueError as error:
                 error.add_note(_FP16_WEIGHTS_HINT)
                 raise
-        if is_distributed() and any(map(private.is_fsdp1_shard, weights)):
+        if is_distributed() and (is_sharded or any(map(private.is_fsdp1_shard, weights))):
             # Each rank has checked only its own shard. FSDP2's gradients do this exchange themselves.
-            return {found_inf.device: on_any_rank(_any_of(found.values(), found_inf))}
-        # A fused optimizer is given the sum of the devices' flags, and skips its step only if that is exactly 1.
-        return {found_inf.device: _any_of(found.values(), found_inf)} if len(found) > 1 else found
+            return {found_inf.device: on_any_rank(_any_of(flags, found_inf), self.process_group)}
+        return {found_inf.device: _any_of(flags, found_inf)} if flags or is_sharded else {}
+
+    @torch.no_grad()
+    def _unscale(self, weights: list[Tensor], inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool) -> list[Tensor]:
+        """Unscale these weights' gradients in place. Gives flags, which are set where any was not finite."""
+        stock = super()._unscale_grads_
+
+        def flags_of(holders: list[Tensor]) -> list[Tensor]:
+            optimizer: Any = types.SimpleNamespace(param_groups=[{"params": holders}])
+            return list(stock(optimizer, inv_scale, found_inf, allow_fp16).values())
+
+        return flags_of([_as_real(weight) for weight in weights])
 
 
-def _any_of(flags: Iterable[Tensor], zero: Tensor) -> Tensor:
+def adopted(scaler: torch.amp.GradScaler, settings: ScalerSettings, enabled: bool) -> Scaler:
+    """Turn a stock scaler into one of ours, in place. It stays an instance of its class, such as ShardedGradScaler."""
+    scaler.__class__ = _ours_over(type(scaler))
+    Scaler.__init__(cast(Scaler, scaler), settings, private.device_of(scaler), enabled)
+    return cast(Scaler, scaler)
+
+
+@functools.cache
+def _ours_over(stock: type) -> type[Scaler]:
+    if stock is torch.amp.GradScaler:
+        return Scaler
+    members = {"__reduce_ex__": lambda scaler, protocol: reduced_to_stock(scaler, stock)}
+    return type(stock.__name__, (Scaler, stock), members)
+
+
+def reduced_to_stock(scaler: Scaler, stock: type = torch.amp.GradScaler) -> tuple[Any, ...]:
+    """How to pickle a scaler as one of torch's, which loads without fp16doctor."""
+    plain = (bool, int, float, str, dict, type(None))
+    state = {
+        name: value for name, value in scaler.__getstate__().items() if type(value) in plain or name.startswith("_per_")
+    }
+    return reduced_as(stock, state)
+
+
+def _any_of(flags: list[Tensor], zero: Tensor) -> Tensor:
     """One flag, on the device of `zero`, that is 1 if any of these is set."""
+    if len(flags) == 1:
+        return flags[0].to(zero.device)
     return sum((flag.to(zero.device) for flag in flags), zero).clamp(max=1)
 
 
-def _as_real(optimizer: Optimizer, weights: list[Tensor]) -> Any:
-    """A stand-in in which complex gradients are viewed as real pairs, as the kernel that unscales takes no others."""
-    if not any(weight.is_complex() for weight in weights):
-        return optimizer
-    weights = list(weights)
-    for index, weight in enumerate(weights):
-        if weight.is_complex() and weight.grad is not None:
-            weight.grad = weight.grad.resolve_conj()
-            weights[index] = torch.view_as_real(weight.detach())
-            weights[index].grad = torch.view_as_real(weight.grad)
-    return types.SimpleNamespace(param_groups=[{"params": weights}])
+def _as_real(weight: Tensor) -> Tensor:
+    """The weight, or a holder of its complex gradient as real pairs, since the kernel that unscales takes no others."""
+    if not weight.is_complex() or weight.grad is None:
+        return weight
+    weight.grad = weight.grad.resolve_conj()
+    return _holder_of(torch.view_as_real(weight.grad))
+
+
+def _holder_of(gradient: Tensor) -> Tensor:
+    """A tensor whose `grad` this is."""
+    holder = gradient.detach()
+    holder.grad = gradient
+    return holder

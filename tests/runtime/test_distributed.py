@@ -33,6 +33,8 @@ def test_both_ranks_switch_on_the_same_step_though_only_one_saw_the_fault(tmp_pa
         pytest.fail(result.stderr[-4000:])
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
     assert first == second
+    in_one_group, each_alone = first.pop("sharded scaler")
+    assert (in_one_group, each_alone) == ([[1, 0], [1, 0]], [[0, -1], [1, 0]])
     without_catch, with_catch = first.pop("one shard overflows")
     assert without_catch == with_catch
     assert with_catch["skipped_steps"] > 0

@@ -1,12 +1,14 @@
 import copy
+import pickle
 
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from fp16doctor.records.scaling import ScalerSettings
-from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.runtime.scaler import Scaler, adopted
 from tests import zoo
 
 seeded = settings(
@@ -87,3 +89,22 @@ def test_accumulation_clipping_groups_and_schedulers_with_two_optimizers_match_f
     norms, got = run(model, apply(model, {"mode": mode, "scaler": {"init_scale": 1024}}, catch=catch))
     assert norms == pytest.approx(wanted_norms, rel=0.02)
     assert zoo.relative_error(got - start, wanted - start) < 0.05
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*CUDA is not available")
+@pytest.mark.parametrize("stock", [ShardedGradScaler, torch.cuda.amp.GradScaler])
+def test_an_adopted_scaler_keeps_its_class_takes_our_settings_and_pickles_as_stock(stock):
+    settings = ScalerSettings(8.0, growth_factor=4.0, backoff_factor=0.5, growth_interval=2)
+    scaler = stock()
+    scaler._device = "cpu"
+    assert isinstance(adopted(scaler, settings, True), stock)
+    assert scales(scaler, [False, False, True]) == [8, 32, 16]
+    assert type(pickle.loads(pickle.dumps(scaler))) is stock
+
+
+def test_an_adopted_sharded_scaler_takes_fp16_gradients():
+    weight = torch.nn.Parameter(torch.zeros(1, dtype=torch.float16))
+    scaler = adopted(ShardedGradScaler("cpu"), ScalerSettings(8.0), True)
+    scaler.scale(weight.float().sum()).backward()
+    scaler.step(torch.optim.SGD([weight], 1.0))
+    assert weight.item() == -1

@@ -10,9 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 from torch.nn.parallel import DistributedDataParallel
 
 import fp16doctor
+from fp16doctor.records.scaling import ScalerSettings
+from fp16doctor.runtime.scaler import adopted
 from tests import zoo
 
 
@@ -39,6 +42,17 @@ def scales_when_one_shard_overflows(catch):
     zoo.train(wrapped, precision, optimizer, zoo.data(6), lambda _, batch: wrapped(batch[0].abs()).float().mean() * 8)
     precision.remove()
     return precision.stats()
+
+
+def skips_of_a_sharded_scaler(group):
+    """Only rank 1 overflows. Gives each rank's count of skipped steps, and its weight after a fused step."""
+    weight = nn.Parameter(torch.zeros(1))
+    scaler = adopted(ShardedGradScaler("cpu", process_group=group), ScalerSettings(), True)
+    scaler.scale(weight.sum() * (torch.inf if dist.get_rank() == 1 else 1.0)).backward()
+    scaler.step(torch.optim.SGD([weight], 1.0, fused=True))
+    scaler.update()
+    dist.all_gather_object(outcomes := [None, None], [scaler.skipped_steps, weight.item()])
+    return outcomes
 
 
 def run(wrapper, mode, wrapped_first):
@@ -78,6 +92,7 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     results = {name: run(*arguments) for name, arguments in json.loads(sys.argv[1]).items()}
     results["one shard overflows"] = [scales_when_one_shard_overflows(catch) for catch in (False, True)]
+    results["sharded scaler"] = [skips_of_a_sharded_scaler(group) for group in (None, dist.new_subgroups(1)[0])]
     Path(f"rank{dist.get_rank()}.json").write_text(json.dumps(results))
     # Gloo aborts at exit if a wrapper outlives its process group.
     gc.collect()

@@ -6,13 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import Retainer
-from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.runtime.scaler import Scaler, reduced_to_stock
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 
@@ -25,7 +23,7 @@ def keep_pickles_plain(loop: Loop) -> None:
 
 @contextlib.contextmanager
 def _as_stock_classes() -> Iterator[None]:
-    copyreg.pickle(Scaler, _stock_scaler)
+    copyreg.pickle(Scaler, reduced_to_stock)
     roles.pickles_keep_roles = False
     try:
         yield
@@ -39,11 +37,3 @@ def _without_ours(call: events.Pickling) -> dict[str, Any]:
     for table in filter(state.__contains__, _HOOK_TABLES):
         state[table] = OrderedDict((key, hook) for key, hook in state[table].items() if not isinstance(hook, Retainer))
     return state
-
-
-def _stock_scaler(scaler: Scaler) -> tuple[Any, ...]:
-    plain = (bool, int, float, str, dict, type(None))
-    state = {
-        name: value for name, value in scaler.__getstate__().items() if type(value) in plain or name.startswith("_per_")
-    }
-    return roles.reduced_as(torch.amp.GradScaler, state)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections import ChainMap
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -22,8 +22,7 @@ from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.precision import Precision, autocast_every_call, resumed
-from fp16doctor.runtime.scaler import Scaler
-from fp16doctor.torch_support import private
+from fp16doctor.runtime.scaler import Scaler, adopted
 
 # As `apply` has it.
 _PATIENCE = 10
@@ -109,10 +108,9 @@ class ScriptPrecision(Precision):
 
     def take_over(self, scaler: Any, settings: ScalerSettings) -> Scaler:
         """Turn a GradScaler that the script holds into one of ours, whose state carries the map."""
-        scaler.__class__ = Scaler
-        Scaler.__init__(scaler, settings, private.device_of(scaler), self.given.scales_loss)
-        scaler.extra_state, scaler.watcher = self._saved, StepWatcher(scaler, None)
-        return cast(Scaler, scaler)
+        ours = adopted(scaler, settings, self.given.scales_loss)
+        ours.extra_state, ours.watcher = self._saved, StepWatcher(ours, None)
+        return ours
 
     def step_with(self, scaler: Scaler) -> None:
         """Make this the scaler whose steps catch counts."""

@@ -69,7 +69,9 @@ class Catcher:
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy
         self._anchor = anchor.of(without_wrappers(model))
         self._responder = Responder(enforcement, policy)
-        self._investigator = Investigator(model, enforcement, self._name_of_stranger, self._responder.report_own_error)
+        self._investigator = Investigator(
+            model, enforcement, scaler, self._name_of_stranger, self._responder.report_own_error
+        )
         self._investigator.statistics.save()
         # Another model's scaler may be the one that counts the steps.
         self._steps_of_others = 0

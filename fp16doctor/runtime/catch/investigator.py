@@ -16,26 +16,32 @@ from fp16doctor.runtime.catch.replayed_faults import failed, replayed_faults
 from fp16doctor.runtime.catch.stack_tracker import NameOfStranger, StackTracker
 from fp16doctor.runtime.catch.statistics import RunningStatistics
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.scaler import Scaler
 
 
 class Investigator:
     """Holds what was recorded of the current step, until `forget`. After an error of its own, it has no evidence."""
 
     def __init__(
-        self, model: nn.Module, enforcement: Enforcement, name_of_stranger: NameOfStranger, on_error: OnError
+        self,
+        model: nn.Module,
+        enforcement: Enforcement,
+        scaler: Scaler,
+        name_of_stranger: NameOfStranger,
+        on_error: OnError,
     ) -> None:
         self.statistics = RunningStatistics(model)
         self.calls = CallLog(model, self.begin_step, self._failed)
         self.trace: LiveTrace | None = None
         self.has_begun = False
-        self._model, self._enforcement, self._on_error = model, enforcement, on_error
+        self._model, self._enforcement, self._scaler, self._on_error = model, enforcement, scaler, on_error
         self._tracker = StackTracker(enforcement.names, name_of_stranger)
         self._had_error = False
 
     @property
     def group(self) -> Any:
         """The ranks that skip this model's steps together, if they are known."""
-        return parallel.ranks_sharing(self._model, self.calls.ddp)
+        return parallel.ranks_sharing(self._model, self.calls.ddp, self._scaler.process_group)
 
     def begin_step(self) -> None:
         if not self.has_begun:
