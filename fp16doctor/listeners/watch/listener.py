@@ -22,6 +22,7 @@ from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.half_storage import watching_step
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
+from fp16doctor.runtime.parallel import is_sharded_scaler
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import has_values, storage_key
 from fp16doctor.torch_support.trees import are_finite, tensors_in
@@ -234,7 +235,7 @@ class WatchListener:
         if not call.subject.is_enabled():
             return call.proceed()
         optimizer, site = call.argument(1, "optimizer"), self.tracker.site(None)
-        self._before_unscaling(optimizer)
+        self._before_unscaling(optimizer, takes_fp16=is_sharded_scaler(call.subject))
         self.awaits_update = self.awaits_update or site
         with self._loop.unseen():
             if isinstance(call, events.ScalerStep):
@@ -307,13 +308,13 @@ class WatchListener:
         stepped = (weight for optimizer in self.optimizers for weight in weights_of(optimizer))
         return list(dict.fromkeys([*self.models.weights(), *stepped]))
 
-    def _before_unscaling(self, optimizer: Optimizer) -> None:
+    def _before_unscaling(self, optimizer: Optimizer, takes_fp16: bool) -> None:
         if any(optimizer is done for done in self._unscaled):
             return
         self._unscaled.append(optimizer)
         weights, site = weights_of(optimizer), self.tracker.site(None)
         halves = [weight for weight in weights if weight.grad is not None and weight.grad.dtype == torch.float16]
-        if halves and not isinstance(optimizer, HalfOptimizer):
+        if halves and not takes_fp16 and not isinstance(optimizer, HalfOptimizer):
             cause = self.tracer.casts.line_that_cast(halves) or site
             self.seen.add(Signal("half-parameters", cause, {"count": len(halves)}, "optimizer"))
         self._scaled.unscaled(_gradients(weights), site)
