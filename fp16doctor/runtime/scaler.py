@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import types
 import warnings
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -220,7 +220,12 @@ class Scaler(torch.amp.GradScaler):
             optimizer: Any = types.SimpleNamespace(param_groups=[{"params": holders}])
             return list(stock(optimizer, inv_scale, found_inf, allow_fp16).values())
 
-        return flags_of([_as_real(weight) for weight in weights])
+        flags = flags_of([_as_real(weight) for weight in weights if not _is_bfloat16(weight.grad)])
+        # CUDA's kernel takes no bfloat16. One gradient at a time is widened for it, to save memory.
+        for gradient in (weight.grad for weight in weights if _is_bfloat16(weight.grad)):
+            flags += flags_of([_holder_of(widened := gradient.float())])
+            gradient.copy_(widened)
+        return flags
 
 
 def adopted(scaler: torch.amp.GradScaler, settings: ScalerSettings, enabled: bool) -> Scaler:
@@ -252,6 +257,10 @@ def _any_of(flags: list[Tensor], zero: Tensor) -> Tensor:
     if len(flags) == 1:
         return flags[0].to(zero.device)
     return sum((flag.to(zero.device) for flag in flags), zero).clamp(max=1)
+
+
+def _is_bfloat16(gradient: Tensor | None) -> TypeGuard[Tensor]:
+    return gradient is not None and gradient.dtype == torch.bfloat16
 
 
 def _as_real(weight: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
+from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.runtime.scaler import Scaler, adopted
 from tests import zoo
@@ -89,6 +90,20 @@ def test_accumulation_clipping_groups_and_schedulers_with_two_optimizers_match_f
     norms, got = run(model, apply(model, {"mode": mode, "scaler": {"init_scale": 1024}}, catch=catch))
     assert norms == pytest.approx(wanted_norms, rel=0.02)
     assert zoo.relative_error(got - start, wanted - start) < 0.05
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_bfloat16_gradients_are_unscaled_and_checked_though_cudas_kernel_refuses_them(sparse):
+    table = torch.nn.Embedding(4, 2, sparse=sparse, dtype=torch.bfloat16)
+    scaler, optimizer = Scaler(ScalerSettings(), "cpu"), torch.optim.SGD(table.parameters(), 1.0)
+    table.weight.data.zero_()
+    with cuda_numerics():
+        for factor in (0.5, torch.inf):
+            optimizer.zero_grad()
+            scaler.scale(table(torch.tensor([1])).float().sum() * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (table.weight[1].tolist(), scaler.skipped_steps) == ([-0.5, -0.5], 1)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:.*CUDA is not available")
