@@ -32,6 +32,7 @@ def replacements() -> list[tuple[str, str, Callable[[Op, Any], Kernel]]]:
         (frozenset({"native_batch_norm"}), "CPU", _norm_with_fp32_statistics),
         (frozenset({"native_batch_norm_backward"}), "CPU", _norm_backward),
         (frozenset({"scalar_tensor"}), "CPU", _checked_scalar),
+        (frozenset({"_amp_foreach_non_finite_check_and_unscale_"}), "CPU", _unscale_without_bfloat16),
         # Above autograd, so that recorders see the cast as an op of its own.
         (cuda_policy.CASTS_ZERO_DIM, "AutogradCPU", _casting_zero_dim),
     ]
@@ -167,6 +168,17 @@ def _missing(op: Op, stock: Any) -> Kernel:
         if all(tensor.dtype == torch.float16 for tensor in tensors_in(args)):
             raise NotImplementedError(f"\"{op.overloadpacket.__name__}_cuda\" not implemented for 'Half'")
         return stock.call_boxed(keys, *args, **kwargs)
+
+    return run
+
+
+def _unscale_without_bfloat16(op: Op, stock: Any) -> Kernel:
+    """GradScaler's kernel. CUDA's is built for FP16, FP32 and FP64 alone (AmpKernels.cu), and the CPU's for more."""
+
+    def run(keys: private.KeySet, gradients: list[Tensor], *rest: Tensor) -> Any:
+        if any(gradient.dtype == torch.bfloat16 for gradient in gradients):
+            raise NotImplementedError(f"\"{op.overloadpacket.__name__}cuda\" not implemented for 'BFloat16'")
+        return stock.call_boxed(keys, gradients, *rest)
 
     return run
 

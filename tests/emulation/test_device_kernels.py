@@ -98,3 +98,10 @@ def test_a_norm_without_weights_keeps_its_statistics_in_fp32():
 
     wanted = input_gradient(values.float())
     assert (input_gradient(values.clone()) - wanted).norm() < 1e-3 * wanted.norm()
+
+
+def test_a_stock_scaler_cannot_unscale_bfloat16(device):
+    weight, scaler = nn.Parameter(torch.ones(2, dtype=torch.bfloat16)), torch.amp.GradScaler(device)
+    scaler.scale(weight.sum()).backward()
+    with pytest.raises(NotImplementedError, match="unscale_cuda\" not implemented for 'BFloat16'"):
+        scaler.step(torch.optim.SGD([weight]))
