@@ -41,12 +41,22 @@ def as_plain_products(modules: Iterable[nn.Module], dtype: torch.dtype | None = 
 
 
 def _forward(layer: Any, dtype: torch.dtype | None, x: Tensor) -> Tensor:
-    own = (layer.compute_dtype or x.dtype) if _state_4bit(layer) is not None else torch.float16
-    inner = x.to(dtype or own)
+    inner = x.to(dtype) if dtype else _as_its_kernel_casts(layer, x)
     with torch.autocast(x.device.type, torch.get_autocast_dtype(x.device.type), enabled=False):
         result: Tensor = _Product.apply(inner, layer)  # type: ignore[no-untyped-call]
         result = result if layer.bias is None else result + layer.bias.to(result.dtype)
     return result if dtype else result.to(x.dtype)
+
+
+def _as_its_kernel_casts(layer: Any, x: Tensor) -> Tensor:
+    """An 8-bit layer computes in FP16. A 4-bit one casts to its compute dtype and then calls `F.linear`.
+
+    Autocast acts on that call as on any other, so a compute dtype of FP32 or bfloat16 does not keep it out of FP16.
+    """
+    if _state_4bit(layer) is None:
+        return x.half()
+    x, device = x.to(layer.compute_dtype or x.dtype), x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
 
 
 class _Product(torch.autograd.Function):
