@@ -68,6 +68,7 @@ SIGNALS = {
     "starved": Kind("a module's gradients flushed under the loop's scaler", ("share", "scale", "room")),
     "past-scaler": Kind("`optimizer.step()` ran on scaled gradients", ("scale",)),
     "half-parameters": Kind("a GradScaler met FP16 parameters", ("count",)),
+    "bfloat16-parameters": Kind("a GradScaler raised on bfloat16 parameters", ("count",)),
     "scale-stuck": Kind("steps overflow, and the loss scale does not back off", ("scale", "steps")),
     "scale-restarts": Kind("the loss scale went back to its start, and backed off again", ("scale", "share")),
     "anomaly-raises": Kind("anomaly detection raised on scaled gradients, from a finite loss", ("exception",)),

@@ -26,7 +26,25 @@ def refused_by_stock_scaler(runner: StepRunner) -> list[Signal]:
             if (refusal := _scaler_error([weight], runner.device)) is not None:
                 values = {"parameter": name, "dtype": str(weight.dtype), "exception": one_line(refusal)}
                 return [Signal("scaler-refuses", Site(module=name.rpartition(".")[0]), values, "optimizer")]
-    return []
+    return _refused_before_widening(runner)
+
+
+def bfloat16_refusal(error: Exception | None, weights: list[Tensor], site: Site) -> list[Signal]:
+    """The signal for a scaler's exception, if it is the one that CUDA raises for these weights' bfloat16 gradients."""
+    count = sum(weight.dtype == torch.bfloat16 for weight in weights)
+    is_refusal = count and "unscale" in str(error) and "BFloat16" in str(error)
+    return [Signal("bfloat16-parameters", site, {"count": count}, "optimizer")] if is_refusal else []
+
+
+def _refused_before_widening(runner: StepRunner) -> list[Signal]:
+    """The runner has widened trainable bfloat16 weights, so the scaler is tried on a stand-in for them."""
+    names = [name for name, dtype in runner.trainable_in_half.items() if dtype == torch.bfloat16]
+    if not names:
+        return []
+    stand_in = torch.zeros(1, dtype=torch.bfloat16, device=runner.device)
+    stand_in.grad = torch.zeros_like(stand_in)
+    error = _scaler_error([stand_in], runner.device)
+    return bfloat16_refusal(error, [stand_in] * len(names), Site(module=names[0].rpartition(".")[0]))
 
 
 def _scaler_error(weights: list[Tensor], device: torch.device) -> Exception | None:

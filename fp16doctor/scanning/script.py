@@ -37,7 +37,7 @@ from fp16doctor.workload.workload import Workload
 # What a replay of code beside the step may report. The real run has seen the rest for itself.
 _SIDE_KINDS = ("rounding", "overflow", "hidden-overflow", "lost-constant", "rounded-bound", "saturated", "flushed")
 # A replay only supposes these of a stock loop, and the real run has the script's own.
-_OF_A_STOCK_LOOP = ("half-parameters", "small-update", "optimizer-range")
+_OF_A_STOCK_LOOP = ("half-parameters", "bfloat16-parameters", "small-update", "optimizer-range")
 
 
 class ScriptScan:

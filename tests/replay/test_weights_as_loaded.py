@@ -14,7 +14,7 @@ from fp16doctor.runtime import swaps
 from fp16doctor.torch_support.wide_products import product_by_slices
 from tests import zoo
 
-KINDS = ["fp16", "bf16", "4-bit", "8-bit"]
+KINDS = ["fp16", "bf16", "4-bit", "8-bit", "float32 4-bit", "bfloat16 4-bit"]
 
 
 def with_a_frozen_layer(kind):
@@ -23,8 +23,9 @@ def with_a_frozen_layer(kind):
     frozen = nn.Linear(64, 64).requires_grad_(False)
     frozen.weight *= 1e5
     if kind.endswith("bit"):
-        four_bits = bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=torch.float16, quant_type="nf4")
-        layer = four_bits if kind == "4-bit" else bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
+        compute_dtype = getattr(torch, kind.split()[0], torch.float16)
+        four_bits = bitsandbytes.nn.Linear4bit(64, 64, compute_dtype=compute_dtype, quant_type="nf4")
+        layer = four_bits if kind.endswith("4-bit") else bitsandbytes.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
         layer.load_state_dict(frozen.state_dict())
         frozen = layer.to("cpu").requires_grad_(False)
     else:
@@ -98,6 +99,15 @@ def test_trainable_fp16_weights_get_their_diagnosis_and_a_map_in_master_mode(app
     assert losses[-1] < 0.75 * losses[0]
     with pytest.warns(UserWarning, match="--mode inference"):
         apply(zoo.mlp().half())
+
+
+def test_trainable_bfloat16_weights_get_their_diagnosis_and_train_under_our_scaler(apply):
+    model = zoo.mlp().bfloat16()
+    report = fp16doctor.scan(model, zoo.data(), zoo.classify, steps=2)
+    assert (report.verdict, report.findings[0].code, report.findings[0].values["count"]) == ("broken", "OP006", 6)
+    assert fp16doctor.scan(model, zoo.data(), zoo.classify, steps=2, dtype="bf16").verdict == "safe"
+    losses = zoo.train(model, apply(model), torch.optim.Adam(model.parameters(), 0.01), zoo.data(20))
+    assert losses[-1] < 0.75 * losses[0]
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -21,6 +21,7 @@ from fp16doctor.recording.gradient_flow import GradientFlowProbe, leaves_of
 from fp16doctor.recording.ops import eager
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.half_storage import watching_step
+from fp16doctor.replay.scaler_step import bfloat16_refusal
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.runtime.parallel import is_sharded_scaler
 from fp16doctor.torch_support import private
@@ -240,7 +241,11 @@ class WatchListener:
         with self._loop.unseen():
             if isinstance(call, events.ScalerStep):
                 self._updates.offered(optimizer, self.models.weights(), site)
-            return call.proceed()
+            try:
+                return call.proceed()
+            except RuntimeError as error:
+                self.seen.add(*bfloat16_refusal(error, weights_of(optimizer), site))
+                raise
 
     def _on_update(self, call: events.ScalerUpdate) -> None:
         with self._loop.unseen():

@@ -33,7 +33,9 @@ class Watch:
         listener, seen, name_in_map = self.listener, self.listener.seen, self.listener.models.name_in_map
         listener.finish(crash is not None)
         signals, steps = seen.signals(listener.tracer.saw_fp16), seen.steps
-        if crash is not None and not any(signal.kind == "half-parameters" for signal in signals):
+        if crash is not None and not any(
+            signal.kind in ("half-parameters", "bfloat16-parameters") for signal in signals
+        ):
             signals.append(self._crash_signal(crash))
         elif not listener.has_trained and listener.tracer.saw_fp16 and listener.models.calls:
             # In a script that does not train, each call of a model counts as a step.
