@@ -12,6 +12,7 @@ from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.runtime.swaps import Runner, Slot, inside_hooks, slots_of, swapped
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.quantised import outlier_thresholds_divided
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors
 
@@ -53,7 +54,7 @@ def _with_smaller_output(factor: float, call: Call, module: nn.Module, *args: An
     # A LoRA layer has its biases in its children.
     biases = [slot for part in module.modules() for slot in slots_of(private.weight_tables(part)) if slot[1] == "bias"]
     args, kwargs = map_tensors(lambda tensor: tensor / factor if tensor.is_floating_point() else tensor, (args, kwargs))
-    with swapped(biases, lambda bias: bias / factor):
+    with swapped(biases, lambda bias: bias / factor), outlier_thresholds_divided(module.modules(), factor):
         return widen(call(module, *args, **kwargs)) * factor
 
 

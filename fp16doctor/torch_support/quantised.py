@@ -88,3 +88,21 @@ def _values(layer: Any, dtype: torch.dtype) -> Tensor:
             layer.state_dict()
         values = sys.modules["bitsandbytes.functional"].dequantize_4bit(layer.weight.data, _state_4bit(layer))
         return torch.as_tensor(values, dtype=dtype)
+
+
+@contextlib.contextmanager
+def outlier_thresholds_divided(modules: Iterable[nn.Module], factor: float) -> Iterator[None]:
+    """For a call whose input is divided by `factor`: have each 8-bit layer pick the same outliers as without it.
+
+    Such a layer keeps the features above its threshold in FP16, and rounds the others against their row's largest. An
+    outlier that fell below the threshold would become that largest, and the other features would round to zero.
+    """
+    states: list[Any] = [layer.state for layer in filter(is_quantised, modules) if _state_4bit(layer) is None]
+    thresholds = [state.threshold for state in states]
+    try:
+        for state in states:
+            state.threshold /= factor
+        yield
+    finally:
+        for state, threshold in zip(states, thresholds, strict=True):
+            state.threshold = threshold
