@@ -99,6 +99,10 @@ class HalfOptimizer(Optimizer):
                 private.multiply_all(gradients, self.inverse_scale)
             with self._standing_in(widened, gradients):
                 self.inner.step()
+            for weight in piece:
+                # An FP32 weight shares its stand-in's memory, unless the optimizer rebinds that, as bitsandbytes does.
+                if weight.dtype != torch.float16 and widened[weight].data_ptr() != weight.data_ptr():
+                    weight.copy_(widened[weight])
             halves = [weight for weight in piece if weight.dtype == torch.float16]
             private.copy_all(halves, [self._rounded(widened[weight], generators) for weight in halves])
         self.inverse_scale = None

@@ -19,3 +19,16 @@ def test_an_output_factor_leaves_an_8_bit_layer_its_outliers(apply):
         apply(model, {"schema": 2, "rescale": {"0": {"output": 16}}})
         assert zoo.relative_error(model(x), wanted) < 1e-3
     assert layer.state.threshold == 6.0
+
+
+@pytest.mark.parametrize("mode", ["master", "memory-efficient"])
+def test_an_optimizer_that_rebinds_a_weights_memory_still_moves_every_layer(apply, mode):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3)).to(memory_format=torch.channels_last)
+    before = [layer.weight.detach().clone() for layer in model]
+    precision = apply(model, {"mode": mode, "modules": {"0": "fp32"}, "scaler": {"init_scale": 8}})
+    optimizer = precision.prepare(bnb.optim.AdamW8bit(model.parameters(), 0.01, weight_decay=0))
+    zoo.train(model, precision, optimizer, [torch.randn(2, 4, 8, 8)], lambda model, x: model(x).square().mean())
+    # Adam's first step moves each value by the learning rate.
+    moves = [float((layer.weight.detach() - old).abs().median()) for layer, old in zip(model, before, strict=True)]
+    assert moves == pytest.approx([0.01, 0.01], rel=0.05)
