@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FP16
 from fp16doctor.runtime.half_weights import HalfWeights
+from fp16doctor.runtime.weight_settings import overrides_following
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import widest_known
 
@@ -97,7 +98,7 @@ class HalfOptimizer(Optimizer):
             gradients = [_widened_copy(weight.grad) for weight in piece if weight.grad is not None]
             if self.inverse_scale is not None:
                 private.multiply_all(gradients, self.inverse_scale)
-            with self._standing_in(widened, gradients):
+            with overrides_following(self.inner, widened), self._standing_in(widened, gradients):
                 self.inner.step()
             for weight in piece:
                 # An FP32 weight shares its stand-in's memory, unless the optimizer rebinds that, as bitsandbytes does.
