@@ -230,7 +230,8 @@ class Scaler(torch.amp.GradScaler):
 
 def adopted(scaler: torch.amp.GradScaler, settings: ScalerSettings, enabled: bool) -> Scaler:
     """Turn a stock scaler into one of ours, in place. It stays an instance of its class, such as ShardedGradScaler."""
-    scaler.__class__ = _ours_over(type(scaler))
+    stock: type = type(scaler)
+    scaler.__class__ = _ours_over(stock)
     Scaler.__init__(cast(Scaler, scaler), settings, private.device_of(scaler), enabled)
     return cast(Scaler, scaler)
 
