@@ -48,8 +48,18 @@ class ModuleTracker:
         return len(self._stack)
 
     def parameter_ids(self) -> dict[str, list[int]]:
-        """The `id` of each module's own parameters, which is how facts refer to them."""
-        return {name: list(map(id, module.parameters(recurse=False))) for module, name in self.names.items()}
+        """The `id` of the own parameters of the modules of each name, which is how facts refer to them."""
+        ids: dict[str, list[int]] = {}
+        for module, name in self.names.items():
+            ids.setdefault(name, []).extend(map(id, module.parameters(recurse=False)))
+        return ids
+
+    def outermost(self) -> dict[str, nn.Module]:
+        """One module for each name. An adapter layer shares its name with its parts, and a PEFT model with its base."""
+        modules: dict[str, nn.Module] = {}
+        for module, name in self.names.items():
+            modules.setdefault(name, module)
+        return modules
 
     def site(self, op: str | None) -> Site:
         entered = frames.module_being_entered() if op == "_to_copy" else None

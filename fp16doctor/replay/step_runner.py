@@ -15,7 +15,7 @@ from fp16doctor.analysis.errors_from_fp32 import GradientErrors, against_spread
 from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
 from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
 from fp16doctor.formats import HALF
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentitySet
 from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording import outputs, sketch
 from fp16doctor.recording.buffers import non_finite_buffers
@@ -33,7 +33,7 @@ from fp16doctor.replay.batches import fresh, on_device
 from fp16doctor.replay.step import Region, Step, StepSnapshot
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
-from fp16doctor.runtime.names import named_modules_for
+from fp16doctor.runtime.names import first_names, named_modules_for, names_for, trainable_weights
 from fp16doctor.runtime.swaps import casting_frozen_layers, widening_layers
 from fp16doctor.torch_support.full_precision import without_tf32
 from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain
@@ -77,15 +77,13 @@ class StepRunner:
     ) -> None:
         """`origin` is what a borrowed model will be put back to."""
         self.workload, self.model, self.device, self._origin = workload, model, device, origin
-        self.weights = {
-            name: weight for name, weight in model.named_parameters() if weight.requires_grad and self.has_gradients
-        }
+        self.weights = trainable_weights(model) if self.has_gradients else {}
         self.weights |= {f"(weight {at} outside the model)": one for at, one in enumerate(workload.loose_weights)}
         # The dtype that each of these weights had, before it was widened.
         self.trainable_in_half: dict[str, torch.dtype] = {}
         # The positions of a batch's tensors that the step needs on the CPU, such as a packed sequence's lengths.
         self.left_on_cpu: frozenset[int] = frozenset()
-        self.tracker = ModuleTracker(IdentityDict((module, name) for name, module in model.named_modules()))
+        self.tracker = ModuleTracker(first_names(names_for(model)))
         self.fp32_method = Fp32Method.ENFORCED
         # The first op that gave half precision in a run that was meant to be FP32.
         self.half_op_in_fp32: Site | None = None

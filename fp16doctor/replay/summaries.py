@@ -46,8 +46,9 @@ def module_profiles(
     runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
     fp32_modules = runner.fp32_modules(comparison.map)
     tally, profiles = comparison.tally, []
-    for module, name in runner.tracker.names.items():
-        own = [f"{name}.{key}" if name else key for key, _ in module.named_parameters(recurse=False)]
+    weight_names, ids = {id(weight): name for name, weight in runner.weights.items()}, runner.tracker.parameter_ids()
+    for name, module in runner.tracker.outermost().items():
+        own = [weight_names[key] for key in ids[name] if key in weight_names]
         own = [weight for weight in own if not tally.noise_floors.is_pure_noise(weight)]
         kinds = ranges.get(name, {})
         profiles.append(

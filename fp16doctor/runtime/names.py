@@ -1,4 +1,4 @@
-"""Module names as the bare model has them, through the wrappers that training adds."""
+"""Module names as the bare model has them, through the wrappers that training and PEFT add."""
 
 import sys
 from collections.abc import Iterator
@@ -10,19 +10,22 @@ from fp16doctor.identity import IdentityDict
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import resolve
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.adapters import is_adapter_layer
 from fp16doctor.torch_support.wrappers import is_wrapper
 
 Named = list[tuple[str, nn.Module]]
 
 
-def names_for(model: nn.Module, entries: dict[str, str]) -> Named:
-    """The bare names, unless the map was written with the wrappers' names in it."""
+def names_for(model: nn.Module, *entries: dict[str, str]) -> Named:
+    """The bare names, unless these entries of a map were written with the wrappers' names in them."""
     bare, wrapped = list(_bare_names(model, "")), list(model.named_modules(remove_duplicate=False))
     try:
-        resolve(entries, bare)
+        for table in entries:
+            resolve(table, bare)
     except InputError as error:
         try:
-            resolve(entries, wrapped)
+            for table in entries:
+                resolve(table, wrapped)
         except InputError:
             raise error from None
         return wrapped
@@ -31,31 +34,54 @@ def names_for(model: nn.Module, entries: dict[str, str]) -> Named:
 
 def named_modules_for(model: nn.Module, precision_map: PrecisionMap) -> Named:
     """The names that fit the map's `rescale` entries too."""
-    return names_for(model, precision_map.modules or dict.fromkeys(precision_map.rescale, "fp16"))
+    return names_for(model, precision_map.modules, dict.fromkeys(precision_map.rescale, "fp16"))
 
 
 def first_names(named: Named) -> IdentityDict[nn.Module, str]:
+    """The one name by which we speak of each module, in findings and in the entries that we write.
+
+    All parts of an adapter layer go by that layer's name, since the network has no others once it is merged.
+    """
     names: IdentityDict[nn.Module, str] = IdentityDict()
     for name, module in named:
-        names.setdefault(module, name)
+        for part in module.modules() if is_adapter_layer(module) else [module]:
+            names.setdefault(part, name)
     return names
+
+
+def trainable_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    """By their bare names. A weight whose bare name is taken keeps the one that the model gives it."""
+    bare: IdentityDict[nn.Parameter, str] = IdentityDict()
+    for name, module in names_for(model):
+        for key, weight in module.named_parameters(name, recurse=False):
+            bare.setdefault(weight, key)
+    weights: dict[str, nn.Parameter] = {}
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weights[bare[weight] if weight in bare and bare[weight] not in weights else name] = weight
+    return weights
 
 
 def _bare_names(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
     peft = sys.modules.get("peft")
+    children = {key: child for key, child in private.children(module).items() if child is not None}
     if is_wrapper(module) or private.is_checkpoint_or_fsdp1_wrapper(module):
         yield from _bare_names(next(module.children()), name)
-    elif peft is not None and isinstance(module, peft.PeftModel):
-        yield name, module
-        yield from _bare_names(module.get_base_model(), name)
-    elif peft is not None and isinstance(module, peft.utils.ModulesToSaveWrapper):
-        for copy in (module.original_module, *module.modules_to_save.values()):
+        return
+    if peft is not None and isinstance(module, peft.utils.ModulesToSaveWrapper):
+        for copy in (*module.modules_to_save.values(), module.original_module):
             yield from _bare_names(copy, name)
-    else:
-        yield name, module
-        for key, child in private.children(module).items():
-            if child is not None:
-                yield from _bare_names(child, f"{name}.{key}" if name else key)
+        return
+    yield name, module
+    if peft is not None and isinstance(module, (peft.PeftModel, peft.PeftMixedModel)):
+        # Its other children, such as a prompt encoder, keep their names.
+        del children["base_model"]
+        network = module.get_base_model() if isinstance(module, peft.PeftModel) else module.base_model.model
+        yield from _bare_names(network, name)
+    elif peft is not None and isinstance(module, peft.tuners.tuners_utils.BaseTuner):
+        yield from _bare_names(children.pop("model"), name)
+    for key, child in children.items():
+        yield from _bare_names(child, f"{name}.{key}" if name else key)
 
 
 def weighted_children(module: nn.Module) -> Iterator[nn.Module]:

@@ -169,7 +169,7 @@ def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Con
     if given is None:
         return []
     named = named_modules_for(runner.model, given)
-    called = [name for name, module in named if runner.tracker.names[module] in runner.tracker.called]
+    called = [name for name, module in named if runner.tracker.names.get(module) in runner.tracker.called]
     signals = []
     for entry in (*given.modules, *given.rescale):
         listed = [name for name, _ in named if matches(entry, name)]

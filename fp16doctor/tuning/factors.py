@@ -88,7 +88,7 @@ def possible_cures(
 ) -> list[Cure]:
     """Those that the ranges call for and that are cheaper than FP32, with the largest saving first."""
     space, ranges = evaluator.space, evaluator.reference.ranges.ranges()
-    free, named, cures = chosen - space.pinned - {LOSS}, list(space.modules.items()), list[Cure]()
+    free, named, cures = chosen - space.pinned - {LOSS}, space.named, list[Cure]()
     for name in (name for name in space.modules if name in space.switches):
         inside, module = space.with_weights(name), space.modules[name]
         if not inside or not inside <= free - frozenset().union(*(cure.switches for cure in cures)):

@@ -1,4 +1,7 @@
-"""The search space. A switch is one module's own code, or the loss; a subtree is a set of them."""
+"""The search space. A switch is one module's own code, or the loss; a subtree is a set of them.
+
+Modules go by the names that a map gives them. So an adapter layer is one switch, with the layer that it holds.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -7,7 +10,8 @@ from torch import nn
 
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.records.precision_map import LOSS, PrecisionMap, default_loss
-from fp16doctor.records.resolution import is_within, lineage, matches, resolve
+from fp16doctor.records.resolution import is_within, lineage, matches, modules_in_fp32
+from fp16doctor.runtime.names import first_names, names_for
 
 Switches = frozenset[str]
 
@@ -28,9 +32,16 @@ class SearchSpace:
         dtype: str = "fp16",
     ) -> None:
         self.mode, self.dtype = mode, dtype
-        self.modules = dict(model.named_modules())
+        self.named = names_for(model)
+        self._model, self._names = model, first_names(self.named)
+        # For each name, the outermost module that has it.
+        self.modules: dict[str, nn.Module] = {}
+        for module, name in self._names.items():
+            self.modules.setdefault(name, module)
+        self._with_own_weights = {
+            name for module, name in self._names.items() if next(module.parameters(recurse=False), None) is not None
+        }
         self.switches = (*called, LOSS)
-        self._named = list(model.named_modules(remove_duplicate=False))
         self._flops = {name: flops[_key(name)] / max(flops.total(), 1) for name in self.switches}
         self._traffic = {name: traffic[_key(name)] / max(traffic.total(), 1) for name in self.switches}
         self.pinned: Switches = frozenset({LOSS} if default_loss(mode) == "fp32" else ())
@@ -41,8 +52,9 @@ class SearchSpace:
         """As in a map, the nearest pin above a module decides."""
         if both := set(keep_fp32) & set(keep_fp16):
             raise InputError(f"{min(both)!r} is to be kept in both FP32 and FP16.")
+        known = [*self.named, *self._model.named_modules(remove_duplicate=False)]
         for pattern in (*keep_fp32, *keep_fp16):
-            if pattern != LOSS and not any(matches(pattern, name) for name, _ in self._named):
+            if pattern != LOSS and not any(matches(pattern, name) for name, _ in known):
                 raise InputError(f"There is no module {pattern!r} to keep.{suggestion(pattern, self.modules)}")
         entries = dict.fromkeys(keep_fp32, "fp32") | dict.fromkeys(keep_fp16, "fp16")
         flipped = {name: "fp16" if wanted == "fp32" else "fp32" for name, wanted in entries.items()}
@@ -77,10 +89,7 @@ class SearchSpace:
         )
 
     def with_weights(self, module: str) -> Switches:
-        owners = (
-            name for name, module in self.modules.items() if next(module.parameters(recurse=False), None) is not None
-        )
-        return frozenset(self.own(name) for name in owners if is_within(name, module))
+        return frozenset(self.own(name) for name in self._with_own_weights if is_within(name, module))
 
     def same_class(self, switch: str) -> Switches:
         if switch == LOSS or type(self.modules[switch]).__module__.startswith("torch."):
@@ -105,15 +114,14 @@ class SearchSpace:
         costly = [
             name
             for name in self.switches[:-1]
-            if self._flops[name]
-            or name in self.forbidden
-            or next(self.modules[name].parameters(recurse=False), None) is not None
+            if self._flops[name] or name in self.forbidden or name in self._with_own_weights
         ]
         return {ancestor for name in costly if name not in chosen for ancestor in lineage(name)} - chosen
 
     def _resolved_fp32(self, entries: dict[str, str]) -> Switches:
-        precisions = resolve({name: wanted for name, wanted in entries.items() if name != LOSS}, self._named)
-        fp32_modules = {name for name in self.switches[:-1] if precisions[self.modules[name]] == "fp32"}
+        of_modules = {name: wanted for name, wanted in entries.items() if name != LOSS}
+        in_fp32 = modules_in_fp32(of_modules, names_for(self._model, of_modules))
+        fp32_modules = {self._names[module] for module in in_fp32 if module in self._names} & set(self.switches)
         return frozenset(fp32_modules | ({LOSS} if entries.get(LOSS) == "fp32" else set()))
 
 

@@ -16,6 +16,7 @@ from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, 
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.request import Request
+from fp16doctor.runtime.names import names_for
 from fp16doctor.workload.workload import Workload
 
 _FROM_THE_FAULT = "The search began from the weights and the batch at which the last scan met its fault."
@@ -73,7 +74,7 @@ class ScriptRecording:
         workload = workload_of(tapes, self._loop.models, self.capture.surroundings, has_blocks)
         if has_blocks or not any(map(has_fp16_weights, models_of(tapes))):
             return workload, "autocast" if has_blocks else "inference"
-        named = workload.build_model().named_modules()
+        named = names_for(workload.build_model())
         return dataclasses.replace(
             workload, kept_in_fp32=tuple(name for name, one in named if _is_fp32(one))
         ), "inference"

@@ -83,7 +83,7 @@ class Watch:
         seen = self.listener.seen
         seen.ranges.flush()
         ranges, inner = seen.ranges.ranges(), inner_peaks(signals)
-        for module, name in self.listener.tracker.names.items():
+        for name, module in self.listener.tracker.outermost().items():
             kinds = ranges.get(name, {})
             kinds["activation"] = with_peak(kinds.get("activation", Range()), inner.get(name))
             returns_fp16 = name in seen.returns_fp16 or name in inner

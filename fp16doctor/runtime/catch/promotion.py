@@ -1,6 +1,7 @@
 """Moves a module's own code, or the loss code, to FP32."""
 
 import dataclasses
+from collections import Counter
 from dataclasses import dataclass
 
 from fp16doctor.identity import IdentitySet
@@ -25,7 +26,8 @@ class Promotion:
 
 def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
     """The parts that had a hand in the fault and are still FP16, likeliest first."""
-    fp32_modules = {enforcement.names.get(module) for module in enforcement.fp32_modules} - {None}
+    in_fp16 = {name for module, name in enforcement.names.items() if module not in enforcement.fp32_modules}
+    fp32_modules: set[str | None] = {name for _, name in enforcement.names.items() if name not in in_fp16}
     if enforcement.map.loss == "fp32":
         fp32_modules.add(None)
     return [site.module for site in (fault.site, *fault.related) if site.module not in fp32_modules]
@@ -33,10 +35,9 @@ def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
 
 def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
     promoted = {name, *(promotion.module for promotion in earlier)}
-    sizes = {
-        module_name: sum(weight.numel() for weight in module.parameters(recurse=False))
-        for module, module_name in enforcement.names.items()
-    }
+    sizes = Counter[str]()
+    for module, module_name in enforcement.names.items():
+        sizes[module_name] += sum(weight.numel() for weight in module.parameters(recurse=False))
     taken = sum(size for module_name, size in sizes.items() if module_name in promoted)
     return not earlier or taken <= _MOST_PROMOTED * sum(sizes.values())
 
@@ -47,8 +48,11 @@ def promote(enforcement: Enforcement, promotion: Promotion) -> None:
     if name is None:
         enforcement.change(dataclasses.replace(old, loss="fp32", reasons=reasons))
     else:
-        owners = IdentitySet(module for alias, module in enforcement.named if alias == name)
-        children = [child for module in owners for child in weighted_children(module) if child in enforcement.names]
+        owners = IdentitySet(
+            module for alias, module in enforcement.named if name in (alias, enforcement.names.get(module))
+        )
+        children = [child for module in owners for child in weighted_children(module) if child not in owners]
+        children = [child for child in children if child in enforcement.names]
         pins = {enforcement.names[child]: "fp16" for child in children if child not in enforcement.fp32_modules}
         # A shared module may be listed under another of its names.
         aliases = {alias: "fp32" for alias, module in enforcement.named if module in owners and alias in old.modules}
