@@ -33,6 +33,15 @@ def run(factors: Factors, runner: Runner, call: Call, module: nn.Module, argumen
     return rescaled(lambda _, *args, **kwargs: runner(call, module, (args, kwargs)), module, arguments)
 
 
+def after_merging(adapters: Factors, own: Factors) -> Factors:
+    """The factors of a layer that has taken the place of the adapter layer which held it."""
+    merged = {key: adapters.get(key, 1.0) * own.get(key, 1.0) for key in ("output", "gradient")}
+    # Its own "enclosing" includes the adapter layer's "gradient", which no longer encloses it.
+    merged["enclosing"] = adapters.get("enclosing", 1.0)
+    kept = {key: value for key, value in own.items() if key not in merged}
+    return kept | {key: value for key, value in merged.items() if value != 1}
+
+
 def _rescaled(factors: Factors, call: Call, module: nn.Module, arguments: Arguments) -> Any:
     if "output" in factors:
         call = functools.partial(_with_smaller_output, factors["output"], call)

@@ -15,6 +15,7 @@ from fp16doctor.runtime import regions, rescaling
 from fp16doctor.runtime.arguments import Arguments, Call, prepare_for_compiling
 from fp16doctor.runtime.swaps import Runner
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.adapters import is_adapter_layer
 from fp16doctor.torch_support.tensors import widen
 from fp16doctor.torch_support.trees import map_tensors
 
@@ -122,6 +123,8 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
         state = self.__getstate__()
         return (rebuild, (base,), state) if pickles_keep_roles else reduced_as(base, state)
 
+    if hasattr(base, "get_base_layer"):
+        _follow_merges()
     # Transformers looks a model up by its class's printed name.
     looks = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     members: dict[str, Any] = {
@@ -139,6 +142,23 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     metaclass: Any = type(base)
     subclass: type[nn.Module] = metaclass(base.__name__, (base,), looks | members)
     return subclass
+
+
+@functools.cache
+def _follow_merges() -> None:
+    """Have an adapter layer's factors go to the layer inside it, whenever that takes its place, as after a merge.
+
+    The hook stays for the rest of the process, since copies and pickles of a model keep their factors too.
+    """
+
+    def hand_down(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
+        adapter: Any = private.child(parent, name)
+        if layer is None or not is_adapter_layer(adapter) or adapter.get_base_layer() is not layer:
+            return
+        if factors := vars(adapter).get(_FACTORS):
+            set_factors(layer, rescaling.after_merging(factors, vars(layer).get(_FACTORS, {})))
+
+    nn.modules.module.register_module_module_registration_hook(hand_down)
 
 
 def _run(call: Call, module: nn.Module, arguments: Arguments) -> Any:

@@ -332,6 +332,11 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return dict(module._modules.items())
 
 
+def child(module: nn.Module, name: str) -> nn.Module | None:
+    """Unlike `getattr`, this runs none of the module's own code, so it is safe while the module is being built."""
+    return module._modules.get(name)
+
+
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
 
