@@ -65,10 +65,11 @@ def _convolution_backward(gradient, x, weight, *settings):
 
 
 def _unscale(gradients, found_inf, inverse_scale):
-    """The CPU's kernel takes bfloat16, and CUDA's does not."""
-    if any(gradient.dtype == torch.bfloat16 for gradient in gradients):
-        raise NotImplementedError("\"_amp_foreach_non_finite_check_and_unscale_cuda\" not implemented for 'BFloat16'")
+    """CUDA's kernel takes FP16, FP32 and FP64 alone. The CPU's takes bfloat16 too."""
     for gradient in gradients:
+        if gradient.dtype == torch.bfloat16 or gradient.is_complex():
+            kernel, dtype = "_amp_foreach_non_finite_check_and_unscale_cuda", gradient.type().split(".")[-1]
+            raise NotImplementedError(f"\"{kernel}\" not implemented for '{dtype.removesuffix('Tensor')}'")
         found_inf.masked_fill_(~gradient.isfinite().all(), 1)
         gradient.copy_(gradient.to(torch.promote_types(gradient.dtype, torch.float32)) * inverse_scale.squeeze())
 
