@@ -1,4 +1,7 @@
-"""What only a GPU does, tested with stand-ins on the CPU."""
+"""What a simulated card cannot show of a GPU, tested with stand-ins on the CPU. tests/gpu has the rest.
+
+That is the cost of waiting for a device, its choice of attention kernel, its device asserts, and other cards than a T4.
+"""
 
 import contextlib
 import itertools
@@ -10,11 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import fp16doctor
-from fp16doctor.bench import device
 from fp16doctor.emulation import probes
 from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.loop.patching import wrapped
-from fp16doctor.recording.sketch import sketch
 from fp16doctor.replay.attention import one_attention_kernel
 from fp16doctor.runtime.hardware import missing_kernels
 from fp16doctor.torch_support import private
@@ -115,13 +116,6 @@ def test_nan_never_reaches_a_kernel_that_would_trip_a_device_assert():
     assert (gpu.tripped, report.findings[0].code, report.findings[0].module) == (False, "OV005", "0")
 
 
-def test_our_own_random_numbers_ignore_the_default_device():
-    gradient = torch.ones(50_000)
-    with torch.device("meta"):
-        assert sketch(gradient).norm() > 0
-        assert device.wrong_answers(torch.device("cpu")) == ()
-
-
 def test_bench_sets_tf32_after_the_newer_flag_has_been_used():
     matmul = torch.backends.cuda.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
@@ -141,14 +135,6 @@ def card(monkeypatch):
         monkeypatch.setattr(torch.cuda, "get_arch_list", architectures.split)
 
     return install
-
-
-@pytest.mark.parametrize("command", ["check-gpu", "scan", "tune", "bench"])
-def test_a_build_with_no_kernels_for_the_card_is_named(cli, card, command):
-    card((7, 0), "sm_75 sm_90 compute_90")
-    model = [] if command == "check-gpu" else [zoo.CASES / "silent_norm.py"]
-    result = cli(command, *model, "--device", "cuda")
-    assert (result.exit_code, "no kernels for the card (sm_70)" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
