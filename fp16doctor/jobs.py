@@ -4,8 +4,10 @@ The command's own process imports this module too, so each job imports torch for
 """
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
@@ -13,7 +15,7 @@ from fp16doctor.diagnosis.engine import diagnose
 from fp16doctor.diagnosis.selection import Selection
 from fp16doctor.errors import InputError, users_traceback
 from fp16doctor.launch.script import Ending, Script
-from fp16doctor.launch.worker import Link
+from fp16doctor.launch.worker import Link, Services
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
@@ -21,99 +23,103 @@ from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Proof, Tuning
 
 if TYPE_CHECKING:
+    from fp16doctor.listeners.following import Listen
     from fp16doctor.loop.loop import Loop
     from fp16doctor.replay.step_runner import Settings
     from fp16doctor.workload.sources import Source
     from fp16doctor.workload.workload import Workload
 
 Result = TypeVar("Result")
-# What a command does with a workload, in a mode.
-Work = Callable[["Workload", str], Result]
+# What a command does with a workload, in a mode. Like each function that listens, it pickles, for a script's ranks.
+Work = Callable[[Services, "Workload", str], Result]
+Conclude = Callable[[Ending], Result]
 
 
 def scan(request: Request, given: PrecisionMap | None, selection: Selection, link: Link) -> Report:
-    from fp16doctor.scanning import scan as scanning
-    from fp16doctor.scanning.untested import NOT_RUN
-
-    on_progress = link.service("progress").update
-
-    def work(workload: "Workload", mode: str) -> Report:
-        workload = dataclasses.replace(workload, caveats=workload.caveats + (NOT_RUN,) * workload.is_captured)
-        return scanning.scan(workload, _settings(request, workload), given, mode, selection, on_progress)
-
     # No unedited script can run in these.
     is_hypothetical = request.dtype != "fp16" or request.mode in ("master", "memory-efficient")
     if is_hypothetical and request.until_fault:
         raise InputError("--until-fault runs the script as it is written, so it takes no other --mode or --dtype.")
     if is_hypothetical or not _is_script(request):
-        return _with_workload(request, request.steps, work, link)
-    return _scan_script(request, given, selection, work, link)
+        return _with_workload(request, request.steps, partial(_scan_workload, request, given, selection), link)
+    # Bad options are refused before the script starts.
+    _settings(request)
+    return _follow(request, partial(_listen_to_scan, request, given, selection, time.monotonic()), link)
 
 
-def _scan_script(
-    request: Request, given: PrecisionMap | None, selection: Selection, of_a_model_file: Work[Report], link: Link
-) -> NoReturn:
+def _scan_workload(
+    request: Request, given: PrecisionMap | None, selection: Selection, link: Services, workload: "Workload", mode: str
+) -> Report:
+    from fp16doctor.scanning import scan as scanning
+    from fp16doctor.scanning.untested import NOT_RUN
+
+    workload = dataclasses.replace(workload, caveats=workload.caveats + (NOT_RUN,) * workload.is_captured)
+    on_progress = link.service("progress").update
+    return scanning.scan(workload, _settings(request, workload), given, mode, selection, on_progress)
+
+
+def _listen_to_scan(
+    request: Request, given: PrecisionMap | None, selection: Selection, launched: float, loop: "Loop", link: Services
+) -> Conclude[Report]:
     from fp16doctor.listeners.capture import loading
-    from fp16doctor.listeners.following import follow
     from fp16doctor.listeners.scan.listener import ScanListener
     from fp16doctor.listeners.scan.long_run import LongRun
     from fp16doctor.scanning.script import ScriptScan
 
     script, progress, long_run = _script(request), link.service("progress"), LongRun(link)
-    # Bad options are refused before the script starts.
-    _settings(request)
+    started, listener = time.perf_counter(), ScanListener(loop, script, request, given, on_progress=long_run.tick)
+    # Ranks start at different moments, and must run out of time at the same step.
+    listener.deadline = launched + (request.timeout or math.inf)
 
-    def listen(loop: "Loop") -> Callable[[Ending], Report]:
-        started, listener = time.perf_counter(), ScanListener(loop, script, request, given, on_progress=long_run.tick)
+    def conclude(ending: Ending) -> Report:
+        if not listener.live.listener.models.calls and not listener.count and listener.obstacle is None:
+            return _scan_workload(request, given, selection, link, _as_model_file(request, ending), request.mode)
+        loading.refuse_loading_options(script, _source(request))
+        crash = ending.crash
+        if crash is not None and (emptied := long_run.emptied_file_read_by(crash)) is not None:
+            crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
+        if crash is not None:
+            progress.show(users_traceback(crash))
+        return ScriptScan(listener, script, selection, progress.update).report(crash, started)
 
-        def conclude(ending: Ending) -> Report:
-            if not listener.live.listener.models.calls and not listener.count and listener.obstacle is None:
-                return of_a_model_file(_as_model_file(request, ending), request.mode)
-            loading.refuse_loading_options(script, _source(request))
-            crash = ending.crash
-            if crash is not None and (emptied := long_run.emptied_file_read_by(crash)) is not None:
-                crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
-            if crash is not None:
-                progress.show(users_traceback(crash))
-            return ScriptScan(listener, script, selection, progress.update).report(crash, started)
-
-        return conclude
-
-    follow(script, listen, link)
+    return conclude
 
 
 def tune(request: Request, options: dict[str, Any], link: Link) -> Tuning:
     """`options` are those of the search. The study is kept by the command, which alone may write to the disk."""
     from fp16doctor.tuning import tuner
 
-    on_progress, storage = link.service("progress").update, link.service("storage")
     # Bad options are refused before the user's code starts.
     tuner.Options(request.mode, **options)
-
-    def work(workload: "Workload", mode: str) -> Tuning:
-        search = tuner.Options(mode, storage=storage, **options)
-        return tuner.tune(workload, _settings(request, workload), search, on_progress)
-
     # The proof takes as many steps again.
-    return _with_workload(request, 2 * request.steps, work, link)
+    return _with_workload(request, 2 * request.steps, partial(_tune_workload, request, options), link)
+
+
+def _tune_workload(
+    request: Request, options: dict[str, Any], link: Services, workload: "Workload", mode: str
+) -> Tuning:
+    from fp16doctor.tuning import tuner
+
+    search = tuner.Options(mode, storage=link.service("storage"), **options)
+    return tuner.tune(workload, _settings(request, workload), search, link.service("progress").update)
 
 
 def prove(request: Request, found: PrecisionMap, amp: bool, link: Link) -> Proof:
     """Run the script under the map that `tune` has found for it."""
+    link.service("progress").update("Running the script under the map", 0, None)
+    _follow(request, partial(_listen_to_prove, request, found, amp), link)
+
+
+def _listen_to_prove(request: Request, found: PrecisionMap, amp: bool, loop: "Loop", _: Services) -> Conclude[Proof]:
     from fp16doctor.listeners.capture.stored_fault import StoredFault
-    from fp16doctor.listeners.following import follow
     from fp16doctor.listeners.scan.listener import ScanListener
     from fp16doctor.listeners.scan.proof import proof_of
 
-    def listen(loop: "Loop") -> Callable[[Ending], Proof]:
-        if request.fault_file is not None:
-            StoredFault(loop, Path(request.fault_file), lambda _: loop.stop())
-        longer = dataclasses.replace(request, steps=2 * request.steps)
-        listener = ScanListener(loop, _script(request), longer, found, amp, compares=False)
-        return lambda ending: proof_of(listener, ending.crash)
-
-    link.service("progress").update("Running the script under the map", 0, None)
-    follow(_script(request), listen, link)
+    if request.fault_file is not None:
+        StoredFault(loop, Path(request.fault_file), lambda _: loop.stop())
+    longer = dataclasses.replace(request, steps=2 * request.steps)
+    listener = ScanListener(loop, _script(request), longer, found, amp, compares=False)
+    return lambda ending: proof_of(listener, ending.crash)
 
 
 def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeout: float, link: Link) -> Bench:
@@ -125,48 +131,56 @@ def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeou
 
 
 def watch(request: Request, selection: Selection, link: Link) -> Report:
-    from fp16doctor.listeners.following import follow
+    _follow(request, partial(_listen_to_watch, request, selection), link)
+
+
+def _listen_to_watch(request: Request, selection: Selection, loop: "Loop", link: Services) -> Conclude[Report]:
     from fp16doctor.listeners.watch.runner import watch_steps
 
-    def listen(loop: "Loop") -> Callable[[Ending], Report]:
-        profile = watch_steps(loop, _script(request), request.steps)
+    profile = watch_steps(loop, _script(request), request.steps)
 
-        def conclude(ending: Ending) -> Report:
-            if ending.crash is not None:
-                link.service("progress").show(users_traceback(ending.crash))
-            return diagnose(profile(ending.crash), selection)
+    def conclude(ending: Ending) -> Report:
+        if ending.crash is not None:
+            link.service("progress").show(users_traceback(ending.crash))
+        return diagnose(profile(ending.crash), selection)
 
-        return conclude
-
-    follow(_script(request), listen, link)
+    return conclude
 
 
 def _with_workload(request: Request, steps: int, work: Work[Result], link: Link) -> Result:
     """A Workload holds closures, so the work on it is done here, in the middle of the script that was recorded."""
-    import torch
-
-    from fp16doctor.listeners.capture import loading
-    from fp16doctor.listeners.capture.recording import ScriptRecording
-    from fp16doctor.listeners.following import follow
     from fp16doctor.workload import sources
 
     _settings(request)
     if not _is_script(request):
-        return work(sources.load(_source(request), request.mode == "inference"), request.mode)
+        return work(link, sources.load(_source(request), request.mode == "inference"), request.mode)
+    return _follow(request, partial(_listen_to_record, request, steps, work), link)
 
-    def listen(loop: "Loop") -> Callable[[Ending], Result]:
-        recording = ScriptRecording(loop, _script(request), request, steps)
 
-        @torch.inference_mode(False)
-        def conclude(ending: Ending) -> Result:
-            if not recording.has_begun:
-                return work(_as_model_file(request, ending), request.mode)
-            loading.refuse_loading_options(_script(request), _source(request))
-            return work(*recording.workload(ending.crash))
+def _listen_to_record(
+    request: Request, steps: int, work: Work[Result], loop: "Loop", link: Services
+) -> Conclude[Result]:
+    import torch
 
-        return conclude
+    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners.capture.recording import ScriptRecording
 
-    return follow(_script(request), listen, link)
+    recording = ScriptRecording(loop, _script(request), request, steps)
+
+    @torch.inference_mode(False)
+    def conclude(ending: Ending) -> Result:
+        if not recording.has_begun:
+            return work(link, _as_model_file(request, ending), request.mode)
+        loading.refuse_loading_options(_script(request), _source(request))
+        return work(link, *recording.workload(ending.crash))
+
+    return conclude
+
+
+def _follow(request: Request, listen: "Listen", link: Link) -> NoReturn:
+    from fp16doctor.listeners.following import follow
+
+    follow(_script(request), request.launched_with, listen, link)
 
 
 def _is_script(request: Request) -> bool:

@@ -22,9 +22,6 @@ class Link:
     def __init__(self, services):
         self.service, self.result, self.error = services.__getitem__, None, None
 
-    def silence(self):
-        pass
-
     def finish(self, work):
         # The script may raise as it unwinds from a loop that is closed.
         if self.result is not None or self.error is not None:
@@ -34,7 +31,7 @@ class Link:
         except Ended:
             raise
         except BaseException as error:
-            self.error = worker._portable(error)
+            self.error = worker.portable(error)
         raise Ended
 
 
@@ -65,6 +62,7 @@ def as_it_was():
 def invoke(monkeypatch, *arguments):
     with monkeypatch.context() as patch, as_it_was(), contextlib.ExitStack() as at_exit:
         patch.setattr(supervisor, "launch", launch)
+        patch.setattr(worker, "silence", lambda: None)
         patch.setattr(processes, "exit_now", sys.exit)
         patch.setattr(credentials, "_known", {})
         patch.setattr(run, "atexit", types.SimpleNamespace(register=at_exit.callback))

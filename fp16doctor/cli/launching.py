@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fp16doctor import credentials
 from fp16doctor.cli.session import complain
-from fp16doctor.launch import landlock, supervisor
+from fp16doctor.launch import landlock, launcher, supervisor
 from fp16doctor.launch.worker import Link
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
@@ -34,7 +35,7 @@ class _Progress:
     """
 
     def __init__(self) -> None:
-        self._console, self._stage = Console(stderr=True, highlight=False), ""
+        self._console, self._stage, self._shown = Console(stderr=True, highlight=False), "", ""
         columns = (
             TextColumn("{task.description}", markup=False),
             BarColumn(),
@@ -59,7 +60,10 @@ class _Progress:
         self._console.show_cursor()
 
     def show(self, words: str) -> None:
-        self._console.print(text(words), soft_wrap=True)
+        """Ranks that raise the same exception have it shown once."""
+        if words != self._shown:
+            self._console.print(text(words), soft_wrap=True)
+        self._shown = words
 
 
 def launched(job: Callable[[Link], Result], request: Request, **services: Any) -> Result:
@@ -68,7 +72,17 @@ def launched(job: Callable[[Link], Result], request: Request, **services: Any) -
         complain(_NO_BACKSTOP, "note")
     result, held = with_progress(job, request, **services)
     caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
-    return cast(Result, dataclasses.replace(result, run=dataclasses.replace(result.run, caveats=caveats)))
+    words = launcher.command(request.launched_with) if result.run.script else None
+    run = dataclasses.replace(result.run, caveats=caveats, launcher=words)
+    return cast(Result, dataclasses.replace(result, run=run))
+
+
+def launcher_settings() -> dict[str, str]:
+    """Those of torchrun or `accelerate launch`. For any rank but the first, which does the work, the command ends."""
+    found = launcher.settings()
+    if launcher.is_a_later_rank():
+        raise typer.Exit
+    return found
 
 
 def with_progress(job: Callable[[Link], Any], request: Request, **services: Any) -> tuple[Any, list[str]]:

@@ -9,7 +9,7 @@ import typer
 
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
-from fp16doctor.cli.launching import launched
+from fp16doctor.cli.launching import launched, launcher_settings
 from fp16doctor.cli.publish import publish
 from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.cli.source_options import with_source_options
@@ -52,11 +52,13 @@ def scan(
 ) -> None:
     """Name the op and the line that FP16 breaks."""
     with outcomes():
+        launched_with = launcher_settings()
         check_outputs([json, html], [target, map_path, loading["data"], loading["checkpoint"]])
         given = load(map_path) if map_path else None
         mode, dtype = mode_for(given, mode), dtype_for(given, dtype)
         of_script = (tuple(arguments or ()), is_module, is_script, skip or 0, tuple(allow_writes or ()))
-        request = Request(target, *of_script, steps, seed, device, mode, dtype, loading, until_fault, timeout)
+        waiting = (until_fault, timeout)
+        request = Request(target, *of_script, steps, seed, device, mode, dtype, loading, *waiting, launched_with)
         if timeout is not None and not 0 < timeout < math.inf:
             raise InputError(f"--timeout is {timeout:g}, but must be a number of seconds above 0.")
         # Also if the scan fails, or a bare `tune` would take the target before this one.

@@ -11,7 +11,7 @@ from typer import Option
 from fp16doctor import jobs
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
-from fp16doctor.cli.launching import launched, with_progress
+from fp16doctor.cli.launching import launched, launcher_settings, with_progress
 from fp16doctor.cli.session import check_outputs, outcomes, show
 from fp16doctor.cli.source_options import with_source_options
 from fp16doctor.records.files import json_text, kept_copy, write_json, write_text
@@ -70,6 +70,7 @@ def tune(
         given |= {
             "arguments": arguments or None,
             "allow_writes": allow_writes or None,
+            "launched_with": launcher_settings() or None,
             "fault_file": None,
             "late_call": None,
         }

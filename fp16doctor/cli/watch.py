@@ -7,7 +7,7 @@ import typer
 
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
-from fp16doctor.cli.launching import launched
+from fp16doctor.cli.launching import launched, launcher_settings
 from fp16doctor.cli.publish import publish
 from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.diagnosis.selection import choose
@@ -30,8 +30,10 @@ def watch(
 ) -> None:
     """Run your own training script for a few steps, and check its loop."""
     with outcomes():
+        launched_with = launcher_settings()
         check_outputs([json, html], [script])
-        request = Request(script, tuple(arguments or ()), is_module, True, 0, tuple(allow_writes or ()), steps)
+        of_script = (tuple(arguments or ()), is_module, True, 0, tuple(allow_writes or ()))
+        request = Request(script, *of_script, steps, launched_with=launched_with)
         # These are optimizer steps, and far more than `tune` needs.
         last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())

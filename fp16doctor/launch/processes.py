@@ -39,6 +39,13 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
+def is_running(pid: int) -> bool:
+    try:
+        return _is_alive(psutil.Process(pid))
+    except psutil.Error:
+        return False
+
+
 def _is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -4,60 +4,63 @@ import contextlib
 import functools
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing import connection
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from fp16doctor import credentials
 from fp16doctor.errors import CaptureError, InputError, UserCodeError, is_out_of_memory, users_traceback
 from fp16doctor.launch import landlock
 
 
-class Link:
-    """A job's way back to the command that launched it."""
-
-    def __init__(self, pipe: Any) -> None:
-        self._pipe, self._process, self._exit = pipe, os.getpid(), os._exit
+class Services(Protocol):
+    """A way to reach objects in the command's process, whose files are not held back."""
 
     def service(self, name: str) -> Any:
-        """A stand-in for an object in the command's process, whose files are not held back."""
-        return _Remote(functools.partial(self._call, name))
+        """A stand-in for the object of that name."""
 
-    def silence(self) -> None:
-        """End the script's last line, and drop all further output. Its progress bar may go on drawing from a thread."""
-        _flush()
-        os.write(2, b"\n")
-        with Path(os.devnull).open("wb") as nowhere:
-            for descriptor in (1, 2):
-                os.dup2(nowhere.fileno(), descriptor)
+
+class Link:
+    """A job's way back to the command that launched it. Any thread may use it."""
+
+    def __init__(self, pipe: Any) -> None:
+        self._pipe, self._lock, self._exit = pipe, threading.Lock(), os._exit
+
+    def service(self, name: str) -> Any:
+        return Remote(functools.partial(self._call, name))
 
     def finish(self, work: Callable[[], Any]) -> NoReturn:
         """Send the result of `work`, or its exception, and wait to be ended."""
-        if os.getpid() != self._process:
-            # A fork of the script has inherited its listeners.
-            self._exit(0)
+        process = os.getpid()
         try:
             message = ("result", work())
         except BaseException as error:
-            message = ("error", _portable(error))
+            message = ("error", portable(error))
+        if os.getpid() != process:
+            # A fork of the user's code has come back here.
+            self._exit(0)
         _flush()
         try:
-            self._pipe.send(message)
-            self._pipe.recv()
+            self._exchange(message)
         finally:
             self._exit(1)
 
     def _call(self, service: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        self._pipe.send(("call", (service, method, args, kwargs)))
-        result, error = self._pipe.recv()
+        result, error = self._exchange(("call", (service, method, args, kwargs)))
         if error is not None:
             raise error
         return result
 
+    def _exchange(self, message: Any) -> Any:
+        with self._lock:
+            self._pipe.send(message)
+            return self._pipe.recv()
 
-class _Remote:
+
+class Remote:
     """Passes each call of a method on, by its name."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
@@ -65,6 +68,15 @@ class _Remote:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         return functools.partial(self._call, method)
+
+
+def silence() -> None:
+    """End the script's last line, and drop all further output. Its progress bar may go on drawing from a thread."""
+    _flush()
+    os.write(2, b"\n")
+    with Path(os.devnull).open("wb") as nowhere:
+        for descriptor in (1, 2):
+            os.dup2(nowhere.fileno(), descriptor)
 
 
 def main(handle: int) -> NoReturn:
@@ -94,20 +106,20 @@ def _flush() -> None:
         sys.stderr.flush()
 
 
-def _portable(error: BaseException) -> BaseException:
+def portable(error: BaseException) -> BaseException:
     """An exception of the same kind that the command can load without torch. Its note is the traceback to show."""
     message, note = credentials.conceal(str(error)), None
-    portable: BaseException
+    copy: BaseException
     if isinstance(error, InputError):
-        portable = type(error)(message)
+        copy = type(error)(message)
         if isinstance(error, (UserCodeError, CaptureError)) and error.__cause__ is not None:
             note = users_traceback(error.__cause__)
     elif is_out_of_memory(error):
-        portable = MemoryError()
+        copy = MemoryError()
     elif isinstance(error, (KeyboardInterrupt, OSError)):
-        portable = OSError(message) if isinstance(error, OSError) else KeyboardInterrupt()
+        copy = OSError(message) if isinstance(error, OSError) else KeyboardInterrupt()
     else:
-        portable, note = RuntimeError(message), credentials.conceal("".join(traceback.format_exception(error)).rstrip())
+        copy, note = RuntimeError(message), credentials.conceal("".join(traceback.format_exception(error)).rstrip())
     if note is not None:
-        portable.add_note(note)
-    return portable
+        copy.add_note(note)
+    return copy

@@ -134,10 +134,6 @@ class SchedulerStep(Call[Any]):
     """`scheduler.step()`."""
 
 
-class Spawn(Call[Any]):
-    """`torch.multiprocessing.spawn(fn, args, nprocs, join)`."""
-
-
 @dataclass(eq=False)
 class Block:
     """An autocast block is about to open. A listener may open a context in its place, and leave it in `stand_in`."""

@@ -33,7 +33,6 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.Printing: (points.TENSOR_REPR,),
     events.ToNumpy: (points.LEAVING_TORCH["numpy"],),
     events.NewOptimizer: (points.OPTIMIZER_INIT,),
-    events.Spawn: (points.SPAWN,),
 }
 _METHODS: dict[type, tuple[type, str]] = {
     events.Scale: (torch.amp.GradScaler, "scale"),

@@ -30,7 +30,6 @@ TENSOR_REPR = Point(Tensor, "__repr__")
 ANOMALY_MODE = Point(torch, "set_anomaly_enabled")
 SCALER_INIT = Point(torch.amp.GradScaler, "__init__")
 OPTIMIZER_INIT = Point(torch.optim.Optimizer, "__init__")
-SPAWN = Point(torch.multiprocessing, "spawn")
 
 # What a replay of a step needs, to run it in one precision and compare it with another.
 LINEAR = Point(nn.functional, "linear")

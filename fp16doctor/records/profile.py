@@ -92,6 +92,9 @@ class Run:
     late_step: int | None = None
     # The file that `--map` named.
     map_file: str | None = None
+    # How many processes the script ran as, and the launcher's words if one started them, as in "torchrun ...".
+    ranks: int = 1
+    launcher: str | None = None
 
 
 @dataclass(frozen=True)

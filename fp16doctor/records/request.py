@@ -22,6 +22,8 @@ class Request:
     loading: dict[str, Any] = field(default_factory=dict)
     until_fault: bool = False
     timeout: float | None = None
+    # What torchrun or `accelerate launch` has said of how to run a script, as variables of the environment.
+    launched_with: dict[str, str] = field(default_factory=dict)
     # In an inference script, the call from which the last scan saw NaN. A bare `tune` records from there too.
     late_call: int = 0
     # The file in which `scan --until-fault` stores the step that failed, and from which a bare `tune` takes it.

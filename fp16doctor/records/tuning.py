@@ -85,6 +85,8 @@ class Tuning:
     estimated_time: TimeEstimate | None = None
     # How many steps the script itself has then taken under the map.
     steps_run: int = 0
+    # What each part in FP32 adds to `fp32_flop_share`.
+    fp32_shares: dict[str, float] = field(default_factory=dict)
 
     def after(self, proof: Proof) -> "Tuning":
         """With what the script's own run has shown."""

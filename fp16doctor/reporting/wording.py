@@ -49,7 +49,8 @@ def circumstances(run: Run) -> str:
         if run.command in ("scan", "tune")
         else []
     )
-    return " · ".join([run.source, counted(run.steps, "step"), *mode, run.numerics, f"{run.seconds:.1f} s"])
+    ranks = [f"{run.ranks} ranks"] * (run.ranks > 1)
+    return " · ".join([run.source, counted(run.steps, "step"), *ranks, *mode, run.numerics, f"{run.seconds:.1f} s"])
 
 
 def tally(report: Report) -> str:
@@ -178,17 +179,21 @@ def next_step(report: Report) -> tuple[str, str | None]:
 def how_to_use(run: Run, path: str) -> tuple[str, str]:
     """What to do with a map that has been written to `path`."""
     if run.mode == "inference" and run.script:
-        return "Run under it:", f"fp16doctor run --map {shlex.quote(path)} {run.script}"
+        return "Run under it:", f"{_program(run)} run --map {shlex.quote(path)} {run.script}"
     if run.mode == "inference":
         return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
     if run.script and run.mode == "autocast":
-        return "Train under it:", f"fp16doctor run {_amp_flag(run)}--map {shlex.quote(path)} --catch {run.script}"
+        return "Train under it:", f"{_program(run)} run {_amp_flag(run)}--map {shlex.quote(path)} --catch {run.script}"
     if run.source.startswith("hf:"):
         return (
             "Before trainer.train():",
             f"from fp16doctor.integrations.transformers import attach; attach(trainer, {path!r})",
         )
     return "In your own code:", f"precision = fp16doctor.apply(model, {path!r})"
+
+
+def _program(run: Run) -> str:
+    return f"{run.launcher} -m fp16doctor" if run.launcher else "fp16doctor"
 
 
 def _amp_flag(run: Run) -> str:
@@ -214,13 +219,13 @@ def _after_a_script(report: Report) -> tuple[str, str] | None:
             run, f"--steps {4 * run.steps} "
         )
     if _amp_flag(run):
-        return "Train it in FP16:", f"fp16doctor run --amp --catch {run.script}"
-    return "Train it, with any later fault caught:", f"fp16doctor run --catch {run.script}"
+        return "Train it in FP16:", f"{_program(run)} run --amp --catch {run.script}"
+    return "Train it, with any later fault caught:", f"{_program(run)} run --catch {run.script}"
 
 
 def _after_watch(report: Report) -> tuple[str, str | None]:
     if _is_beyond_a_map(report):
-        return "Fix the lines above, then watch again:", f"fp16doctor watch {report.run.script}"
+        return "Fix the lines above, then watch again:", f"{_program(report.run)} watch {report.run.script}"
     if any(finding.severity != "note" for finding in report.findings):
         return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
     return "For the checks that need FP32:", _scan_command(report.run)
@@ -258,6 +263,6 @@ def _scan_command(run: Run, options: str = "") -> str:
     own = 2 if words[:1] == ["-m"] else 1
     target = shlex.join(words[:own])
     # The arguments are quoted already, apart from the placeholders for secrets.
-    return f"fp16doctor scan {options}{target}" + (
+    return f"{_program(run)} scan {options}{target}" + (
         f" --{run.script.removeprefix(target)}" if run.script and words[own:] else ""
     )

@@ -1,6 +1,7 @@
 """How a model is spread over processes."""
 
 import contextlib
+import os
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,13 @@ Message = TypeVar("Message")
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def rank() -> int:
+    """This process's rank. Before there is a process group, a launcher's variable gives it."""
+    if is_distributed():
+        return dist.get_rank()
+    return max(int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))), 0)
 
 
 def is_fsdp2_unit(module: nn.Module) -> bool:

@@ -19,6 +19,8 @@ from fp16doctor.listeners.capture import stored_fault
 from fp16doctor.listeners.capture.capture import NO_GRADIENT, OWN_MAP, ended_while_skipping
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, of_script, workload_of
+from fp16doctor.listeners.ranks.alone import SHARDED
+from fp16doctor.listeners.ranks.board import is_first_to
 from fp16doctor.listeners.scan import checks
 from fp16doctor.listeners.scan.listener import Phase, ScanListener
 from fp16doctor.listeners.scan.steps import TapedStep
@@ -27,7 +29,7 @@ from fp16doctor.records.profile import Profile, Signal, Site
 from fp16doctor.records.report import Report
 from fp16doctor.replay.progress import OnProgress
 from fp16doctor.replay.step_runner import Settings
-from fp16doctor.runtime import roles
+from fp16doctor.runtime import parallel, roles
 from fp16doctor.scanning import scan as scanning
 from fp16doctor.scanning import untested
 from fp16doctor.scanning.merging import IN_FP32_TOO, UNPLACED, merged, renumbered
@@ -122,6 +124,8 @@ class ScriptScan:
             roles.is_governed(part) for model in models_of([steps[0].tape]) for part in model.modules()
         ):
             return self._without_comparison(OWN_MAP)
+        if listener.is_a_rank and any(map(parallel.is_sharded, models_of([steps[0].tape]))):
+            return self._without_comparison(SHARDED)
         self._on_progress("Checking the recording", 0, None)
         # Code beside the step is replayed on the latest weights, so those are kept before any others are loaded.
         beside = [TapedStep(listener.count - 1, tape, 0.0) for tape in listener.side.tapes]
@@ -147,7 +151,9 @@ class ScriptScan:
         )
         report = self._compared(workload, [step.number for step in sound], "autocast", len(steps), side)
         at_fault = [finding.step for finding in report.findings if finding.severity != "note"][:1]
-        self._store(listener.fault or [step for step in sound if step.number in at_fault], sound)
+        # A rank that is sound itself may have seen another's fault in the gradients that they share.
+        if at_fault or not listener.is_a_rank:
+            self._store(listener.fault or [step for step in sound if step.number in at_fault], sound)
         return report
 
     def _mismatch(self, step: TapedStep) -> str | None:
@@ -157,6 +163,9 @@ class ScriptScan:
         if (witness := self._listener.steps.witnesses.pop(step.tape.lines, None)) is None or witness.moment is None:
             return step.tape.failure
         self._listener.steps.weights.go_to(witness.moment)
+        if self._listener.is_a_rank:
+            # Its gradients are the mean of all the ranks'.
+            witness.gradients = {}
         return checks.mismatch(witness, self._listener.precision.region)
 
     def _is_spoilt(self, step: TapedStep) -> bool:
@@ -176,6 +185,8 @@ class ScriptScan:
             self._request.fault_file and self._listener.phase is not Phase.WATCHING,
         )
         if is_wanted and step is not None and step.moment is not None and math.isfinite(step.moment.total):
+            if self._listener.is_a_rank and not is_first_to("store its fault"):
+                return
             self._listener.steps.weights.go_to(step.moment)
             stored_fault.store(
                 Path(str(self._request.fault_file)), step.tape, self._listener.loop.models, step in sound

@@ -6,6 +6,7 @@ tests/torch_support/test_private.py exercises each, so a torch release that move
 import contextlib
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -200,6 +201,34 @@ def cpu_autocast_excluded() -> Any:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def replace_kernel(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str) -> None:
+    """Before torch 2.8, replacing one needs no leave."""
+    takes_leave = "allow_override" in inspect.signature(library.impl).parameters
+    library.impl(name, kernel, key, **{"allow_override": True} if takes_leave else {})
+
+
+def finished_work() -> Any:
+    """What a collective's kernel returns, for one that there is no need to wait for."""
+    done: torch.futures.Future[None] = torch.futures.Future()
+    done.set_result(None)
+    c10d: Any = torch._C._distributed_c10d
+    return c10d._create_work_from_future(done).boxed()
+
+
+def process_group(boxed: Any) -> Any:
+    """The ProcessGroup that a collective's kernel was given."""
+    return torch.distributed.ProcessGroup.unbox(boxed)
+
+
+def detach_reducer(ddp: nn.parallel.DistributedDataParallel) -> None:
+    """Keep DDP from exchanging the gradients of any later backward pass."""
+    ddp._remove_autograd_hooks()
+
+
+def result_count(op: Op) -> int:
+    return len(op._schema.returns)
 
 
 def argument_names(op: Op) -> list[str]:

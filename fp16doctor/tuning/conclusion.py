@@ -99,6 +99,7 @@ def conclude(evaluator: TrialEvaluator, found: Found, run: Run, headroom: float,
         is_unseen,
         found.reused,
         estimate,
+        fp32_shares={name: space.flop_share([name]) for name in chosen},
     )
 
 

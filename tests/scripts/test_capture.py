@@ -195,7 +195,7 @@ def main(rank):
         scaler.step(optimizer)
         scaler.update()
 if __name__ == "__main__":
-    torch.multiprocessing.spawn(main, nprocs=torch.cuda.device_count())
+    main(0)
 """
 BACKWARD = "scaler.scale(logits.float().mean()).backward()"
 
@@ -210,7 +210,7 @@ BACKWARD = "scaler.scale(logits.float().mean()).backward()"
             "no call of backward",
         ),
     ],
-    ids=["spawned worker", "asserts FP16", "no backward"],
+    ids=["plain", "asserts FP16", "no backward"],
 )
 def test_an_endless_script_is_compared_or_else_only_watched_with_the_reason(cli, line, reason):
     Path("train.py").write_text(ENDLESS.format(line))
@@ -218,12 +218,6 @@ def test_an_endless_script_is_compared_or_else_only_watched_with_the_reason(cli,
     report = json.loads(Path("report.json").read_text())
     assert (report["verdict"], report["run"]["steps"]) == ("at-risk" if reason else "safe", 2)
     assert reason is None or reason in report["run"]["caveats"][-1]
-
-
-def test_run_refuses_workers_that_it_cannot_follow(cli):
-    Path("train.py").write_text("import torch\ntorch.multiprocessing.spawn(print, nprocs=2)")
-    result = cli("run", "train.py")
-    assert (result.exit_code, "torchrun" in result.stderr) == (2, True)
 
 
 def test_copying_a_model_takes_work_in_proportion_to_its_size():

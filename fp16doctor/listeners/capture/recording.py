@@ -13,9 +13,11 @@ from fp16doctor.listeners.capture.capture import Capture
 from fp16doctor.listeners.capture.inference import InferenceTapes
 from fp16doctor.listeners.capture.stored_fault import StoredFault
 from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, of_script, workload_of
+from fp16doctor.listeners.ranks.alone import SHARDED
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.request import Request
+from fp16doctor.runtime import parallel
 from fp16doctor.runtime.names import names_for
 from fp16doctor.workload.workload import Workload
 
@@ -63,6 +65,8 @@ class ScriptRecording:
         if tape is not None:
             self.capture.put_first(tape)
         workload = self.capture.workload("")
+        if parallel.is_distributed() and parallel.is_sharded(workload.build_model()):
+            raise CaptureError(f"The step could not be captured: {SHARDED}. Tune it on one rank, and then run on all.")
         caveats = [] if self._fault is None else [_WITHOUT_BATCH if tape is None else _FROM_THE_FAULT]
         return dataclasses.replace(workload, caveats=(*workload.caveats, *caveats))
 

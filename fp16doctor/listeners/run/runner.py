@@ -1,25 +1,27 @@
 """Script and map → a training run."""
 
-import os
 import warnings
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.emulation.switch import as_on_a_gpu, pretends_gpu
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
-from fp16doctor.launch.script import Script
+from fp16doctor.launch import children
+from fp16doctor.launch.script import Ending, Script
 from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
 from fp16doctor.listeners.amp.need import Need
 from fp16doctor.listeners.amp.scaling import AddedScaling
-from fp16doctor.listeners.following import keep_to_one_process
 from fp16doctor.listeners.run.listener import RunListener
 from fp16doctor.listeners.run.plain_pickles import keep_pickles_plain
 from fp16doctor.listeners.run.precision import ScriptPrecision
+from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
+from fp16doctor.runtime import parallel
 from fp16doctor.runtime.precision import is_switched_off
 
 
@@ -46,27 +48,62 @@ def run(
     if is_switched_off():
         return script.execute().crash
 
-    def save() -> None:
-        # Every rank has the same map. A script that never reached its model must not wipe an earlier run's.
-        if (
-            save_to is not None
-            and os.environ.get("RANK", "0") == "0"
-            and (precision.has_models or not save_to.exists())
-        ):
-            precision.map.save(save_to)
+    process = _Process(script.package, given, catch, amp, save_to, refuse)
+    process.arrive()
+    at_exit(process.loop.close)
+    ending = script.execute()
+    process.end(ending)
+    return ending.crash
 
-    loop = Loop(stop=lambda: refuse("The run was stopped."))
-    at_exit(loop.close)
-    keep_to_one_process(loop, refuse)
-    # With a GPU, a model on the CPU keeps the CPU's own kernels.
-    if pretends_gpu(None):
-        loop.hold(as_on_a_gpu(None, script.package))
-    precision = put_under(loop, given, save if catch else None, Need() if amp else None, refuse)
-    crash = script.execute().crash
-    save()
-    if crash is None and (unused := precision.unused_entries()):
-        warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
-    return crash
+
+@dataclass
+class _Process:
+    """Puts one of the script's processes under the map. Its ranks get copies of this."""
+
+    package: str | None
+    given: PrecisionMap | None
+    catch: bool
+    amp: bool
+    save_to: Path | None
+    refuse: Callable[[str], NoReturn]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Process, tuple(getattr(self, one.name) for one in fields(self))
+
+    def arrive(self) -> None:
+        self.loop = Loop(stop=lambda: self.refuse("The run was stopped."))
+        # `rank` is None until it has trained.
+        self._rank: int | None = None
+        self._has_children = self._is_child = False
+        self.loop.hold(children.followed(self))
+        # With a GPU, a model on the CPU keeps the CPU's own kernels.
+        if pretends_gpu(None):
+            self.loop.hold(as_on_a_gpu(None, self.package))
+        self.loop.on(events.Backward, self._on_first_backward)
+        on_promote = self._save if self.catch else None
+        self._precision = put_under(self.loop, self.given, on_promote, Need() if self.amp else None, self.refuse)
+
+    def started(self, process: int, kind: str) -> None:
+        self._has_children = True
+
+    def begin(self, kind: str) -> None:
+        self._is_child = True
+
+    def end(self, ending: Ending) -> None:
+        self._save()
+        leaves_it_to_others = self._rank != 0 and (self._has_children or self._is_child or self._rank is not None)
+        if ending.crash is None and not leaves_it_to_others and (unused := self._precision.unused_entries()):
+            warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
+
+    def _on_first_backward(self, call: events.Backward) -> Any:
+        self._rank = parallel.rank()
+        self.loop.off(events.Backward, self._on_first_backward)
+        return call.proceed()
+
+    def _save(self) -> None:
+        """Every rank has the same map. A process that has not trained must not wipe that of one which has."""
+        if self.save_to is not None and (self._rank == 0 or (self._rank is None and not self.save_to.exists())):
+            self._precision.map.save(self.save_to)
 
 
 def put_under(

@@ -18,6 +18,7 @@ from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import difference
 from fp16doctor.listeners.capture.taping import Failure
 from fp16doctor.listeners.capture.workloads import device_of
+from fp16doctor.listeners.ranks import alone
 from fp16doctor.listeners.scan.steps import TapedStep
 from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording import sketch
@@ -48,6 +49,7 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
     tape, weights = step.tape, step.tape.trainable_by_name()
     if tape.failure is not None:
         return tape.failure
+    collectives = alone.collectives_so_far()
     try:
         # A dispatch mode changes which kernels run, and the step itself ran under one.
         with OpRecorder(_no_tracker(), equal_draws=False):
@@ -63,8 +65,8 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
     finally:
         for weight in weights.values():
             weight.grad = None
-    # A loss that is made of scaled gradients overflows only in the real run.
-    if not math.isfinite(step.loss):
+    # A loss that is made of scaled gradients overflows only in the real run, and only that had other ranks' values.
+    if not math.isfinite(step.loss) or alone.collectives_so_far() > collectives:
         return None
     # A penalty's gradient may overflow here, since the tape leaves out the scale of the slopes that it is made of.
     wanted = step.gradients if step.gradients and sketch.are_finite(got) else None

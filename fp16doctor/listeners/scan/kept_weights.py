@@ -1,10 +1,11 @@
 """Keeps the weights of a script's steps on disk, so that each tape is replayed on its own."""
 
+import functools
 import os
 import tempfile
 import weakref
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,12 +30,16 @@ class KeptWeights:
     """One temporary file of weights as they were at several moments."""
 
     def __init__(self) -> None:
-        # It has no name, so the system removes it however this process ends.
-        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
         self._moments: list[Moment] = []
         self._restored: IdentitySet[Tensor] = IdentitySet()
         self._current: Moment | None = None
+
+    @functools.cached_property
+    def _file(self) -> Any:
+        """Made on first use, so that each forked rank has its own. With no name, it goes however this process ends."""
+        file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
 
     def keep(self, given: Iterable[Tensor], must_be_exact: bool) -> tuple[Moment, bool]:
         """Gives a moment for these weights, and whether it has their present values."""

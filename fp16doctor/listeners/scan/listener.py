@@ -9,9 +9,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.diagnosis.signals import is_error
 from fp16doctor.emulation.switch import as_on_a_gpu
+from fp16doctor.identity import IdentitySet
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.inference import InferenceTapes, results_are_finite
 from fp16doctor.listeners.capture.tape import Tape
@@ -27,6 +29,7 @@ from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.request import Request
+from fp16doctor.runtime import parallel
 from fp16doctor.torch_support import frames, private
 
 # With this many autocast blocks for each step that is wanted, and NaN in them, the loop no longer calls `backward`.
@@ -74,10 +77,12 @@ class ScanListener:
         # Why the script was stopped before it had taken its steps.
         self.obstacle: str | None = None
         self.starting_scale: float | None = None
+        self.is_a_rank, self._reducers = False, IdentitySet[DistributedDataParallel]()
         # The number of the first step that was traced, and whether the script was stopped or ended by itself.
         self.first_watched, self.was_stopped = 0, False
         self.steps, self.phase = TapedSteps(request.steps, compares), Phase.WATCHING
-        self._deadline = math.inf if request.timeout is None else time.monotonic() + request.timeout
+        # When `--timeout` passes, by `time.monotonic`.
+        self.deadline = math.inf
         self._steps_left, self._blocks, self._has_failed, self._is_between_steps = request.steps, 0, False, False
         loop.hold(self.surroundings())
         # Listeners hear of a call in this order, each from inside the one before.
@@ -99,11 +104,13 @@ class ScanListener:
 
     @property
     def is_out_of_time(self) -> bool:
-        return time.monotonic() > self._deadline
+        return time.monotonic() > self.deadline
 
     def finish(self) -> None:
         """Take in what has come since the last step began. Call it once the loop is closed."""
         self._end_step(is_last=True)
+        for ddp in self._reducers:
+            private.detach_reducer(ddp)
         for step in self.steps.latest:
             if step.moment is None:
                 self.steps.keep_weights(step, True)
@@ -122,6 +129,9 @@ class ScanListener:
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is None:
             return call.proceed()
+        self.is_a_rank |= parallel.is_distributed()
+        if isinstance(call.subject, DistributedDataParallel):
+            self._reducers.add(call.subject)
         if self.inference.is_on:
             self._before_inference_call()
         elif torch.is_grad_enabled():

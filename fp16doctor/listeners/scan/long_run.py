@@ -5,7 +5,7 @@ import time
 import traceback
 from typing import Any
 
-from fp16doctor.launch.worker import Link
+from fp16doctor.launch.worker import Services
 
 _PRUNING_SECONDS, _PROGRESS_SECONDS = 0.25, 30.0
 # Pruning may take this share of the time at most.
@@ -16,7 +16,7 @@ _NO_TRAINING_YET = "No training step yet. If this script only runs its model, --
 class LongRun:
     """Call `tick` after each step."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Services) -> None:
         self._link, self._emptied = link, set[str]()
         self._since: float | None = None
         self._next_pruning, self._next_progress = 0.0, time.monotonic() + _PROGRESS_SECONDS
