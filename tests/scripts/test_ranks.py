@@ -121,8 +121,8 @@ def test_healthy_ranks_are_compared_with_fp32_and_are_safe(start):
     [
         {"loss": "(out @ torch.cat(collective.all_gather(out)).T).logsumexp(1).mean()"},
         {
-            "loss": "(out @ torch.cat((dist.all_gather(both, out.detach()), both)[1]).T).logsumexp(1).mean()",
-            "before": "both = [torch.empty(8, 16).cuda() for _ in range(2)]",
+            "loss": "0; both = [out * 0 for _ in range(2)]; both = [one.detach() for one in both]; "
+            "dist.all_gather(both, out.detach()); loss = (out @ torch.cat(both).T).logsumexp(1).mean()"
         },
         {"steps": 1},
         {"wrap": "net", "between": "dist.barrier()"},

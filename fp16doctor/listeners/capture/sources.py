@@ -63,6 +63,12 @@ class Sources:
         for constant in self._constants.pop(storage_key(tensor), ()) if is_plain(tensor) else ():
             constant.keep()
 
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """These are about to be overwritten by something that no tape can repeat."""
+        for tensor in tensors:
+            self.before_write(tensor)
+            self._sources.pop(tensor, None)
+
     def end_step(self) -> None:
         self.step += 1
         self.module_calls, self._dtype_read, self.scale_read = {}, None, None

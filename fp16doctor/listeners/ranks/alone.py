@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -74,6 +75,12 @@ def _reduce_scatter_one(output: Tensor, tensor: Tensor, group: Any, operation: A
     _reduce_scatter([output], [tensor.chunk(private.process_group(group).size())], group, operation)
 
 
+def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, *_: Any) -> None:
+    """Only the rank that sends has any values."""
+    for output, parts in itertools.zip_longest(outputs, inputs):
+        _fill(output, parts[private.process_group(group).rank()] if parts else output.new_zeros(1))
+
+
 def _all_to_all(outputs: list[Tensor], inputs: list[Tensor], group: Any, *_: Any) -> None:
     _gather([outputs], [inputs[private.process_group(group).rank()]])
 
@@ -92,8 +99,9 @@ _ANSWERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("allreduce_", "allreduce_coalesced_", "reduce_"), _reduce),
     **dict.fromkeys(("allgather_", "gather_"), _gather),
     **dict.fromkeys(("_allgather_base_", "alltoall_base_"), _fill),
-    **dict.fromkeys(("broadcast_", "scatter_", "barrier"), _unchanged),
+    **dict.fromkeys(("broadcast_", "barrier"), _unchanged),
     "reduce_scatter_": _reduce_scatter,
     "_reduce_scatter_base_": _reduce_scatter_one,
+    "scatter_": _scatter,
     "alltoall_": _all_to_all,
 }
