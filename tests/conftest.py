@@ -20,6 +20,8 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("two_cards") and torch.cuda.device_count() != 2:
+        pytest.skip("needs two CUDA devices")
 
 
 @pytest.fixture(autouse=True)

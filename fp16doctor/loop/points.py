@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,8 @@ OPTIMIZER_INIT = Point(torch.optim.Optimizer, "__init__")
 # What a replay of a step needs, to run it in one precision and compare it with another.
 LINEAR = Point(nn.functional, "linear")
 ATTENTION = Point(nn.functional, "scaled_dot_product_attention")
+PARALLEL_APPLY = Point(importlib.import_module("torch.nn.parallel.data_parallel"), "parallel_apply")
+REPLICATE = Point(*private.REPLICATION)
 COND = Point(*private.cond_op())
 # How scores leave torch for a solver, such as SciPy's Hungarian matching. `np.asarray` calls `numpy`.
 LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}

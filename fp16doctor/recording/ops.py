@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.loop import points
+from fp16doctor.recording import replicas
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
@@ -59,11 +60,12 @@ def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
-    """Compiled and fused code hides its ops from a recorder."""
+    """Compiled and fused code hides its ops from a recorder, and so do DataParallel's threads."""
     with (
         warnings.catch_warnings(),
         torch.compiler.set_stance("force_eager"),
         torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        replicas.in_turn(),
         # `torch.cond` has no gradient unless it is compiled.
         points.COND.around(lambda _, test, then, otherwise, inputs: (then if test else otherwise)(*inputs)),
     ):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from fp16doctor.identity import IdentityDict
+from fp16doctor.recording.replicas import original_of
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support import frames
 
@@ -63,22 +64,23 @@ class ModuleTracker:
 
     def site(self, op: str | None) -> Site:
         entered = frames.module_being_entered() if op == "_to_copy" else None
-        module = self.names.get(entered, self.current) if isinstance(entered, nn.Module) else self.current
+        module = self.names.get(original_of(entered), self.current) if isinstance(entered, nn.Module) else self.current
         return Site(op, module, *frames.calling_line())
 
     def site_of(self, error: BaseException, op: str | None) -> Site:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
                   if frame.f_code.co_name == "_call_impl")  # fmt: skip
-        running = [self.names[owner] for owner in owners if isinstance(owner, nn.Module) and owner in self.names]
+        modules = (original_of(owner) for owner in owners if isinstance(owner, nn.Module))
+        running = [self.names[module] for module in modules if module in self.names]
         return Site(op, running[-1] if running else None, *frames.raising_line(error))
 
     def enter(self, module: nn.Module, args: Any) -> None:
-        if module in self.names:
+        if (module := original_of(module)) in self.names:
             self._stack.append(module)
             self.called[self.names[module]] = None
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        if self._stack and self._stack[-1] is module:
+        if self._stack and self._stack[-1] is (module := original_of(module)):
             for listener in self._listeners:
                 listener(self.names[module], module, output)
             self._stack.pop()

@@ -32,7 +32,7 @@ from fp16doctor.runtime.hardware import main_device, slow_fp16_reason
 from fp16doctor.runtime.names import named_modules_for, names_for
 from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.runtime.scaler import Scaler, Stateful
-from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
+from fp16doctor.runtime.trainer_autocast import has_accelerates_autocast, remove_accelerates_autocast
 from fp16doctor.torch_support.wrappers import without_wrappers
 
 MapSource = PrecisionMap | Tuning | dict[str, Any] | StrPath | None
@@ -213,7 +213,8 @@ def autocast_every_call(precision: Precision, model: nn.Module, context: Callabl
     """Run `model` under `context` or `precision.autocast()`, and return FP32, as Accelerate does."""
     if precision._active:
         # A PEFT model's `generate` calls the model inside it. Both go by the root's name.
-        for root in (module for name, module in names_for(model, {}) if not name):
+        roots = [module for name, module in names_for(model, {}) if not name]
+        for root in [model] if isinstance(model, nn.DataParallel) and has_accelerates_autocast(model) else roots:
             remove_accelerates_autocast(root)
             roles.set_entry(root, roles.Entry(context or precision.autocast))
             on_remove(precision, functools.partial(roles.set_entry, root, None))

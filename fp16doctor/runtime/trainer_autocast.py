@@ -27,6 +27,14 @@ def accelerates_precision() -> str:
     return str(state.AcceleratorState().mixed_precision) if state.is_initialized() else "no"
 
 
+def add_accelerates_autocast(model: nn.Module) -> None:
+    """Do for the model what `accelerator.prepare` does under FP16."""
+    from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+
+    vars(model)[_ORIGINAL] = model.forward
+    vars(model)["forward"] = convert_outputs_to_fp32(get_mixed_precision_context_manager(True)(model.forward))
+
+
 def remove_accelerates_autocast(model: nn.Module) -> None:
     attributes = vars(model)
     if (original := attributes.pop(_ORIGINAL, None)) is not None:

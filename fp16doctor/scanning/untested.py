@@ -11,6 +11,7 @@ SIDE_CODE = "The code beside the training step was checked for NaN, and could no
 NEVER_IN_FP16 = "The script has no FP16 of its own. Its calls were only replayed as they would run after .half()."
 NOT_RUN = "The script was recorded in FP32 and its steps replayed. Its own FP16 run, and its loop, were not checked."
 _ADDED_AMP = "The script has no FP16 of its own, so it ran as under `fp16doctor run --amp`."
+_DATA_PARALLEL = "Trainer gives DataParallel no autocast, so `python` trains this in FP32. `run` and this scan add it."
 _RESCUED = "The script would have ended at its first exception. That call was made again in FP32, so that it went on."
 _WIDENED = "Its trainable weights are bfloat16, and were widened to FP32. Load them so to train."
 
@@ -26,6 +27,7 @@ def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str
         )
         return lines + [stopped] * listener.was_stopped
     lines += [_ADDED_AMP] * listener.precision.has_added_amp + [_WIDENED] * listener.precision.has_widened
+    lines += [_DATA_PARALLEL] * listener.precision.trainers_autocast.has_acted
     lines += [_RESCUED] * listener.rescue.has_acted
     request, count = listener.request, listener.count
     if listener.fault:

@@ -28,6 +28,8 @@ CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 
 # The method behind `Module.to`, `half` and `float`.
 MODULE_CONVERSION = (nn.Module, "_apply")
+# How DataParallel copies one module.
+REPLICATION = (nn.Module, "_replicate_for_data_parallel")
 # The context in which `functional_call` gives a module other weights.
 WEIGHT_SWAP = (torch.nn.utils.stateless, "_reparametrize_module")
 # How `Module.to` reads its arguments.

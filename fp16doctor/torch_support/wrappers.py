@@ -11,6 +11,13 @@ def is_wrapper(module: nn.Module) -> bool:
     return parallel or private.compiled_original(module) is not None
 
 
+def down_to_data_parallel(model: nn.Module) -> nn.Module:
+    """Without wrappers, apart from a DataParallel, which splits the batch and so changes what is computed."""
+    while is_wrapper(model) and not isinstance(model, nn.DataParallel):
+        model = next(model.children())
+    return model
+
+
 def without_wrappers(model: nn.Module) -> nn.Module:
     while is_wrapper(model):
         model = next(model.children())

@@ -35,7 +35,8 @@ def assert_all_pass(cards, *arguments):
 @pytest.mark.parametrize("count", [1, 2])
 def test_the_runtime_and_the_commands_work_on_cards(cards, count):
     cases = [f"{SAME_VERDICT}[{name}]" for name in A_FEW_CASES]
-    assert_all_pass(cards(count), "-m", "gpu and not long", ROOT / "tests/gpu", *cases)
+    marks = "gpu and not long" + " and not two_cards" * (count == 1)
+    assert_all_pass(cards(count), "-m", marks, ROOT / "tests/gpu", *cases)
 
 
 @pytest.mark.long

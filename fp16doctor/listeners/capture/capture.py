@@ -31,7 +31,7 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 from fp16doctor.torch_support.trees import map_tensors
-from fp16doctor.torch_support.wrappers import without_wrappers
+from fp16doctor.torch_support.wrappers import down_to_data_parallel
 from fp16doctor.workload.workload import Workload
 
 NO_GRADIENT = "no call of backward() gave a model's weights a gradient"
@@ -166,7 +166,7 @@ class Capture:
                 self._widen_trainable(call.model)
         if self.recorder.is_on:
             # DDP would wait for gradients that the check of a tape takes away.
-            call.args = (without_wrappers(call.subject), *call.args[1:])
+            call.args = (down_to_data_parallel(call.subject), *call.args[1:])
         if not self._tapes and self._counter.steps > self._skip + self._wanted:
             # It trains in some way that no tape sees, and might go on for days.
             self._loop.stop()

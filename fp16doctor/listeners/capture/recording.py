@@ -9,6 +9,7 @@ from torch import nn
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import CaptureError, InputError
 from fp16doctor.launch.script import Script
+from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
 from fp16doctor.listeners.capture.capture import Capture
 from fp16doctor.listeners.capture.inference import InferenceTapes
 from fp16doctor.listeners.capture.stored_fault import StoredFault
@@ -34,6 +35,7 @@ class ScriptRecording:
         self._loop, self._script, self._request = loop, script, request
         self._refusal: str | None = None
         self._fault = StoredFault(loop, Path(request.fault_file), self._refuse) if request.fault_file else None
+        TrainersAutocast(loop)
         loop.on(events.ModuleCall, self._on_call)
         is_inference = request.mode == "inference"
         self._inference = InferenceTapes(loop, request)

@@ -28,7 +28,7 @@ from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.random_draws import RandomState
 from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, widen
 from fp16doctor.torch_support.trees import are_finite, map_tensors, tensors_in
-from fp16doctor.torch_support.wrappers import without_wrappers
+from fp16doctor.torch_support.wrappers import down_to_data_parallel
 
 Function = Callable[..., Any]
 
@@ -125,6 +125,10 @@ class TapeRecorder(TorchFunctionMode):
         if name == "__get__" and (attribute := getattr(func.__self__, "__name__", "")) not in _VIEWS_BY_ATTRIBUTE:  # type: ignore[attr-defined]
             if attribute == "dtype":
                 self._sources.note_dtype_read(args[0])
+            return func(*args, **kwargs)
+        if str(getattr(func, "__module__", "")).startswith("torch.distributed"):
+            # A collective writes other ranks' values to its arguments, which are data from here on.
+            self._sources.forget(one for one in tensors_within((args, kwargs)) if one.grad_fn is None)
             return func(*args, **kwargs)
         is_in_place = name in _WRITES or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
         written = list(tensors_within(kwargs.get("out", args[:1] if is_in_place else ())))
@@ -311,7 +315,7 @@ class TapeRecorder(TorchFunctionMode):
             if self._running is not None and event.model is not None:
                 self._running.models.append(event.model)
             return self._on_inner_call(event)
-        module, args = without_wrappers(event.subject), event.args[1:]
+        module, args = down_to_data_parallel(event.subject), event.args[1:]
         with self._paused():
             if event.model is not None:
                 self.calls_without_grad = 0 if torch.is_grad_enabled() else self.calls_without_grad + 1

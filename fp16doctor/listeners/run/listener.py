@@ -19,7 +19,7 @@ from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.runtime.trainer_autocast import accelerates_precision, has_accelerates_autocast
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.wrappers import without_wrappers
+from fp16doctor.torch_support.wrappers import down_to_data_parallel, without_wrappers
 
 _NO_FP16 = (
     "The script does not train in FP16, so a map has nothing to act on. Pass --amp, or switch its FP16 on: "
@@ -68,7 +68,7 @@ class RunListener:
             return call.proceed()
         cls = type(call.subject)
         try:
-            self._put_under_the_map(call.model, without_wrappers(call.subject))
+            self._put_under_the_map(call.model, down_to_data_parallel(call.subject))
         except InputError as error:
             self._refuse(str(error))
         if type(call.subject) is not cls:
@@ -77,6 +77,8 @@ class RunListener:
         return call.proceed()
 
     def _put_under_the_map(self, model: nn.Module, called: nn.Module) -> None:
+        # Trainer gives Accelerate a DataParallel, and a script may put one around what Accelerate has prepared.
+        called = called if has_accelerates_autocast(called) else without_wrappers(called)
         precision, is_under_a_trainer = self._precision, has_accelerates_autocast(called)
         if not precision.trains(model):
             is_in_step = (

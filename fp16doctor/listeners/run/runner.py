@@ -13,6 +13,7 @@ from fp16doctor.formats import FORMATS
 from fp16doctor.launch import children
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
+from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
 from fp16doctor.listeners.amp.need import Need
 from fp16doctor.listeners.amp.scaling import AddedScaling
 from fp16doctor.listeners.run.listener import RunListener
@@ -117,6 +118,7 @@ def put_under(
     precision = ScriptPrecision(given or PrecisionMap(), on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
     keep_pickles_plain(loop)
+    TrainersAutocast(loop)
     if amp:
         turn_bf16_blocks_to_fp16(loop, amp)
     RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp is not None)

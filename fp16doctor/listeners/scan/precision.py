@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
+from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
 from fp16doctor.listeners.amp.need import Need, OnlyWithoutFp16
 from fp16doctor.listeners.amp.scaling import AddedScaling
 from fp16doctor.listeners.run.runner import put_under
@@ -30,6 +31,7 @@ class LivePrecision:
         # Whether bfloat16 weights were widened, since `--amp` trains only FP32 ones.
         self.has_widened = False
         self._seen = WeakIdKeyDictionary()
+        self.trainers_autocast = TrainersAutocast(loop)
         need: Need | None = Need() if amp else None
         if amp is None and (given is None or given.mode == "autocast"):
             need = OnlyWithoutFp16(loop)
