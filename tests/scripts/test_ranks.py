@@ -65,6 +65,7 @@ STARTS = {
 }
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
 TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0"]
+ACCELERATE = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2", "--main_process_port=0"]
 # Each rank overflows in a layer of its own.
 LOUD = "a, b = (a * 1e5, b) if rank else (a, b * 1e5)"
 
@@ -74,7 +75,7 @@ def write(start, **changes):
 
 
 def doctor(start, *arguments):
-    launcher = TORCHRUN if start == "torchrun" else []
+    launcher = {"torchrun": TORCHRUN, "accelerate": ACCELERATE}.get(start, [])
     words = [sys.executable, *launcher, "-m", "fp16doctor", *map(str, arguments)]
     return subprocess.run(words, capture_output=True, text=True, timeout=280, check=False)
 
@@ -189,3 +190,63 @@ def test_ranks_on_several_machines_are_refused(cli, monkeypatch):
         monkeypatch.setenv(name, value)
     result = cli("scan", "train.py")
     assert (result.exit_code, "--nnodes 1" in result.stderr) == (2, True)
+
+
+LIGHTNING = """
+import lightning as L, torch
+from torch import nn
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.head = nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 4)
+    def training_step(self, batch):
+        hidden = self.first(batch[0] * ({gain} if self.global_rank else 1))
+        loss = nn.functional.cross_entropy(self.head(self.norm(hidden)), batch[1])
+        self.log("loss", loss, sync_dist=True)
+        open(f"rank{{self.global_rank}}", "w").write(f"{{hidden.dtype}} {{loss.isfinite().item()}}")
+        return loss
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    data = torch.utils.data.DataLoader(list(zip(torch.randn(256, 16), torch.randint(4, (256,)))), 8)
+    fp16 = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 64.0))
+    L.Trainer(accelerator="cpu", devices=2, strategy="{strategy}", plugins=[fp16], max_epochs=1).fit(Net(), data)
+"""
+TRAINER = """
+import torch
+from torch import nn
+from transformers import Trainer, TrainingArguments
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.head = nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 4)
+    def forward(self, x, labels):
+        hidden = self.first(x * ({gain} if arguments.process_index else 1))
+        loss = nn.functional.cross_entropy(self.head(self.norm(hidden)), labels)
+        open(f"rank{{arguments.process_index}}", "w").write(f"{{hidden.dtype}} {{loss.isfinite().item()}}")
+        return {{"loss": loss}}
+arguments = TrainingArguments("out", num_train_epochs=1, fp16=True, report_to=[], save_strategy="no")
+torch.manual_seed(0)
+Trainer(Net(), arguments, train_dataset=[{{"x": x, "labels": 1}} for x in torch.randn(256, 16)]).train()
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("source", "strategy", "start"),
+    [(LIGHTNING, "ddp", None), (LIGHTNING, "ddp_spawn", None), (TRAINER, "", "accelerate")],
+    ids=["Lightning's DDP", "Lightning's spawn", "Trainer under accelerate launch"],
+)
+def test_a_trainers_ranks_are_safe_when_healthy_and_cured_when_one_overflows(source, strategy, start):
+    Path("train.py").write_text(source.format(gain=1, strategy=strategy))
+    report = scan(start)
+    assert (report["verdict"], report["run"]["ranks"], report["gradient_error"] > 0) == ("safe", 2, True)
+    Path("train.py").write_text(source.format(gain=1e5, strategy=strategy))
+    first = scan(start)["findings"][0]
+    assert (first["module"], first["values"]["ranks"]) == ("first", [1])
+    tuned = doctor(None, "tune")
+    assert tuned.returncode == 0, tuned.stdout + tuned.stderr
+    done = doctor(start, "run", "--map", "precision_map.json", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert Path("rank0").read_text() == Path("rank1").read_text() == "torch.float32 True"
