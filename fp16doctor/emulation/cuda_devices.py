@@ -1,6 +1,6 @@
 """Lets a script that was written for a GPU run on the CPU: it is told that there is a T4, and "cuda" means "cpu".
 
-Only the user's own code is told so. Libraries go on seeing no GPU, and take their CPU paths.
+Libraries are told the same, so that they switch on what they would on a GPU. `audience` has the exceptions.
 """
 
 import collections
@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fp16doctor.emulation.audience import Audience, own_code
 from fp16doctor.loop import points
 from fp16doctor.loop.patching import replaced, wrapped
 from fp16doctor.torch_support import private
@@ -27,7 +28,6 @@ Original = Callable[..., Any]
 _CARD = types.SimpleNamespace(
     name="Tesla T4 (emulated)", major=7, minor=5, total_memory=15 * 2**30, multi_processor_count=40
 )
-_LIBRARIES = ("torch", "transformers", "accelerate", "lightning", "pytorch_lightning", "lightning_fabric", "fp16doctor")
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
 _NOTHING_TO_DO = (
     "synchronize",
@@ -43,33 +43,32 @@ _CUDNN_VERSION = 90100
 
 
 @contextlib.contextmanager
-def patched(own_package: str | None) -> Iterator[None]:
-    """`own_package` counts as the user's code even though it is installed."""
+def patched(is_told: Audience) -> Iterator[None]:
+    """Pretend to each caller for which `is_told` holds. The others get torch's own answers."""
 
-    def only_for_the_user(answer: Callable[..., Any]) -> Callable[..., Any]:
+    def if_told(answer: Callable[..., Any]) -> Callable[..., Any]:
         def around(original: Original, *args: Any, **kwargs: Any) -> Any:
             # The caller is above this frame and that of the wrapper.
-            return (answer if _is_users(sys._getframe(2), own_package) else original)(*args, **kwargs)
+            return (answer if is_told(sys._getframe(2)) else original)(*args, **kwargs)
 
         return around
 
     stock_is_cuda: Any = Tensor.is_cuda
 
     def is_cuda(tensor: Tensor) -> bool:
-        return _is_users(sys._getframe(1), own_package) or bool(stock_is_cuda.__get__(tensor))
+        # A library asks this in order to pick a kernel, and must go on picking the CPU's.
+        return own_code(sys._getframe(1)) or bool(stock_is_cuda.__get__(tensor))
 
     with contextlib.ExitStack() as undo:
         for (owner, name), value in _answers().items():
             answer = value if callable(value) else functools.partial(_constant, value)
-            undo.enter_context(wrapped(owner, name, only_for_the_user(answer)))
+            undo.enter_context(wrapped(owner, name, if_told(answer)))
         for owner, name, around in _wrappers():
             undo.enter_context(wrapped(owner, name, around))
         for kind in _TENSOR_TYPES:
             undo.enter_context(replaced(torch.cuda, f"{kind}Tensor", getattr(torch, f"{kind}Tensor")))
         for name, stand_in in {"Event": _Event, "Stream": _Stream, "device": _Stream}.items():
-            undo.enter_context(
-                replaced(torch.cuda, name, _made_by(getattr(torch.cuda, name), only_for_the_user(stand_in)))
-            )
+            undo.enter_context(replaced(torch.cuda, name, _made_by(getattr(torch.cuda, name), if_told(stand_in))))
         undo.enter_context(replaced(torch, "Generator", _made_by(torch.Generator, _generator)))
         undo.enter_context(replaced(Tensor, "is_cuda", property(is_cuda)))
         undo.enter_context(points.AUTOCAST_INIT.around(_init_autocast))
@@ -221,11 +220,3 @@ def _made_by(stock: Any, around: Callable[..., Any]) -> type:
 
 def _constant(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
-
-
-def _is_users(frame: types.FrameType, own_package: str | None) -> bool:
-    package = str(frame.f_globals.get("__name__")).partition(".")[0]
-    if package in ("__main__", own_package):
-        return True
-    is_installed = any(folder in frame.f_code.co_filename for folder in ("site-packages", "dist-packages"))
-    return not is_installed and package not in _LIBRARIES

@@ -1,4 +1,8 @@
-"""Makes the trainers' FP16 switches work on a CPU, where Accelerate ignores its own and Lightning turns to bfloat16."""
+"""Makes a trainer's FP16 switch work where being told of a GPU is not enough.
+
+A script may ask its trainer for the CPU, where Accelerate ignores the switch and Lightning turns to bfloat16, or for
+more cards than the pretended one. And a trainer may look at where the weights really are.
+"""
 
 import contextlib
 import functools
@@ -50,7 +54,8 @@ def _transformers(module: Any) -> contextlib.AbstractContextManager[None]:
         if isinstance(places := kwargs.get("device_map"), dict):
             kwargs["device_map"] = {name: on_cpu(place) for name, place in places.items()}
         elif places is not None:
-            kwargs["device_map"] = on_cpu(places)
+            # "auto" and its like would fill the pretended card.
+            kwargs["device_map"] = places if str(places) == "meta" else "cpu"
         return original(cls, *args, **kwargs)
 
     return replaced(module.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from fp16doctor.emulation import (
+    audience,
     autocast_kernels,
     cuda_devices,
     cuda_policy,
@@ -39,12 +40,12 @@ def cuda_numerics(device: str | None = None, dtype: torch.dtype = torch.float16)
 
 
 @contextlib.contextmanager
-def as_on_a_gpu(device: str | None, own_package: str | None = None) -> Iterator[None]:
+def as_on_a_gpu(device: str | None, is_told: audience.Audience = audience.whole_script) -> Iterator[None]:
     """For a whole script: CUDA's numerics, and if there is no GPU or `device` is "cpu", a pretended one."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(cuda_numerics("cpu" if device == "cpu" else None))
         if pretends_gpu(device):
-            undo.enter_context(cuda_devices.patched(own_package))
+            undo.enter_context(cuda_devices.patched(is_told))
             undo.enter_context(cuda_trainers.patched())
         yield
 

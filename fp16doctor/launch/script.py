@@ -41,10 +41,6 @@ class Script:
         """The script and its arguments as a shell takes them, with placeholders for secrets."""
         return " ".join(["-m"] * self.is_module + [shlex.quote(self.target), *credentials.shell_words(self.arguments)])
 
-    @property
-    def package(self) -> str | None:
-        return self.target.partition(".")[0] if self.is_module else None
-
     def path(self) -> Path:
         """Raises InputError if there is no such script. Unlike an import, this runs no `__init__.py`."""
         path = self._module_path() if self.is_module else Path(self.target)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor, nn
 
+from fp16doctor.emulation.audience import Audience, own_code
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.errors import CaptureError, InputError
 from fp16doctor.identity import IdentityDict, IdentitySet
@@ -66,11 +67,11 @@ class Capture:
     While it captures, the loop runs in FP32 and its optimizers change nothing. `len()` is how many it has.
     """
 
-    def __init__(self, steps: int, skip: int = 0, device: str | None = None, own_package: str | None = None) -> None:
+    def __init__(self, steps: int, skip: int = 0, device: str | None = None, is_told: Audience = own_code) -> None:
         if steps < 1 or skip < 0:
             raise InputError("steps must be at least 1, and skip cannot be below 0.")
         self._wanted, self._skip = steps, skip
-        self.surroundings = functools.partial(as_on_a_gpu, device, own_package)
+        self.surroundings = functools.partial(as_on_a_gpu, device, is_told)
         self._tapes: list[Tape] = []
         self._failure: str | None = None
         self._has_tried = False

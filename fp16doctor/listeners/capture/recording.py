@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from fp16doctor.analysis.exceptions import one_line
+from fp16doctor.emulation.audience import whole_script
 from fp16doctor.errors import CaptureError, InputError
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
@@ -39,7 +40,7 @@ class ScriptRecording:
         loop.on(events.ModuleCall, self._on_call)
         is_inference = request.mode == "inference"
         self._inference = InferenceTapes(loop, request)
-        self.capture = Capture(steps, 0 if is_inference else request.skip, request.device, script.package)
+        self.capture = Capture(steps, 0 if is_inference else request.skip, request.device, whole_script)
         self.capture.listen(loop)
         self._inference.recorder = self.capture.recorder
         self.capture.recorder.calls = []

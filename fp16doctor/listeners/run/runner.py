@@ -49,7 +49,7 @@ def run(
     if is_switched_off():
         return script.execute().crash
 
-    process = _Process(script.package, given, catch, amp, save_to, refuse)
+    process = _Process(given, catch, amp, save_to, refuse)
     process.arrive()
     at_exit(process.loop.close)
     ending = script.execute()
@@ -61,7 +61,6 @@ def run(
 class _Process:
     """Puts one of the script's processes under the map. Its ranks get copies of this."""
 
-    package: str | None
     given: PrecisionMap | None
     catch: bool
     amp: bool
@@ -79,7 +78,7 @@ class _Process:
         self.loop.hold(children.followed(self))
         # With a GPU, a model on the CPU keeps the CPU's own kernels.
         if pretends_gpu(None):
-            self.loop.hold(as_on_a_gpu(None, self.package))
+            self.loop.hold(as_on_a_gpu(None))
         self.loop.on(events.Backward, self._on_first_backward)
         on_promote = self._save if self.catch else None
         self._precision = put_under(self.loop, self.given, on_promote, Need() if self.amp else None, self.refuse)

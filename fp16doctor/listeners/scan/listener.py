@@ -71,7 +71,7 @@ class ScanListener:
         on_progress: Callable[[int], None] = lambda _: None,
     ) -> None:
         self.loop, self.request, self._on_progress = loop, request, on_progress
-        self.surroundings = functools.partial(as_on_a_gpu, request.device, script.package)
+        self.surroundings = functools.partial(as_on_a_gpu, request.device)
         # How many steps the script has taken, and the one at which `--until-fault` met its fault.
         self.count, self.fault = 0, list[TapedStep]()
         # Why the script was stopped before it had taken its steps.

@@ -103,6 +103,6 @@ def watch_steps(loop: Loop, script: Script, steps: int) -> Callable[[BaseExcepti
         short = [f"The script ended after {found.run.steps} of {steps} steps."] * is_short
         return found.with_caveats(_NOT_CHECKED, *short, *found.run.caveats)
 
-    loop.hold(as_on_a_gpu(None, script.package))
+    loop.hold(as_on_a_gpu(None))
     watch = Watch(loop, script, on_step)
     return profile
