@@ -31,6 +31,7 @@ def patched() -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         undo.enter_context(once_imported("accelerate.accelerator", _accelerate))
         undo.enter_context(once_imported("transformers.modeling_utils", _transformers))
+        undo.enter_context(once_imported("ultralytics.engine.trainer", _ultralytics))
         for name in _LIGHTNING:
             undo.enter_context(once_imported(name, _lightning))
         yield
@@ -59,6 +60,13 @@ def _transformers(module: Any) -> contextlib.AbstractContextManager[None]:
         return original(cls, *args, **kwargs)
 
     return replaced(module.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
+
+
+def _ultralytics(module: Any) -> contextlib.AbstractContextManager[None]:
+    """Its check of the card's FP16 arithmetic fails at once for weights on a CPU, and AMP is then left off."""
+    return (
+        replaced(module, "check_amp", lambda model: True) if hasattr(module, "check_amp") else contextlib.nullcontext()
+    )
 
 
 def _lightning(module: Any) -> contextlib.AbstractContextManager[None]:
