@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import types
 from typing import Any
 
 from torch import nn
@@ -38,11 +39,20 @@ def add_accelerates_autocast(model: nn.Module) -> None:
 def remove_accelerates_autocast(model: nn.Module) -> None:
     attributes = vars(model)
     if (original := attributes.pop(_ORIGINAL, None)) is not None:
-        # A method is the class's own, perhaps wrapped by an earlier `prepare`. A `device_map` hook is a partial.
-        if inspect.ismethod(original) and inspect.unwrap(original.__func__) is inspect.unwrap(type(model).forward):
+        if not inspect.ismethod(original):
+            # A `device_map` hook is a partial.
+            attributes["forward"] = original
+        elif (function := _before_any_prepare(original.__func__)) is type(model).forward:
             del attributes["forward"]
         else:
-            attributes["forward"] = original
+            attributes["forward"] = types.MethodType(function, original.__self__)
+
+
+def _before_any_prepare(function: Any) -> Any:
+    """Take off the two layers that each `prepare` has put on a `forward`, and leave anyone else's."""
+    while type(converter := getattr(function, "__wrapped__", None)).__name__ == "ConvertOutputsToFp32":
+        function = converter.model_forward.__wrapped__  # type: ignore[union-attr]
+    return function
 
 
 def call_without_accelerates_autocast(model: nn.Module, *args: Any, **kwargs: Any) -> Any:

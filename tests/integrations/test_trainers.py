@@ -1,5 +1,8 @@
 """Each trainer, real: catch promotes the part at fault, and a resumed run ends where an unbroken one does."""
 
+import functools
+import types
+
 import lightning
 import peft
 import pytest
@@ -14,6 +17,7 @@ from fp16doctor import InputError
 from fp16doctor.integrations import accelerate as with_accelerate
 from fp16doctor.integrations import transformers as with_transformers
 from fp16doctor.integrations.lightning import PrecisionPlugin
+from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
 from tests import zoo
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -218,3 +222,20 @@ def test_two_models_on_one_accelerator_both_resume_and_detach_in_any_order():
     for precision in saved:
         precision.remove()
     assert vars(first) == before
+
+
+@pytest.mark.parametrize("prepares", [1, 2])
+def test_a_forward_that_a_library_has_patched_outlives_accelerates_autocast(prepares):
+    model = zoo.mlp()
+
+    @functools.wraps(type(model).forward)
+    def forward(self, x):
+        return self[0](x)
+
+    model.forward = types.MethodType(forward, model)
+    accelerator = Accelerator(cpu=True)
+    accelerator.native_amp = True
+    for _ in range(prepares):
+        accelerator.prepare_model(model)
+    remove_accelerates_autocast(model)
+    assert model.forward.__func__ is forward
