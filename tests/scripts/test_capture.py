@@ -85,6 +85,19 @@ def test_a_step_is_captured_under_the_models_own_names_and_leaves_it_unchanged(n
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_gradient_hook_is_replayed_only_if_it_changes_the_gradient():
+    model, seen = zoo.mlp(), []
+
+    def step(x, label):
+        logits = model(x)
+        logits.register_hook(seen.append)
+        logits.register_hook(lambda gradient: gradient * 2)
+        return F.cross_entropy(logits, label)
+
+    assert fp16doctor.scan(captured(model, step, 3), steps=3).verdict == "safe"
+    assert len(seen) == 3
+
+
 def test_a_carried_state_is_data_from_one_step_to_the_next():
     model, state = nn.GRUCell(32, 8), [torch.zeros(32, 8)]
     calls = []

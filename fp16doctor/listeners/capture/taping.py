@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fp16doctor.analysis.thresholds import FEW_VALUES
+from fp16doctor.listeners.capture.hooks import TapedHook
 from fp16doctor.listeners.capture.sources import Source, Sources
 from fp16doctor.listeners.capture.tape import Call, Constant, Tape
 from fp16doctor.listeners.capture.templates import tensors_within
@@ -138,6 +139,9 @@ class TapeRecorder(TorchFunctionMode):
         taped, given = (copy.deepcopy, args[:1]) if name == "__deepcopy__" else (func, args)
         if (step := self._step_of(name, given, kwargs)) is None:
             return func(*args, **kwargs)
+        if name == "register_hook" and len(args) == 2:
+            hook = TapedHook(args[1])
+            args, taped, given = (args[0], hook), hook.register_again, args[:1]
         call = self._new_call(taped, given, kwargs, step, only_torch_draws=True)
         if (
             name in _PRODUCTS
