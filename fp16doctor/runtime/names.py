@@ -11,25 +11,30 @@ from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import resolve
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.adapters import is_adapter_layer
-from fp16doctor.torch_support.wrappers import is_wrapper
+from fp16doctor.torch_support.wrappers import is_wrapper, networks_in, without_wrappers
 
 Named = list[tuple[str, nn.Module]]
 
 
 def names_for(model: nn.Module, *entries: dict[str, str]) -> Named:
-    """The bare names, unless these entries of a map were written with the wrappers' names in them."""
-    bare, wrapped = list(_bare_names(model, "")), list(model.named_modules(remove_duplicate=False))
-    try:
-        for table in entries:
-            resolve(table, bare)
-    except InputError as error:
+    """The bare names, unless these entries of a map fit only the wrappers' names, or the one network in `model`."""
+    errors = []
+    for named in _ways_to_name(model):
         try:
             for table in entries:
-                resolve(table, wrapped)
-        except InputError:
-            raise error from None
-        return wrapped
-    return bare
+                resolve(table, named)
+        except InputError as error:
+            errors.append(error)
+        else:
+            return named
+    raise errors[0]
+
+
+def _ways_to_name(model: nn.Module) -> Iterator[Named]:
+    yield list(_bare_names(model, ""))
+    yield list(model.named_modules(remove_duplicate=False))
+    if len(networks := networks_in(without_wrappers(model))) == 1:
+        yield list(_bare_names(networks[0], ""))
 
 
 def named_modules_for(model: nn.Module, precision_map: PrecisionMap) -> Named:

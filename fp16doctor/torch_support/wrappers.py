@@ -18,6 +18,16 @@ def down_to_data_parallel(model: nn.Module) -> nn.Module:
     return model
 
 
+def networks_in(module: nn.Module) -> list[nn.Module]:
+    """The children that have weights, without their wrappers, if the module has no weights of its own."""
+    children = {id(one): one for one in map(without_wrappers, module.children()) if _has_weights(one)}
+    return [] if _has_weights(module, recurse=False) else list(children.values())
+
+
+def _has_weights(module: nn.Module, recurse: bool = True) -> bool:
+    return next(module.parameters(recurse), None) is not None
+
+
 def without_wrappers(model: nn.Module) -> nn.Module:
     while is_wrapper(model):
         model = next(model.children())
