@@ -243,3 +243,11 @@ def test_a_loss_scale_of_its_own_that_never_backs_off_is_a_fault(cli):
 def test_a_float16_array_that_overflows_in_numpy_is_named(cli):
     line = "error = (out.detach().numpy() * 1e4) ** 2"
     assert faults(scan_loop(cli, after=line)) == [("LP027", line)]
+
+
+@pytest.mark.parametrize(("use", "status"), [("", 0), ("(x.half())", 1)], ids=["saved", "called"])
+def test_a_halved_copy_that_overflows_costs_the_map_only_if_it_is_called(cli, use, status):
+    setup = "import copy; model[0].register_buffer('count', torch.tensor([1e6]))"
+    Path("train.py").write_text(LOOP.format(setup=setup, loss="", after=f"copy.deepcopy(model).half(){use}"))
+    result = cli("tune", "--steps", 2, "--device", "cpu", "train.py")
+    assert (result.exit_code, "HW001" in result.output) == (status, True)

@@ -7,7 +7,7 @@ from fp16doctor.records.report import Finding
 from fp16doctor.records.tuning import Proof
 
 # Faults of the loop that end a run. Any other is there with and without the map, and the map is right all the same.
-_FATAL = ("weights-non-finite", "scale-history", "bad-cast")
+_FATAL = ("weights-non-finite", "scale-history")
 
 
 def proof_of(listener: ScanListener, crash: BaseException | None) -> Proof:
@@ -16,10 +16,11 @@ def proof_of(listener: ScanListener, crash: BaseException | None) -> Proof:
     steps = listener.inference.calls if is_inference else listener.count - listener.first_watched
     listener.finish()
     failures, warnings, lacks_scaler = list[str](), dict[str, None](), False
+    fatal = (*_FATAL, "bad-cast") if listener.live.listener.tracer.casts.has_used_an_overflow else _FATAL
     for signal in listener.live.profile(crash, listener.count).signals:
         if signal.kind in ("peak", "growth", "crash") or (found := finding_for(signal)) is None:
             continue
-        if found.severity == "error" and (signal.phase != "optimizer" or signal.kind in _FATAL):
+        if found.severity == "error" and (signal.phase != "optimizer" or signal.kind in fatal):
             failures.append(_described(found))
             lacks_scaler |= signal.kind == "no-scaler"
         elif found.severity != "note":

@@ -39,7 +39,16 @@ class CastProbe:
         self._writes: WeakKeyDictionary[torch.UntypedStorage, int] = WeakKeyDictionary()
         # Weights and buffers that a conversion has made infinite.
         self.overflows: list[Signal] = []
+        # Whether a module with one of those has been called since. A copy that is made for a checkpoint never is.
+        self.has_used_an_overflow = False
+        self._overflowed = WeakIdKeyDictionary()
         loop.on(events.Conversion, self._on_conversion)
+        loop.on(events.ModuleCall, self._on_call)
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        if self._overflowed and not self.has_used_an_overflow:
+            self.has_used_an_overflow = any(module in self._overflowed for module in call.subject.modules())
+        return call.proceed()
 
     def _on_conversion(self, call: events.Conversion) -> Any:
         module, site = call.subject, Site(None, None, *frames.calling_line())
@@ -53,6 +62,7 @@ class CastProbe:
                 if FP16.rounds_to_infinity <= peak < math.inf:
                     values = {"tensor": f"{type(module).__name__}.{name}", "peak": peak, "error": 1.0}
                     self.overflows.append(Signal("bad-cast", site, values, "optimizer"))
+                    self._overflowed[module] = None
         return result
 
     def line_that_cast(self, weights: Sequence[Tensor]) -> Site | None:
