@@ -32,7 +32,7 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 from fp16doctor.torch_support.trees import map_tensors
-from fp16doctor.torch_support.wrappers import down_to_data_parallel
+from fp16doctor.torch_support.wrappers import down_to_data_parallel, networks_in
 from fp16doctor.workload.workload import Workload
 
 NO_GRADIENT = "no call of backward() gave a model's weights a gradient"
@@ -92,6 +92,8 @@ class Capture:
         if self._models:
             raise InputError("This capture has been used. Call fp16doctor.capture() again.")
         loop = Loop(stop=_end_block)
+        # The map will be given to `apply`, which finds a network inside its holder only if there is no other.
+        loop.models.is_named_from = lambda holder, _: len(networks_in(holder)) != 1
         try:
             self.listen(loop)
         except BaseException:

@@ -319,6 +319,8 @@ class TapeRecorder(TorchFunctionMode):
             if self._running is not None and event.model is not None:
                 self._running.models.append(event.model)
             return self._on_inner_call(event)
+        if event.model is None and self._loop.models.is_holder(event.subject):
+            return event.proceed()
         module, args = down_to_data_parallel(event.subject), event.args[1:]
         with self._paused():
             if event.model is not None:

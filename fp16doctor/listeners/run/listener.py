@@ -58,6 +58,7 @@ class RunListener:
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
         self._saw_fp16 = self._adds_amp = adds_amp
         self._has_trained = False
+        loop.models.is_named_from = precision.is_named_from
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)

@@ -81,6 +81,12 @@ class ScriptPrecision(Precision):
             return regions.fp32_loss_region(device)
         return torch.autocast(device, FORMATS[self.given.dtype].dtype)
 
+    def is_named_from(self, holder: nn.Module, network: nn.Module) -> bool:
+        """Whether the map names the network's modules as the holder does, as `encoder.head` in place of `head`."""
+        if any(entry.partition(".")[0] == type(holder).__name__ for entry in _entries(self.given)):
+            return True
+        return _fits(holder, self.given) and not _fits(network, self.given)
+
     def trains(self, model: nn.Module) -> bool:
         return model in self._parts
 
@@ -170,9 +176,7 @@ class ScriptPrecision(Precision):
         for other, part in self._parts.items():
             if _entries(part.map) and _layout(other) == _layout(model):
                 return _Part(prefix, part.map)
-        try:
-            named_modules_for(model, self.given)
-        except InputError:
+        if not _fits(model, self.given):
             return _Part(prefix, own)
         self._used |= set(_entries(self.given))
         return _Part(prefix, _under(None, self.given))
@@ -194,6 +198,14 @@ class ScriptPrecision(Precision):
 
 def is_trainable(model: nn.Module) -> bool:
     return any(weight.requires_grad for weight in model.parameters())
+
+
+def _fits(model: nn.Module, precision_map: PrecisionMap) -> bool:
+    try:
+        named_modules_for(model, precision_map)
+    except InputError:
+        return False
+    return True
 
 
 def _entries(precision_map: PrecisionMap) -> dict[str, str]:
