@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fp16doctor.identity import IdentitySet
 from fp16doctor.loop import holders
 from fp16doctor.torch_support.frames import users_frames
-from fp16doctor.torch_support.wrappers import without_wrappers
+from fp16doctor.torch_support.wrappers import down_to_data_parallel, networks_in, without_wrappers
 
 _UNKNOWN = object()
 
@@ -30,7 +30,14 @@ class Models:
 
     def of(self, module: nn.Module) -> nn.Module | None:
         """None for a criterion, for a module that only holds a model, and while a model is being built."""
-        module = without_wrappers(module)
+        model = self._of(bare := without_wrappers(module))
+        is_split = isinstance(wrapper := down_to_data_parallel(module), nn.DataParallel) and len(wrapper.device_ids) > 1
+        if model is None and is_split and self.is_holder(bare):
+            # Only replicas are called from here on, so the holder's call stands for that of its network.
+            return next(filter(None, map(self._of, networks_in(bare))), None)
+        return model
+
+    def _of(self, module: nn.Module) -> nn.Module | None:
         if (owner := self._owners.get(module, _UNKNOWN)) is None:
             return None
         model: nn.Module | None = None if owner is _UNKNOWN else owner()

@@ -77,6 +77,25 @@ def test_an_overflow_inside_a_replica_is_named_and_cured(cli, write):
     assert math.isfinite(float(cli("run", "--map", "precision_map.json", "train.py").stdout.split()[-1]))
 
 
+HELD = """
+class WithLoss(nn.Module):
+    def __init__(self, net):
+        super().__init__()
+        self.net = net
+    def forward(self, x, labels):
+        return {"loss": nn.functional.cross_entropy(self.net(x * 100), labels)}
+net = nn.Sequential(nn.Linear(16, 32), nn.LayerNorm(32), nn.Linear(32, 4))
+net[0].weight.data *= 1e4
+"""
+
+
+def test_a_module_that_holds_the_loss_has_no_part_in_the_names(cli):
+    Path("train.py").write_text(MODEL.format(gain=1) + HELD + LOOPS["plain"].replace("Net()", "WithLoss(net)"))
+    assert (report_of(cli, "scan")["findings"][0]["module"], cli("tune").exit_code) == ("0", 0)
+    assert json.loads(Path("precision_map.json").read_text())["modules"]["0"] == "fp32"
+    assert math.isfinite(float(cli("run", "--map", "precision_map.json", "train.py").stdout.split()[-1]))
+
+
 def test_catch_moves_the_module_that_fails_inside_a_replica(cli, write):
     write(1e4)
     assert cli("run", "--catch", "--save-map", "map.json", "train.py").exit_code == 0
