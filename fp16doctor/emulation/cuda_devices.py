@@ -35,6 +35,7 @@ _NOTHING_TO_DO = (
     "reset_peak_memory_stats",
     "reset_max_memory_allocated",
     "set_rng_state",
+    "set_rng_state_all",
     "init",
     "ipc_collect",
     "set_per_process_memory_fraction",
@@ -134,6 +135,7 @@ def _answers() -> dict[tuple[Any, str], Any]:
         "get_device_properties": _CARD,
         "mem_get_info": lambda *_: (psutil.virtual_memory().available, psutil.virtual_memory().total),
         "get_rng_state": lambda *_: torch.get_rng_state(),
+        "get_rng_state_all": lambda: [torch.get_rng_state()],
         "current_stream": _Stream,
         "default_stream": _Stream,
         "stream": _Stream,
@@ -144,6 +146,7 @@ def _answers() -> dict[tuple[Any, str], Any]:
     accelerator |= dict.fromkeys(("synchronize", "set_device_index", "empty_cache", "reset_peak_memory_stats"))
     accelerator |= dict.fromkeys(("current_device_index", "memory_allocated", "max_memory_allocated"), 0)
     answers: dict[tuple[Any, str], Any] = {(torch.cuda, name): value for name, value in cuda.items()}
+    answers |= {(torch.cuda.random, name): value for name, value in cuda.items() if "rng" in name}
     answers |= {(torch.cuda.nvtx, name): None for name in ("range_push", "range_pop", "mark")}
     answers |= {(torch.cuda.nvtx, "range"): _Stream, (torch.backends.cudnn, "version"): _CUDNN_VERSION}
     return answers | {
