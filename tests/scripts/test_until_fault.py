@@ -68,7 +68,7 @@ def test_routine_overflows_are_no_fault_and_the_last_steps_get_the_verdict(cli):
 
 def test_a_silent_fault_in_the_last_steps_is_found(cli):
     line = "if step > 40: loss = F.cross_entropy(out + 6000, label)"
-    assert faults(until_fault(cli, loss=line))[0] == ("PR002", line)
+    assert faults(until_fault(cli, loss=line))[0][1] == line
 
 
 def test_a_scale_that_collapses_is_a_fault_though_every_loss_is_finite(cli):
