@@ -126,7 +126,7 @@ def parse_scaler(data: Any) -> ScalerSettings:
     if "init_scale" not in given:
         settings = dataclasses.replace(settings, init_scale=settings.clamp(settings.init_scale))
     if not settings.min_scale <= settings.init_scale <= (settings.max_scale or LARGEST_SCALE):
-        raise InputError("the scaler needs min_scale <= init_scale <= max_scale (min_scale is 1 unless given).")
+        raise InputError("the scaler needs min_scale <= init_scale <= max_scale.")
     return settings
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import StrPath, write_json
-from fp16doctor.records.scaling import ScalerSettings
+from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings
 
 # The newest. A map that uses nothing new is written as schema 1, which earlier releases read.
 SCHEMA = 2
@@ -59,7 +59,8 @@ class PrecisionMap:
         return self.dtype == "fp16" and self.mode != "inference"
 
     def to_dict(self) -> dict[str, Any]:
-        scaler = {key: _tidy(value) for key, value in dataclasses.asdict(self.scaler).items() if value is not None}
+        settings = dataclasses.asdict(self.scaler).items()
+        scaler = {key: _tidy(value) for key, value in settings if value not in (None, NO_FLOOR)}
         notes = {key: value for key, value in (("reasons", self.reasons), ("measured", self.measured)) if value}
         rescale = {
             name: {kind: _tidy(factor) for kind, factor in factors.items()} for name, factors in self.rescale.items()

@@ -10,6 +10,10 @@ from fp16doctor.formats import power_of_two_below
 DEFAULT_SCALE = 65536.0
 # The scale is held in an FP32 tensor, and must stay finite there.
 LARGEST_SCALE = 2.0**127
+# The smallest normal FP32 number. As `min_scale`, it is as good as a stock scaler's lack of one.
+NO_FLOOR = 2.0**-126
+# Gradients that overflow even at this scale have a cause of their own, and a lower one would flush all the others.
+_LOWEST_USEFUL_SCALE = 2.0**-10
 # A suggested scale survives four halvings before gradients flush, and a batch with four times the usual gradient.
 _ROOM_TO_BACK_OFF = 16
 ROOM_TO_OVERFLOW = 4
@@ -32,8 +36,13 @@ class ScalerSettings:
     backoff_factor: float = 0.5
     growth_interval: int = 2000
     hysteresis: int = 1
-    min_scale: float = 1.0
+    min_scale: float = NO_FLOOR
     max_scale: float | None = None
+
+    @property
+    def lowest_useful(self) -> float:
+        """At this scale and below, an overflow cannot be put down to the scale."""
+        return max(self.min_scale, _LOWEST_USEFUL_SCALE)
 
     def advance(self, state: ScaleState, overflowed: bool) -> ScaleState:
         """One step of the scaler. It backs off from the `hysteresis`-th overflow in a row."""

@@ -9,7 +9,7 @@ from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, number, percent, scale
 from fp16doctor.records.report import SEVERITIES, Finding, Report
-from fp16doctor.records.scaling import ScalerSettings, ScaleWindow
+from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings, ScaleWindow
 from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 
@@ -104,10 +104,11 @@ def cure_of(precision_map: PrecisionMap, name: str) -> str:
 
 def scaler(settings: ScalerSettings) -> str:
     ceiling = f" and {scale(settings.max_scale)}" if settings.max_scale else " and no ceiling"
+    floor = scale(settings.min_scale) if settings.min_scale > NO_FLOOR else "no floor"
     return (
         f"starts at {scale(settings.init_scale)}, ×{settings.growth_factor:g} after {settings.growth_interval:,} good "
         f"steps, ×{settings.backoff_factor:g} after {counted(settings.hysteresis, 'overflow')}, between "
-        f"{scale(settings.min_scale)}{ceiling}."
+        f"{floor}{ceiling}."
     )
 
 

@@ -24,7 +24,7 @@ from fp16doctor.workload.workload import Workload
 _LEARNING_RATE = 5e-5
 MADE_UP_OPTIMIZER = f"There is no build_optimizer(), so --verify trained with AdamW at {_LEARNING_RATE:g}."
 # A stock GradScaler has no floor.
-_STOCK_SCALER = ScalerSettings(min_scale=2.0**-126)
+_STOCK_SCALER = ScalerSettings()
 
 
 def verify(

@@ -121,8 +121,8 @@ class Catcher:
         self._blocks_since_loss = 0
         if self._traces(self.step):
             # The backward pass is read node by node only after some step has gone wrong.
-            is_waiting = self.step < self.progress.record_until or scaler.get_scale() <= scaler.settings.min_scale
-            self._investigator.follow(loss, scaler.settings.min_scale / scaler.get_scale() if is_waiting else None)
+            is_waiting = self.step < self.progress.record_until or scaler.get_scale() <= scaler.settings.lowest_useful
+            self._investigator.follow(loss, scaler.settings.lowest_useful / scaler.get_scale() if is_waiting else None)
 
     def stop_tracing(self) -> None:
         if self._investigator.trace is not None:
@@ -193,7 +193,7 @@ class Catcher:
             return True
         # A later loss of the step may have been computed from gradients that overflowed, as in SAM.
         is_plain = evidence.first_loss_failed or (bool(faults) and not evidence.loss_failed)
-        is_routine = not is_plain and scale > scaler.settings.min_scale
+        is_routine = not is_plain and scale > scaler.settings.lowest_useful
         if progress.scale_before is None or not (is_recent or was_traced):
             progress.scale_before = scale
         progress.last_overflow = step

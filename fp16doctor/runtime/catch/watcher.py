@@ -43,7 +43,7 @@ class StepWatcher:
         flags, count = self._losses_failed, self._losses_before_grad
         self._losses_failed, self._losses_before_grad = [], None
         # At the lowest scale, nothing more can be put down to the scale.
-        depends_on_scale = count is not None and self._scaler.get_scale() > self._scaler.settings.min_scale
+        depends_on_scale = count is not None and self._scaler.get_scale() > self._scaler.settings.lowest_useful
         failed = [bool(flag) for flag in flags[: count if depends_on_scale else None]] if loss_failed else []
         end = StepEnd(self._scaler, skipped, failed, depends_on_scale)
         is_cured = False
@@ -59,6 +59,6 @@ class StepWatcher:
     def _before_backward(self, count: int, _gradient: Tensor) -> None:
         if not private.is_whole_backward() and self._losses_before_grad is None:
             self._losses_before_grad = count
-            if self._scaler.get_scale() > self._scaler.settings.min_scale:
+            if self._scaler.get_scale() > self._scaler.settings.lowest_useful:
                 for catcher in self._concerned():
                     catcher.stop_tracing()
