@@ -1,5 +1,6 @@
 """The command line. Each command imports torch only once it runs."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -42,4 +43,9 @@ def _options(
 
 
 def main() -> None:
-    app(prog_name="fp16doctor")
+    try:
+        app(prog_name="fp16doctor")
+    except run.Interrupted:
+        # Its traceback has been shown. Python now runs the exit handlers, and ends by the signal.
+        sys.excepthook = lambda *_: None
+        raise KeyboardInterrupt from None

@@ -9,7 +9,7 @@ import typer
 
 from fp16doctor import credentials
 from fp16doctor.cli import options
-from fp16doctor.cli.session import BAD_INPUT, check_outputs, complain, outcomes, show_on_stderr
+from fp16doctor.cli.session import BAD_INPUT, check_outputs, complain, outcomes
 from fp16doctor.errors import users_traceback
 from fp16doctor.launch import processes
 from fp16doctor.launch.script import Script, exit_status
@@ -39,13 +39,22 @@ def run(
         credentials.remember(own)
         save_to, hook = save_map and save_map.resolve(), sys.excepthook
         crash = runner.run(Script(script, own, is_module), given, catch, amp, save_to, _refuse, atexit.register)
-        if isinstance(crash, Exception) and sys.excepthook is not hook:
-            sys.excepthook(type(crash), crash, crash.__traceback__)
-        elif isinstance(crash, Exception):
-            show_on_stderr(users_traceback(crash))
-        elif isinstance(crash, SystemExit) and not isinstance(crash.code, int):
-            show_on_stderr(credentials.conceal(str(crash.code)))
-        raise typer.Exit(exit_status(crash))
+    _end_as_python_does(crash, hook)
+
+
+class Interrupted(BaseException):
+    """Takes the script's KeyboardInterrupt past Typer, which would make an exit status of it."""
+
+
+def _end_as_python_does(crash: BaseException | None, stock_hook: object) -> NoReturn:
+    if isinstance(crash, SystemExit):
+        if not isinstance(crash.code, int):
+            print(credentials.conceal(str(crash.code)), file=sys.stderr)
+    elif crash is not None and sys.excepthook is not stock_hook:
+        sys.excepthook(type(crash), crash, crash.__traceback__)
+    elif crash is not None:
+        print(users_traceback(crash), file=sys.stderr)
+    raise Interrupted if isinstance(crash, KeyboardInterrupt) else typer.Exit(exit_status(crash))
 
 
 def _refuse(reason: str) -> NoReturn:

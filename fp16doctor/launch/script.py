@@ -47,8 +47,8 @@ class Script:
         read_code(path)
         return path.resolve()
 
-    def execute(self) -> Ending:
-        """Make the script this process's `__main__`, for good, and run it."""
+    def execute(self, caught: type[BaseException] = Exception) -> Ending:
+        """Make the script this process's `__main__`, for good, and run it. An exit is always `caught`."""
         path, process = self.path(), os.getpid()
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
@@ -64,7 +64,7 @@ class Script:
                 main.__loader__ = importlib.machinery.SourceFileLoader("__main__", file)
                 exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
             ending = Ending(None, vars(main))
-        except (Exception, SystemExit) as error:
+        except (caught, SystemExit) as error:
             # As Python has it, the traceback starts in the script.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             ending = Ending(None if isinstance(error, SystemExit) and not error.code else error)

@@ -54,7 +54,7 @@ class Conversion(Call[nn.Module]):
 
 
 class Pickling(Call[nn.Module]):
-    """A module is asked for its state, to be pickled or copied."""
+    """A module is asked how to pickle or copy it. The third part of the answer is its state."""
 
 
 class CustomFunction(Call[type]):
@@ -128,6 +128,14 @@ class ScaleRead(Call[GradScaler]):
 
 class NewOptimizer(Call[Optimizer]):
     """An optimizer is initialised."""
+
+
+class NewDdp(Call[nn.Module]):
+    """`DistributedDataParallel(module)` is initialised."""
+
+
+class LogRow(Call[Any]):
+    """Trainer or Lightning logs a dict of numbers."""
 
 
 class SchedulerStep(Call[Any]):

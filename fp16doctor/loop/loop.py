@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from fp16doctor.loop import events, points
 from fp16doctor.loop.models import Models
-from fp16doctor.loop.patching import Point
+from fp16doctor.loop.patching import Point, once_imported, wrapped
 from fp16doctor.torch_support import frames, private
 
 Event = TypeVar("Event")
@@ -22,7 +22,7 @@ Function = Callable[..., Any]
 
 _POINTS: dict[type, tuple[Point, ...]] = {
     events.Conversion: (points.MODULE_CONVERSION,),
-    events.Pickling: (points.MODULE_STATE,),
+    events.Pickling: (points.MODULE_PICKLING,),
     events.CustomFunction: (points.CUSTOM_FUNCTION,),
     events.Checkpoint: (points.CHECKPOINT,),
     events.Backward: points.BACKWARD,
@@ -32,6 +32,7 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.AnomalyMode: (points.ANOMALY_MODE,),
     events.Printing: (points.TENSOR_REPR,),
     events.ToNumpy: (points.LEAVING_TORCH["numpy"],),
+    events.NewDdp: (points.DDP_INIT,),
     events.NewOptimizer: (points.OPTIMIZER_INIT,),
 }
 _METHODS: dict[type, tuple[type, str]] = {
@@ -78,6 +79,8 @@ class Loop:
             self.hold(register_optimizer_step_pre_hook(self._begin_step))
         if is_new and kind is events.StepEnded:
             self.hold(register_optimizer_step_post_hook(lambda optimizer, *_: self._tell(events.StepEnded(optimizer))))
+        for module, *method in points.TRAINERS_LOGS if is_new and kind is events.LogRow else ():
+            self.hold(once_imported(module, functools.partial(self._step_into, kind, *method)))
         # A new list, since the old one may be hearing of an event right now.
         self._listeners[kind] = [*self._listeners[kind], listener]
         self._patch_for(kind)
@@ -124,6 +127,9 @@ class Loop:
     def _patch_for(self, kind: type) -> None:
         for point in points.methods(*_METHODS[kind]) if kind in _METHODS else _POINTS.get(kind, ()):
             self._patch(point, functools.partial(self._call, kind))
+
+    def _step_into(self, kind: type, cls: str, method: str, module: Any) -> contextlib.AbstractContextManager[None]:
+        return wrapped(getattr(module, cls), method, functools.partial(self._call, kind))
 
     def _tell(self, event: object) -> None:
         for listener in self._listeners[type(event)]:

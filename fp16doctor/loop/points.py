@@ -17,7 +17,7 @@ from fp16doctor.torch_support import private
 MODULE_CALL = Point(nn.Module, "__call__")
 MODULE_CONVERSION = Point(*private.MODULE_CONVERSION)
 WEIGHT_SWAP = Point(*private.WEIGHT_SWAP)
-MODULE_STATE = Point(nn.Module, "__getstate__")
+MODULE_PICKLING = Point(nn.Module, "__reduce_ex__")
 CUSTOM_FUNCTION = Point(torch.autograd.Function, "apply")
 CHECKPOINT = Point(checkpoint, "checkpoint")
 AUTOCAST_INIT = Point(torch.autocast, "__init__")
@@ -29,8 +29,17 @@ REGISTER_HOOK = Point(Tensor, "register_hook")
 ACCUMULATION_HOOK = Point(Tensor, "register_post_accumulate_grad_hook")
 TENSOR_REPR = Point(Tensor, "__repr__")
 ANOMALY_MODE = Point(torch, "set_anomaly_enabled")
+DDP_INIT = Point(nn.parallel.DistributedDataParallel, "__init__")
 SCALER_INIT = Point(torch.amp.GradScaler, "__init__")
 OPTIMIZER_INIT = Point(torch.optim.Optimizer, "__init__")
+
+# Where a trainer logs a row: the module, which may never be imported, the class and the method.
+_LIGHTNINGS_LOG = "trainer.connectors.logger_connector.logger_connector"
+TRAINERS_LOGS = (
+    ("transformers.trainer", "Trainer", "log"),
+    (f"lightning.pytorch.{_LIGHTNINGS_LOG}", "_LoggerConnector", "log_metrics"),
+    (f"pytorch_lightning.{_LIGHTNINGS_LOG}", "_LoggerConnector", "log_metrics"),
+)
 
 # What a replay of a step needs, to run it in one precision and compare it with another.
 LINEAR = Point(nn.functional, "linear")

@@ -24,6 +24,7 @@ _TORCH_KEYS = frozenset(vars(nn.Module())) - {"training"} | {
     "_fp16doctor_entry",
     "_fp16doctor_anchor",
     "_fp16doctor_factors",
+    "_fp16doctor_observer",
 }
 # Copies of a larger tensor, such as a mask or a frozen weight, are shared between states while it is unchanged.
 _FEWEST_SHARED_VALUES = 2**18

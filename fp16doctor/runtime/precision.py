@@ -1,7 +1,6 @@
 """`apply`, and the object that a training loop holds."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 import warnings
@@ -19,7 +18,7 @@ from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.tuning import Tuning
-from fp16doctor.runtime import anchor, roles
+from fp16doctor.runtime import anchor, resuming, roles
 from fp16doctor.runtime.catch.catcher import Catcher
 from fp16doctor.runtime.catch.progress import Progress
 from fp16doctor.runtime.catch.promotion import Promotion
@@ -80,7 +79,7 @@ def apply(
     if (earlier := anchor.of(without_wrappers(model))) is not None:
         earlier.precision.remove()
     policy = Policy("promote" if catch is True else str(catch), patience, on_promote) if catch else None
-    return Precision(model, wanted, policy, emulate_cuda)
+    return Precision(model, None if precision_map is None else wanted, policy, emulate_cuda)
 
 
 def _warn_of_misuse(model: nn.Module, wanted: PrecisionMap, catch: CatchOption) -> None:
@@ -99,8 +98,10 @@ class Precision:
     """A precision map in force on a model. `fp16doctor.apply` makes one."""
 
     def __init__(
-        self, model: nn.Module | None, precision_map: PrecisionMap, policy: Policy | None, emulate: bool
+        self, model: nn.Module | None, given: PrecisionMap | None, policy: Policy | None, emulate: bool
     ) -> None:
+        precision_map = given or PrecisionMap()
+        self._resumed = resuming.with_all_of if given is None else resuming.with_promotions_of
         device = main_device(() if model is None else model.parameters())
         self._given, self._policy = precision_map, policy if precision_map.scales_loss else None
         self._enforcement: Enforcement | None = None
@@ -109,6 +110,7 @@ class Precision:
         self._undo = contextlib.ExitStack()
         self._active = not is_switched_off()
         self._scaler = Scaler(precision_map.scaler, device.type, self._active and precision_map.scales_loss)
+        self._scaler.keeps_settings = given is not None
         if self._active and model is not None:
             self._enforce(model, precision_map, emulate)
 
@@ -135,7 +137,10 @@ class Precision:
 
     def _resume_map(self, saved: PrecisionMap) -> None:
         if self._enforcement is not None:
-            self._enforcement.change(resumed(self.map, saved))
+            self._enforcement.change(self._resumed(self.map, saved))
+
+    def _has_state_to_save(self) -> bool:
+        return True
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
@@ -200,24 +205,21 @@ class Precision:
         return f"Precision({self.map})"
 
 
-def resumed(now: PrecisionMap, saved: PrecisionMap) -> PrecisionMap:
-    """The map in force, with what catch had added to it when a checkpoint was saved."""
-    loss = "fp32" if "fp32" in (saved.loss, now.loss) else "fp16"
-    modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
-    # In a half-weight mode, factors decide how weights are stored, and cannot be added later.
-    rescale = now.rescale if now.half_weights else saved.rescale | now.rescale
-    return dataclasses.replace(now, loss=loss, modules=modules, reasons=reasons, rescale=rescale)
-
-
 def autocast_every_call(precision: Precision, model: nn.Module, context: Callable[[], Any] | None = None) -> None:
     """Run `model` under `context` or `precision.autocast()`, and return FP32, as Accelerate does."""
     if precision._active:
-        # A PEFT model's `generate` calls the model inside it. Both go by the root's name.
-        roots = [module for name, module in names_for(model, {}) if not name]
-        for root in [model] if isinstance(model, nn.DataParallel) and has_accelerates_autocast(model) else roots:
+        for root in roots_under_accelerate(model):
             remove_accelerates_autocast(root)
             roles.set_entry(root, roles.Entry(context or precision.autocast))
             on_remove(precision, functools.partial(roles.set_entry, root, None))
+
+
+def roots_under_accelerate(model: nn.Module) -> list[nn.Module]:
+    """The modules whose calls a trainer's autocast is to go around."""
+    if isinstance(model, nn.DataParallel) and has_accelerates_autocast(model):
+        return [model]
+    # A PEFT model's `generate` calls the model inside it. Both go by the root's name.
+    return [module for name, module in names_for(model, {}) if not name]
 
 
 def save_state_of(other: Precision, inside: Precision) -> None:
@@ -250,6 +252,9 @@ class _SavedState:
         self._precision = precision
         # That of another model, whose own scaler the trainer does not save.
         self.other: Stateful | None = None
+
+    def is_worth_saving(self) -> bool:
+        return self._precision._has_state_to_save()
 
     def progress(self) -> dict[str, Any]:
         catch = self._precision._progress.to_stored() if self._precision._policy else None

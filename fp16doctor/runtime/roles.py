@@ -1,16 +1,22 @@
-"""Gives a module a role, through a subclass that looks and pickles like its own class."""
+"""Gives a module a role, which decides the precision of each call to it.
+
+Under `apply` a role acts through a subclass that looks like the module's own class, and so goes into copies and
+pickles. Under `run` it acts through `nn.Module.__call__`, and the module keeps its class.
+"""
 
 import contextlib
 import copyreg
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils.weak import WeakIdKeyDictionary
 
+from fp16doctor.loop import points
 from fp16doctor.runtime import regions, rescaling
 from fp16doctor.runtime.arguments import Arguments, Call, prepare_for_compiling
 from fp16doctor.runtime.swaps import Runner
@@ -41,8 +47,46 @@ _RUNNERS: dict[str | None, Runner] = {
     "narrowing-fp32-to-bf16": functools.partial(regions.run_narrowing, half=torch.bfloat16, from_fp32=True),
 }
 _IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16"} | {one: f"{one}-to-bf16" for one in ("narrowing", "narrowing-fp32")}
-# Off under `fp16doctor run`, whose checkpoints must load without fp16doctor.
-pickles_keep_roles = True
+_HAS_ROLES = "_fp16doctor_has_roles"
+_OBSERVER = "_fp16doctor_observer"
+# While modules keep their classes, this holds the set of those that have been given anything.
+_unchanged_classes: list[WeakIdKeyDictionary] = []
+
+
+@contextlib.contextmanager
+def keeping_classes() -> Iterator[None]:
+    """Leave the class of each module that gets a role inside this. At the end, it gets its subclass after all."""
+    prepare_for_compiling()
+    with contextlib.ExitStack() as undo:
+        for key in (_KEY, _ENTRY, _FACTORS, _OBSERVER):
+            setattr(nn.Module, key, None)
+            undo.callback(delattr, nn.Module, key)
+        undo.enter_context(private.dynamo_follows_module_calls())
+        undo.enter_context(points.MODULE_CALL.around(_call_if_governed))
+        _unchanged_classes.append(governed := WeakIdKeyDictionary())
+        try:
+            yield
+        finally:
+            _unchanged_classes.pop()
+            undo.close()
+            for module in list(governed):
+                vars(module).pop(_OBSERVER, None)
+                if not vars(module).keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
+                    _give_subclass(module)
+
+
+def observe(module: nn.Module, before: Callable[..., None], after: Callable[..., None]) -> Callable[[], None]:
+    """Like a forward pre-hook with keywords and a forward hook. Gives the function that removes them.
+
+    While classes are kept they are no hooks, which TorchScript would try to compile and a script could see.
+    """
+    if _unchanged_classes:
+        _set(module, _OBSERVER, (before, after))
+        return functools.partial(_set, module, _OBSERVER, None)
+    undo = contextlib.ExitStack()
+    undo.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+    undo.enter_context(module.register_forward_hook(after))
+    return undo.close
 
 
 def role_of(module: nn.Module) -> str | None:
@@ -90,38 +134,71 @@ def _set(module: nn.Module, key: str, value: object) -> None:
     attributes = vars(module)
     if value is not None:
         attributes[key] = value
-        if hasattr(cls, _KEY):
-            return
-        if parametrize.is_parametrized(module):
-            # `remove_parametrizations` expects its own class on top.
-            cls.__bases__ = (_with_roles(cls.__bases__[0]),)
+        if hasattr(cls, "get_base_layer"):
+            _follow_merges()
+        if _unchanged_classes:
+            _unchanged_classes[-1][module] = None
         else:
-            object.__setattr__(module, "__class__", _with_roles(cls))
+            _give_subclass(module)
         return
     attributes.pop(key, None)
     # Beneath a class of FSDP's or of a parametrization's, ours stays, and does nothing.
-    if _KEY in vars(cls) and attributes.keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
+    if _HAS_ROLES in vars(cls) and attributes.keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
         object.__setattr__(module, "__class__", cls.__bases__[0])
+
+
+def _give_subclass(module: nn.Module) -> None:
+    cls: Any = type(module)
+    if hasattr(cls, _HAS_ROLES):
+        return
+    if parametrize.is_parametrized(module):
+        # `remove_parametrizations` expects its own class on top.
+        cls.__bases__ = (_with_roles(cls.__bases__[0]),)
+    else:
+        object.__setattr__(module, "__class__", _with_roles(cls))
+
+
+def _call_if_governed(call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Every module's call goes through this, so one with nothing to do must be quick."""
+    if module._fp16doctor_observer is not None:
+        call = functools.partial(_observed, call)
+    is_plain = module._fp16doctor_role is None and module._fp16doctor_entry is None
+    if (is_plain and module._fp16doctor_factors is None) or hasattr(type(module), _HAS_ROLES):
+        return call(module, *args, **kwargs)
+    return _call_governed(call, module, (args, kwargs))
+
+
+def _observed(call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    before, after = module._fp16doctor_observer
+    before(module, args, kwargs)
+    result = call(module, *args, **kwargs)
+    after(module, args, result)
+    return result
+
+
+def _call_governed(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    context = _entry_context(module)
+    if context is None and not private.is_replica(module):
+        return _run(call, module, arguments)
+    half = torch.bfloat16 if (getattr(module, _KEY) or "").endswith("bf16") else torch.float16
+    with (
+        regions.on_replica_thread(half) if private.is_replica(module) else contextlib.nullcontext(),
+        context() if context else contextlib.nullcontext(),
+    ):
+        result = _run(call, module, arguments)
+    return map_tensors(widen, result) if context else result
 
 
 @functools.cache
 def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     # `__call__`, not `forward`: trainers read forward's signature, and Accelerate replaces it on the instance.
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        context = _entry_context(self)
-        if context is None and not private.is_replica(self):
-            return _run(base.__call__, self, (args, kwargs))
-        half = torch.bfloat16 if (getattr(self, _KEY) or "").endswith("bf16") else torch.float16
-        with (
-            regions.on_replica_thread(half) if private.is_replica(self) else contextlib.nullcontext(),
-            context() if context else contextlib.nullcontext(),
-        ):
-            result = _run(base.__call__, self, (args, kwargs))
-        return map_tensors(widen, result) if context else result
+        return _call_governed(base.__call__, self, (args, kwargs))
 
     def __reduce_ex__(self: nn.Module, protocol: Any) -> tuple[Any, ...]:
         state = self.__getstate__()
-        return (rebuild, (base,), state) if pickles_keep_roles else reduced_as(base, state)
+        # The checkpoints of `run` must load without fp16doctor.
+        return reduced_as(base, state) if _unchanged_classes else (rebuild, (base,), state)
 
     if hasattr(base, "get_base_layer"):
         _follow_merges()
@@ -130,6 +207,7 @@ def _with_roles(base: type[nn.Module]) -> type[nn.Module]:
     members: dict[str, Any] = {
         "__call__": __call__,
         "__reduce_ex__": __reduce_ex__,
+        _HAS_ROLES: True,
         _KEY: None,
         _ENTRY: None,
         _FACTORS: None,

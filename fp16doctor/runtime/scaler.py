@@ -1,22 +1,26 @@
 """A GradScaler with hysteresis, a floor and a ceiling."""
 
+import copyreg
+import ctypes
 import dataclasses
 import functools
+import logging
 import types
 import warnings
-from typing import Any, Protocol, TypeGuard, cast
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fp16doctor.analysis.thresholds import HOPELESS_SKIPS
-from fp16doctor.records.scaling import ScalerSettings, ScaleState
+from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings, ScaleState
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.runtime.parallel import is_distributed, is_sharded_scaler, on_any_rank
-from fp16doctor.runtime.roles import reduced_as
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.trees import tensors_in
+
+log = logging.getLogger("fp16doctor")
 
 _KEY = "fp16doctor"
 _FP16_WEIGHTS_HINT = (
@@ -42,6 +46,10 @@ class Watcher(Protocol):
 class Stateful(Protocol):
     """State that is saved and loaded with the scaler's."""
 
+    def is_worth_saving(self) -> bool:
+        """If not, the scaler's state is just that of a stock one."""
+        ...
+
     def progress(self) -> dict[str, Any]: ...
 
     def resume(self, progress: dict[str, Any]) -> None: ...
@@ -55,6 +63,8 @@ class Scaler(torch.amp.GradScaler):
     extra_state: Stateful | None = None
     _loss_failed = False
     _skips_at_floor = 0
+    # Whether `settings` come from a map, and so hold over those of a state that is loaded.
+    keeps_settings = False
     # The ranks that share FSDP1's shards. None means all of them.
     process_group: Any = None
 
@@ -131,10 +141,11 @@ class Scaler(torch.amp.GradScaler):
             "skipped_steps": self.skipped_steps,
             "progress": self.extra_state.progress() if self.extra_state else None,
         }
-        return super().state_dict() | {"_growth_tracker": self._state.good_steps, _KEY: ours}
+        stock = super().state_dict() | {"_growth_tracker": self._state.good_steps}
+        return stock | {_KEY: ours} if self.extra_state is None or self.extra_state.is_worth_saving() else stock
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """A stock scaler's state loads too; hysteresis, floor and ceiling then stay as they are."""
+        """A stock scaler's state loads too. The settings that a state lacks, or that a map has given, stay."""
         if not self._enabled:
             return
         ours = state_dict.get(_KEY, {})
@@ -142,7 +153,10 @@ class Scaler(torch.amp.GradScaler):
             self.extra_state.resume(ours["progress"])
         super().load_state_dict(state_dict)
         stock = {key: state_dict[key] for key in ("growth_factor", "backoff_factor", "growth_interval")}
-        self._configure(**(ours.get("settings", {}) | stock))
+        saved = dataclasses.replace(self.settings, **ours.get("settings", {}) | stock)
+        if self.keeps_settings and ours and saved != self.settings:
+            log.warning("The scaler's settings in the checkpoint differ from the map's, which are used.")
+        self._configure(**dataclasses.asdict(self.settings if self.keeps_settings else saved))
         self.steps, self.skipped_steps = ours.get("steps", 0), ours.get("skipped_steps", 0)
         scale = self.settings.clamp(state_dict["scale"])
         self._state = ScaleState(state_dict["scale"])
@@ -153,7 +167,7 @@ class Scaler(torch.amp.GradScaler):
 
     def _warn_if_stuck(self, skipped: bool) -> None:
         """A stock scaler would go on down, and might find a scale that works."""
-        is_at_floor = skipped and self._state.scale <= self.settings.min_scale
+        is_at_floor = skipped and NO_FLOOR < self.settings.min_scale >= self._state.scale
         self._skips_at_floor = self._skips_at_floor + 1 if is_at_floor else 0
         if self._skips_at_floor == HOPELESS_SKIPS:
             message = f"{HOPELESS_SKIPS} steps in a row were skipped at the scaler's min_scale of {self._state.scale:g}"
@@ -165,6 +179,8 @@ class Scaler(torch.amp.GradScaler):
         self._growth_interval = settings.growth_interval
 
     def _move_to(self, state: ScaleState) -> None:
+        # As a stock scaler has it, in FP32.
+        state = state._replace(scale=ctypes.c_float(state.scale).value)
         if state.scale != self._state.scale:
             self._init_scale = state.scale
             if self._scale is not None:
@@ -229,28 +245,28 @@ class Scaler(torch.amp.GradScaler):
 
 
 def adopted(scaler: torch.amp.GradScaler, settings: ScalerSettings, enabled: bool) -> Scaler:
-    """Turn a stock scaler into one of ours, in place. It stays an instance of its class, such as ShardedGradScaler."""
+    """Give one of our scalers that does a stock one's work from now on.
+
+    The two share their attributes. The stock one keeps its class, and pickles as it always did.
+    """
     stock: type = type(scaler)
-    scaler.__class__ = _ours_over(stock)
-    Scaler.__init__(cast(Scaler, scaler), settings, private.device_of(scaler), enabled)
-    return cast(Scaler, scaler)
+    keys = list(vars(scaler))
+    ours: Scaler = object.__new__(_ours_over(stock))
+    ours.__dict__ = vars(scaler)
+    Scaler.__init__(ours, settings, private.device_of(scaler), enabled)
+
+    def reduced(protocol: int) -> tuple[Any, ...]:
+        state = ours.__getstate__() | {"_init_growth_tracker": ours._state.good_steps}
+        return copyreg.__newobj__, (stock,), {key: state[key] for key in keys}  # type: ignore[attr-defined]
+
+    methods = (name for name, member in vars(Scaler).items() if callable(member) and not name.startswith("__"))
+    vars(scaler).update({name: getattr(ours, name) for name in methods}, __reduce_ex__=reduced)
+    return ours
 
 
 @functools.cache
 def _ours_over(stock: type) -> type[Scaler]:
-    if stock is torch.amp.GradScaler:
-        return Scaler
-    members = {"__reduce_ex__": lambda scaler, protocol: reduced_to_stock(scaler, stock)}
-    return type(stock.__name__, (Scaler, stock), members)
-
-
-def reduced_to_stock(scaler: Scaler, stock: type = torch.amp.GradScaler) -> tuple[Any, ...]:
-    """How to pickle a scaler as one of torch's, which loads without fp16doctor."""
-    plain = (bool, int, float, str, dict, type(None))
-    state = {
-        name: value for name, value in scaler.__getstate__().items() if type(value) in plain or name.startswith("_per_")
-    }
-    return reduced_as(stock, state)
+    return Scaler if stock is torch.amp.GradScaler else type(stock.__name__, (Scaler, stock), {})
 
 
 def _any_of(flags: list[Tensor], zero: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ NOT_RUN = "The script was recorded in FP32 and its steps replayed. Its own FP16 
 _ADDED_AMP = "The script has no FP16 of its own, so it ran as under `fp16doctor run --amp`."
 _DATA_PARALLEL = "Trainer gives DataParallel no autocast, so `python` trains this in FP32. `run` and this scan add it."
 _RESCUED = "The script would have ended at its first exception. That call was made again in FP32, so that it went on."
-_WIDENED = "Its trainable weights are bfloat16, and were widened to FP32. Load them so to train."
+_WIDENED = "Its trainable weights are bfloat16, and were widened to FP32, as under `--amp`."
 
 
 def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str]:

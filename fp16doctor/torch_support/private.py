@@ -205,6 +205,17 @@ def unregister(library: torch.library.Library) -> None:
     library._destroy()
 
 
+@contextlib.contextmanager
+def dynamo_follows_module_calls() -> Iterator[None]:
+    """Dynamo goes straight to `forward` if `nn.Module.__call__` is what it was when Dynamo was imported."""
+    variables: Any = importlib.import_module("torch._dynamo.variables.nn_module")
+    stock, variables.unpatched_nn_module_call = variables.unpatched_nn_module_call, None
+    try:
+        yield
+    finally:
+        variables.unpatched_nn_module_call = stock
+
+
 def replace_kernel(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str) -> None:
     """Before torch 2.8, replacing one needs no leave."""
     takes_leave = "allow_override" in inspect.signature(library.impl).parameters

@@ -73,7 +73,8 @@ class AddedAutocast:
         return self._under_a_block(call, given, True)
 
     def _under_a_block(self, call: events.Call[Any], on_device: torch.Tensor, is_training: bool) -> Any:
-        if self._has_own_blocks or self._is_opening or is_replaying():
+        # An export is of the model as the script has it.
+        if self._has_own_blocks or self._is_opening or is_replaying() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return call.proceed()
         is_training &= torch.is_grad_enabled()
         if self._open is not None:

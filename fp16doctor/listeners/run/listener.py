@@ -1,6 +1,7 @@
 """Hands a script's models, FP16 autocast blocks and scalers to the Precision that holds its map."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -14,6 +15,7 @@ from fp16doctor.listeners.run.precision import ScriptPrecision, is_trainable
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.scaling import ScalerSettings
+from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
@@ -30,6 +32,10 @@ _NO_FP16 = (
 _NO_MODEL = (
     "--amp saw no call of a model before the first backward pass, so it has nothing to put under autocast. Call "
     "model(x) and not model.forward(x), and compile the model rather than the whole step."
+)
+_FOR_INFERENCE = (
+    "This map is for inference, and the script trains. With FP16 weights and no loss scale, that would end in NaN. "
+    "Make a map for training with `fp16doctor tune`, without --mode inference."
 )
 _NO_SCALER = "The script steps with no GradScaler"
 _ADD_SCALER = "Pass --amp, or use scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update()."
@@ -63,36 +69,57 @@ class RunListener:
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.Backward, self._on_backward)
+        loop.on(events.Conversion, self._on_conversion)
+        loop.on(events.NewOptimizer, self._on_new_optimizer)
+        if given.mode == "inference":
+            loop.on(events.StepBegins, self._refuse_to_train)
 
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is None or is_replaying():
             return call.proceed()
-        cls = type(call.subject)
         try:
             self._put_under_the_map(call.model, down_to_data_parallel(call.subject))
         except InputError as error:
             self._refuse(str(error))
-        if type(call.subject) is not cls:
-            # The module has just been given its role, and must be called through it.
-            call.original = type(call.subject).__call__
         return call.proceed()
 
     def _put_under_the_map(self, model: nn.Module, called: nn.Module) -> None:
         # Trainer gives Accelerate a DataParallel, and a script may put one around what Accelerate has prepared.
-        called = called if has_accelerates_autocast(called) else without_wrappers(called)
+        called = called if has_accelerates_autocast(called) or roles.has_entry(called) else without_wrappers(called)
         precision, is_under_a_trainer = self._precision, has_accelerates_autocast(called)
         if not precision.trains(model):
-            is_in_step = (
-                not self._has_trained or is_under_a_trainer or (torch.is_grad_enabled() and is_trainable(model))
-            )
+            is_trainers = is_under_a_trainer or roles.has_entry(called)
+            is_in_step = not self._has_trained or is_trainers or (torch.is_grad_enabled() and is_trainable(model))
             if is_in_step and precision.given.mode != "inference":
                 with self._block_reopened():
                     precision.add(model, self._loop.models.prefix_of(model))
             else:
                 precision.follow(model, self._loop.models.prefix_of(model))
-        if is_under_a_trainer and accelerates_precision() in ("fp16", precision.given.dtype):
+        taken = ("fp16", "bf16" if self._adds_amp else precision.given.dtype)
+        if is_under_a_trainer and precision.given.mode != "inference" and accelerates_precision() in taken:
             self._saw_fp16 = True
             precision.open_a_block_for_each_call(called)
+
+    def _on_conversion(self, call: events.Conversion) -> Any:
+        self._let_go_for(list(call.subject.parameters()) if self._has_trained else [])
+        return call.proceed()
+
+    def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
+        call.proceed()
+        self._let_go_for(_weights_of(call.subject))
+
+    def _let_go_for(self, weights: list[torch.Tensor]) -> None:
+        """A new model may be taking an old one's place, and need its memory."""
+        is_between_steps = self._has_trained and not self._loop.blocks and not self._loop.is_in_model
+        if is_between_steps and any(one.requires_grad for one in weights) and not self._precision.owns(weights):
+            self._has_trained = False
+            self._precision.let_go()
+            # Catch's objects refer to each other, and to the model.
+            gc.collect()
+
+    def _refuse_to_train(self, step: events.StepBegins) -> None:
+        if self._precision.owns(_weights_of(step.optimizer)):
+            self._refuse(_FOR_INFERENCE)
 
     def _on_block(self, block: events.Block) -> None:
         is_inner = self._loop.is_in_model or is_replaying() or private.running_node() is not None
@@ -134,13 +161,17 @@ class RunListener:
         settings = precision.given.scaler
         if not self._sets_scaler:
             factors = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
-            settings = ScalerSettings(scaler.get_scale(), *factors, min_scale=min(scaler.get_scale(), 1.0))
+            settings = ScalerSettings(scaler.get_scale(), *factors)
         ours = precision.take_over(scaler, settings)
+        ours.keeps_settings = self._sets_scaler
         if not precision.has_scaler or not self._has_trained:
             with self._block_reopened():
                 precision.step_with(ours)
 
     def _on_backward(self, call: events.Backward) -> Any:
+        # Guidance takes gradients through a model too, but has no optimizer for it and no model in training mode.
+        if self._precision.given.mode == "inference" and self._precision.has_a_model_in_training():
+            self._refuse(_FOR_INFERENCE)
         if not self._has_trained and self._precision.has_models:
             self._has_trained = True
             self._check_first_step()
@@ -160,3 +191,7 @@ class RunListener:
             precision.check_entries()
         except InputError as error:
             self._refuse(str(error))
+
+
+def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+import weakref
 from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +14,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentityDict
 from fp16doctor.loop.models import as_one_model
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
-from fp16doctor.runtime import regions
+from fp16doctor.runtime import regions, roles
+from fp16doctor.runtime.catch.promotion import Promotion
 from fp16doctor.runtime.catch.responder import Policy
 from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
+from fp16doctor.runtime.hardware import main_device
 from fp16doctor.runtime.names import named_modules_for, names_for
-from fp16doctor.runtime.precision import Precision, autocast_every_call, resumed
+from fp16doctor.runtime.precision import Precision, roots_under_accelerate
 from fp16doctor.runtime.scaler import Scaler, adopted
+from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
 
 # As `apply` has it.
 _PATIENCE = 10
@@ -36,6 +41,10 @@ class _Part:
 
     prefix: str
     map: PrecisionMap
+    # By these the part is known once its model has been let go.
+    model: "weakref.ref[nn.Module]"
+    layout: list[tuple[str, torch.Size]]
+    is_trainable: bool
 
 
 class ScriptPrecision(Precision):
@@ -44,21 +53,23 @@ class ScriptPrecision(Precision):
     With `on_promote`, which is called after each promotion, catch is on.
     """
 
-    def __init__(self, given: PrecisionMap, on_promote: Callable[[], None] | None = None) -> None:
+    def __init__(self, given: PrecisionMap | None, on_promote: Callable[[], None] | None = None) -> None:
         def promoted(_: object) -> None:
             self._update_followers()
             if on_promote is not None:
                 on_promote()
 
         super().__init__(None, given, on_promote and Policy("promote", _PATIENCE, promoted), False)
-        self.given, self.catches, self.has_scaler = given, on_promote is not None, False
+        self.given, self.catches, self.has_scaler = given or PrecisionMap(), on_promote is not None, False
         # The scaler that steps until the script makes one, which `has_scaler` then says.
         self.own_scaler = self._scaler
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.
         self._followers = WeakIdKeyDictionary()
         self._has_fp16_model = False
-        self._under_a_trainer: IdentitySet[nn.Module] = IdentitySet()
+        # The parts of the models that have been let go.
+        self._idle: list[_Part] = []
+        self.scalers = [self._scaler]
         self._used: set[str] = set()
 
     @property
@@ -68,14 +79,35 @@ class ScriptPrecision(Precision):
     @property
     def map(self) -> PrecisionMap:
         """With what catch has added. Names are bare unless several models train or have entries."""
-        if not self._parts:
-            return self.given
         self._read_back()
-        return self._joined([part for model, part in self._parts.items() if _entries(part.map) or is_trainable(model)])
+        if not (parts := [*self._idle, *self._parts.values()]):
+            return self.given
+        return self._joined([part for part in parts if _entries(part.map) or part.is_trainable])
+
+    @property
+    def promotions(self) -> list[Promotion]:
+        return self._progress.promotions
+
+    def joined_with(self, other: PrecisionMap) -> PrecisionMap:
+        """`map`, with those entries of `other` that it lacks: all the given ones, and any others that fit a model."""
+        now = self.map
+        models = [model for part in (*self._idle, *self._parts.values()) if (model := part.model()) is not None]
+
+        def fits(name: str) -> bool:
+            alone = PrecisionMap(modules={name: "fp16"})
+            return name == LOSS or name[:1].isupper() or any(_fits(model, alone) for model in models)
+
+        unused = self.unused_entries()
+        kept = [
+            _renamed(self.given, lambda name: name if name in unused else None),
+            _renamed(other, lambda name: name if fits(name) else None),
+        ]
+        fields: dict[str, Any] = {key: dict(ChainMap(*(getattr(one, key) for one in (now, *kept)))) for key in _BY_NAME}
+        return dataclasses.replace(now, loss="fp32" if other.loss == "fp32" else now.loss, **fields)
 
     def block_on(self, device: str) -> contextlib.AbstractContextManager[Any]:
         """What stands in for one of the script's FP16 blocks, also before any model is known."""
-        if self._parts:
+        if self._enforcement is not None:
             return self.autocast()
         if self.given.loss == "fp32":
             return regions.fp32_loss_region(device)
@@ -94,8 +126,31 @@ class ScriptPrecision(Precision):
         """Take in a model of the training step."""
         self._read_back()
         self._followers.pop(model, None)
-        self._parts[model] = self._part_for(model, prefix)
+        part = self._parts[model] = self._part_for(model, prefix)
+        self._idle = [one for one in self._idle if one.prefix != part.prefix]
         self._renew()
+
+    def let_go(self) -> None:
+        """Keep none of the step's models alive. They keep to the map, and are added again if they train again."""
+        self._read_back()
+        shared, parts, self._parts = self._shared, self._parts, IdentityDict()
+        reasons = self.given.reasons | {name: text for name, text in shared.reasons.items() if name == LOSS}
+        self.given = dataclasses.replace(self.given, loss=shared.loss, reasons=reasons)
+        self._undo.close()
+        self._enforcement = self._catcher = None
+        for scaler in self.scalers:
+            scaler.watcher = StepWatcher(scaler, None)
+        self._idle += parts.values()
+        self._followers.update((model, part.prefix) for model, part in parts.items())
+        self._update_followers()
+
+    def has_a_model_in_training(self) -> bool:
+        return any(model.training and is_trainable(model) for model in self._followers)
+
+    def owns(self, weights: list[torch.Tensor]) -> bool:
+        """Whether any of these is a weight of a model that is under the map."""
+        wanted = set(map(id, weights))
+        return any(id(one) in wanted for model in (*self._parts, *self._followers) for one in model.parameters())
 
     def follow(self, model: nn.Module, prefix: str) -> None:
         """Have a model that does not train keep to the map."""
@@ -108,13 +163,16 @@ class ScriptPrecision(Precision):
             self._update_followers()
 
     def open_a_block_for_each_call(self, model: nn.Module) -> None:
-        self._under_a_trainer.add(model)
-        if self._parts:
-            autocast_every_call(self, model)
+        """In place of Accelerate's, which the root's own entry in a map cannot reach."""
+        entry = roles.Entry(functools.partial(self.block_on, main_device(model.parameters()).type))
+        for root in roots_under_accelerate(model):
+            remove_accelerates_autocast(root)
+            roles.set_entry(root, entry)
 
     def take_over(self, scaler: Any, settings: ScalerSettings) -> Scaler:
-        """Turn a GradScaler that the script holds into one of ours, whose state carries the map."""
+        """Have one of our scalers, whose state carries the map, work for a GradScaler that the script holds."""
         ours = adopted(scaler, settings, self.given.scales_loss)
+        self.scalers.append(ours)
         ours.extra_state, ours.watcher = self._saved, StepWatcher(ours, None)
         return ours
 
@@ -139,14 +197,17 @@ class ScriptPrecision(Precision):
         if self._parts:
             root = as_one_model({part.prefix: model for model, part in self._parts.items()})
             self._enforce(root, self._joined(list(self._parts.values())))
-            for model in self._under_a_trainer:
-                autocast_every_call(self, model)
+
+    def _has_state_to_save(self) -> bool:
+        """With nothing in FP32, a script's checkpoint is the very one that it would have written by itself."""
+        now = self.map
+        return bool(_entries(now)) or now.loss == "fp32"
 
     def _resume_map(self, saved: PrecisionMap) -> None:
         """A script loads its scaler's state before it calls its models, so promotions join the map that was given."""
         self._read_back()
-        self.given = resumed(self.given, saved)
-        earlier, self._parts = self._parts, IdentityDict()
+        self.given = self._resumed(self.given, saved)
+        earlier, self._parts, self._idle = self._parts, IdentityDict(), []
         for model, part in earlier.items():
             self._parts[model] = self._part_for(model, part.prefix)
         self._renew()
@@ -168,18 +229,24 @@ class ScriptPrecision(Precision):
 
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
         """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
-        own = _under(prefix, self.given)
+        layout, own = _layout(model), _under(prefix, self.given)
+        part = _Part(prefix, own, weakref.ref(model), layout, is_trainable(model))
+        twins = [other for other in (*self._parts.values(), *self._idle) if other.layout == layout]
+        if (same := next((other for other in self._idle if other.model() is model), None)) is not None:
+            return same
         if _entries(own):
             named_modules_for(model, own)
             self._used |= set(_entries(_prefixed(prefix, own)))
-            return _Part(prefix, own)
-        for other, part in self._parts.items():
-            if _entries(part.map) and _layout(other) == _layout(model):
-                return _Part(prefix, part.map)
+            return part
+        if (gone := next((other for other in twins if other.model() is None), None)) is not None:
+            # As the next fold of a cross-validation does, it takes the other's place.
+            return dataclasses.replace(part, prefix=gone.prefix, map=gone.map)
+        if (twin := next((other for other in twins if _entries(other.map)), None)) is not None:
+            return dataclasses.replace(part, map=twin.map)
         if not _fits(model, self.given):
-            return _Part(prefix, own)
+            return part
         self._used |= set(_entries(self.given))
-        return _Part(prefix, _under(None, self.given))
+        return dataclasses.replace(part, map=_under(None, self.given))
 
     def _read_back(self) -> None:
         """Take in what catch has added since the parts were last joined."""

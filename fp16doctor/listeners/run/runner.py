@@ -1,5 +1,7 @@
 """Script and map → a training run."""
 
+import contextlib
+import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -16,13 +18,15 @@ from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to
 from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
 from fp16doctor.listeners.amp.need import Need
 from fp16doctor.listeners.amp.scaling import AddedScaling
+from fp16doctor.listeners.amp.weights import WidenedWeights
+from fp16doctor.listeners.run import telling
 from fp16doctor.listeners.run.listener import RunListener
-from fp16doctor.listeners.run.plain_pickles import keep_pickles_plain
 from fp16doctor.listeners.run.precision import ScriptPrecision
+from fp16doctor.listeners.run.saving import save_map
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.runtime import parallel
+from fp16doctor.runtime import parallel, roles
 from fp16doctor.runtime.precision import is_switched_off
 
 
@@ -47,12 +51,12 @@ def run(
     if amp and given is not None and (given.mode, given.dtype) != ("autocast", "fp16"):
         raise InputError(f"--amp trains under FP16 autocast, and this map is for {given.dtype} in mode {given.mode!r}.")
     if is_switched_off():
-        return script.execute().crash
+        return script.execute(BaseException).crash
 
     process = _Process(given, catch, amp, save_to, refuse)
     process.arrive()
     at_exit(process.loop.close)
-    ending = script.execute()
+    ending = script.execute(BaseException)
     process.end(ending)
     return ending.crash
 
@@ -82,6 +86,7 @@ class _Process:
         self.loop.on(events.Backward, self._on_first_backward)
         on_promote = self._save if self.catch else None
         self._precision = put_under(self.loop, self.given, on_promote, Need() if self.amp else None, self.refuse)
+        telling.add_to_logs(self.loop, self._precision)
 
     def started(self, process: int, kind: str) -> None:
         self._has_children = True
@@ -91,6 +96,10 @@ class _Process:
 
     def end(self, ending: Ending) -> None:
         self._save()
+        if self._rank == 0 and (line := telling.summary(self._precision)) is not None:
+            # The script may have closed it.
+            with contextlib.suppress(OSError, ValueError):
+                print(line, file=sys.stderr, flush=True)
         leaves_it_to_others = self._rank != 0 and (self._has_children or self._is_child or self._rank is not None)
         if ending.crash is None and not leaves_it_to_others and (unused := self._precision.unused_entries()):
             warnings.warn(f"The map's entry {unused[0]!r} matches no model that the script called.", stacklevel=1)
@@ -103,7 +112,7 @@ class _Process:
     def _save(self) -> None:
         """Every rank has the same map. A process that has not trained must not wipe that of one which has."""
         if self.save_to is not None and (self._rank == 0 or (self._rank is None and not self.save_to.exists())):
-            self._precision.map.save(self.save_to)
+            save_map(self._precision, self.save_to)
 
 
 def put_under(
@@ -114,12 +123,14 @@ def put_under(
     refuse: Callable[[str], NoReturn],
 ) -> ScriptPrecision:
     """Have the loop run under the map. With `on_promote`, catch is on."""
-    precision = ScriptPrecision(given or PrecisionMap(), on_promote)
+    precision = ScriptPrecision(given, on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
-    keep_pickles_plain(loop)
+    loop.hold(roles.keeping_classes())
+    loop.on(events.Pickling, _without_ours)
     TrainersAutocast(loop)
     if amp:
         turn_bf16_blocks_to_fp16(loop, amp)
+        WidenedWeights(loop, amp)
     RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp is not None)
     if amp:
         AddedAutocast(loop, precision.block_on, amp)
@@ -130,3 +141,12 @@ def put_under(
             refuse,
         )
     return precision
+
+
+def _without_ours(call: events.Pickling) -> Any:
+    """A script's checkpoints load without fp16doctor. A deep copy is plain too, until it is first called."""
+    reduced = call.proceed()
+    if isinstance(reduced, str) or len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    state = {name: value for name, value in reduced[2].items() if not str(name).startswith("_fp16doctor_")}
+    return reduced if len(state) == len(reduced[2]) else (*reduced[:2], state, *reduced[3:])

@@ -6,14 +6,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.listeners.amp.autocast import AddedAutocast, turn_bf16_blocks_to_fp16
 from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
 from fp16doctor.listeners.amp.need import Need, OnlyWithoutFp16
 from fp16doctor.listeners.amp.scaling import AddedScaling
+from fp16doctor.listeners.amp.weights import WidenedWeights
 from fp16doctor.listeners.run.runner import put_under
-from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.scaling import ScalerSettings
@@ -28,14 +27,12 @@ class LivePrecision:
         self, loop: Loop, given: PrecisionMap | None, amp: bool | None, refuse: Callable[[str], NoReturn]
     ) -> None:
         self.given = given
-        # Whether bfloat16 weights were widened, since `--amp` trains only FP32 ones.
-        self.has_widened = False
-        self._seen = WeakIdKeyDictionary()
+        self._widened: WidenedWeights | None = None
         self.trainers_autocast = TrainersAutocast(loop)
         need: Need | None = Need() if amp else None
         if amp is None and (given is None or given.mode == "autocast"):
             need = OnlyWithoutFp16(loop)
-            loop.on(events.ModuleCall, self._widen_bf16_weights)
+            self._widened = WidenedWeights(loop, need)
         self._need, self._precision = need, None if given is None else put_under(loop, given, None, need, refuse)
         if given is None and isinstance(need, OnlyWithoutFp16):
             turn_bf16_blocks_to_fp16(loop, need)
@@ -47,6 +44,10 @@ class LivePrecision:
     def has_added_amp(self) -> bool:
         return self._need is not None and self._need.is_added
 
+    @property
+    def has_widened(self) -> bool:
+        return self._widened is not None and self._widened.has_acted
+
     def region(self, device: str) -> contextlib.AbstractContextManager[Any]:
         """What the script's FP16 blocks were."""
         return torch.autocast(device, torch.float16) if self._precision is None else self._precision.block_on(device)
@@ -57,16 +58,3 @@ class LivePrecision:
             for module in (module for model in models for module in model.modules()):
                 roles.release(module)
                 vars(module).pop(anchor.KEY, None)
-
-    def _widen_bf16_weights(self, call: events.ModuleCall) -> Any:
-        if (
-            call.model is not None
-            and call.model not in self._seen
-            and self._need
-            and self._need.adds_autocast(call.model)
-        ):
-            self._seen[call.model] = None
-            for weight in call.model.parameters():
-                if weight.requires_grad and weight.dtype == torch.bfloat16:
-                    weight.data, self.has_widened = weight.data.float(), True
-        return call.proceed()

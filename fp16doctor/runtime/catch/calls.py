@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
 from fp16doctor.errors import errors_to
 from fp16doctor.records.facts import Extremes
+from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import Call, Retainer
 from fp16doctor.runtime.parallel import is_distributed
 from fp16doctor.torch_support import private
@@ -48,7 +48,7 @@ class CallLog:
         # The DistributedDataParallel that the model turned out to be inside.
         self.ddp: Any = None
         self._on_call, self._on_error = on_call, on_error
-        self._handles: list[RemovableHandle] = []
+        self._removers: list[Callable[[], None]] = []
         self._level, self._was_called = [model], False
         self._compiled_call: tuple[Any, ...] | None = None
         # DataParallel calls its replicas on several threads at once.
@@ -81,8 +81,8 @@ class CallLog:
             self._hook_level()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        for remove in self._removers:
+            remove()
         self.clear()
         self._compiled_call = self.ddp = None
 
@@ -125,8 +125,7 @@ class CallLog:
         self._level = [called for module in self._level for called in _callables(module)]
         for module in self._level:
             before = Retainer(functools.partial(self._before, module))
-            self._handles.append(module.register_forward_pre_hook(before, with_kwargs=True))
-            self._handles.append(module.register_forward_hook(Retainer(self._after)))
+            self._removers.append(roles.observe(module, before, Retainer(self._after)))
 
 
 def judged_outputs(output: Any) -> list[Tensor]:

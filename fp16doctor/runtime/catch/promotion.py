@@ -12,6 +12,8 @@ from fp16doctor.runtime.names import weighted_children
 
 # With more of the weights than this in FP32, the run is diverging or FP16 is the wrong choice.
 _MOST_PROMOTED = 0.5
+# How the reason for a promotion begins in a map. A resumed run knows promotions by it.
+_CAUGHT = "caught at step"
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Promotion:
     # None for the loss code.
     module: str | None
     reason: str
+
+
+def was_caught(reason: str) -> bool:
+    return reason.startswith(_CAUGHT)
 
 
 def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
@@ -44,7 +50,7 @@ def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str 
 
 def promote(enforcement: Enforcement, promotion: Promotion) -> None:
     old, name = enforcement.map, promotion.module
-    reasons = old.reasons | {LOSS if name is None else name: f"caught at step {promotion.step}: {promotion.reason}"}
+    reasons = old.reasons | {LOSS if name is None else name: f"{_CAUGHT} {promotion.step}: {promotion.reason}"}
     if name is None:
         enforcement.change(dataclasses.replace(old, loss="fp32", reasons=reasons))
     else:
