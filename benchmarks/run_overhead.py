@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import io
 import itertools
 import statistics
 import sys
@@ -19,7 +20,9 @@ from fp16doctor.records.map_file import as_map
 
 WIDE = ("1.linear2", "3.linear2")
 MAP = as_map({"schema": 1, "modules": dict.fromkeys(WIDE, "fp32"), "scaler": {"init_scale": 1024}})
-ROUNDS, STEPS = 32, 10
+# Width and depth. With the small one a step waits on Python, as a small step on a GPU does.
+SIZES = {"large": (192, 4), "small": (8, 12)}
+ROUNDS, STEPS = 24, 16
 VARIANTS = ("by hand", "by hand again", "run --map", "run --map --catch")
 
 
@@ -29,16 +32,17 @@ class ByHand(nn.Linear):
             return super().forward(x.float())
 
 
-def train(by_hand):
+def train(size, by_hand):
     """The script. It leaves its median step in `sys`, the one namespace that it shares with the benchmark."""
     torch.manual_seed(0)
-    layers = [nn.TransformerEncoderLayer(192, 4, 768, dropout=0.0, batch_first=True) for _ in range(4)]
+    width, depth = SIZES[size]
+    layers = [nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0, batch_first=True) for _ in range(depth)]
     model, times = nn.Sequential(*layers).cuda(), []
     for name in WIDE if by_hand else ():
         model.get_submodule(name).__class__ = ByHand
     optimizer, scaler = torch.optim.AdamW(model.parameters(), 1e-5), torch.amp.GradScaler("cuda", 1024)
-    for x in torch.randn(STEPS, 4, 32, 192).cuda():
-        started = time.perf_counter()
+    for x in torch.randn(STEPS, *((4, 32) if size == "large" else (2, 4)), width).cuda():
+        started = time.process_time()
         optimizer.zero_grad()
         with torch.autocast("cuda"):
             loss = nn.functional.mse_loss(model(x), x)
@@ -46,28 +50,30 @@ def train(by_hand):
         scaler.step(optimizer)
         scaler.update()
         torch.cuda.synchronize()
-        times.append(time.perf_counter() - started)
+        times.append(time.process_time() - started)
     sys.median_step = statistics.median(times)
 
 
-def measure(variant):
+def measure(size, variant):
     if variant.startswith("run"):
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo, contextlib.redirect_stderr(io.StringIO()):
             if crash := run(
-                Script(__file__, ("--train",)), MAP, "--catch" in variant, False, None, sys.exit, undo.callback
+                Script(__file__, (size, "--train")), MAP, "--catch" in variant, False, None, sys.exit, undo.callback
             ):
                 raise crash
     else:
-        with as_on_a_gpu(None, None):
-            train(by_hand=True)
+        with as_on_a_gpu(None):
+            train(size, by_hand=True)
     return sys.median_step
 
 
 if __name__ == "__main__" and "--train" in sys.argv:
-    train(by_hand=False)
+    train(sys.argv[1], by_hand=False)
 elif __name__ == "__main__":
-    orders = itertools.islice(itertools.cycle(itertools.permutations(VARIANTS)), 0, 5 * ROUNDS, 5)
-    rounds = [{variant: measure(variant) for variant in order} for order in orders]
-    for variant in VARIANTS:
-        ratio = statistics.median(one[variant] / one["by hand"] for one in rounds)
-        print(f"{variant:18} {1000 * statistics.median(one[variant] for one in rounds):6.1f} ms  {ratio - 1:+.2%}")
+    for size in sys.argv[1:] or SIZES:
+        orders = itertools.islice(itertools.cycle(itertools.permutations(VARIANTS)), 0, 5 * ROUNDS, 5)
+        rounds = [{variant: measure(size, variant) for variant in order} for order in orders]
+        for variant in VARIANTS:
+            ratio = statistics.median(one[variant] / one["by hand"] for one in rounds)
+            median = 1000 * statistics.median(one[variant] for one in rounds)
+            print(f"{size:6} {variant:18} {median:6.1f} ms  {ratio - 1:+.2%}")
