@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+# Asking whether one is present would start its driver, and break a later fork.
+_IS_BUILT_FOR_AN_ACCELERATOR = torch.accelerator.current_accelerator() is not None
+
 
 def main_device(weights: Iterable[torch.Tensor]) -> torch.device:
     """The first accelerator that holds any of these weights, or else the CPU.
@@ -12,7 +15,7 @@ def main_device(weights: Iterable[torch.Tensor]) -> torch.device:
     brought to the GPU for each call.
     """
     is_offloaded = False
-    for weight in weights:
+    for weight in weights if _IS_BUILT_FOR_AN_ACCELERATOR else ():
         if not weight.is_cpu and not weight.is_meta:
             return weight.device
         is_offloaded |= weight.is_meta
