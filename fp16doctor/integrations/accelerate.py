@@ -41,6 +41,7 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
     wanted = _with_scaler_kwargs(accelerator) if precision_map is None else as_map(precision_map)
     _check(accelerator, wanted.dtype)
     precision = apply(model, wanted, **options)
+    precision._let_checkpoints_decide(precision_map is None)
 
     @contextlib.contextmanager
     def autocast(autocast_handler: Any = None) -> Iterator[None]:

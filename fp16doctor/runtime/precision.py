@@ -101,7 +101,6 @@ class Precision:
         self, model: nn.Module | None, given: PrecisionMap | None, policy: Policy | None, emulate: bool
     ) -> None:
         precision_map = given or PrecisionMap()
-        self._resumed = resuming.with_all_of if given is None else resuming.with_promotions_of
         device = main_device(() if model is None else model.parameters())
         self._given, self._policy = precision_map, policy if precision_map.scales_loss else None
         self._enforcement: Enforcement | None = None
@@ -110,7 +109,7 @@ class Precision:
         self._undo = contextlib.ExitStack()
         self._active = not is_switched_off()
         self._scaler = Scaler(precision_map.scaler, device.type, self._active and precision_map.scales_loss)
-        self._scaler.keeps_settings = given is not None
+        self._let_checkpoints_decide(given is None)
         if self._active and model is not None:
             self._enforce(model, precision_map, emulate)
 
@@ -134,6 +133,11 @@ class Precision:
             self._catcher.progress = self._progress
             self._undo.callback(self._catcher.remove)
         self._scaler.extra_state, self._scaler.watcher = self._saved, StepWatcher(self._scaler, self._catcher)
+
+    def _let_checkpoints_decide(self, has_no_map: bool) -> None:
+        """A run that was given no map resumes with a checkpoint's whole map and settings."""
+        self._resumed = resuming.with_all_of if has_no_map else resuming.with_promotions_of
+        self._scaler.keeps_settings = not has_no_map
 
     def _resume_map(self, saved: PrecisionMap) -> None:
         if self._enforcement is not None:
