@@ -48,6 +48,7 @@ def launch(job, arguments, allowed, services):
 def as_it_was():
     """Undo what a script does to its process."""
     before = sys.modules["__main__"], sys.argv, sys.path[:]
+    autocast = [(one, torch.is_autocast_enabled(one), torch.get_autocast_dtype(one)) for one in ("cpu", "cuda")]
     try:
         with contextlib.chdir(Path.cwd()):
             yield
@@ -57,6 +58,9 @@ def as_it_was():
         while torch.autocast_increment_nesting() < 1:
             pass
         torch.autocast_decrement_nesting()
+        for device, is_enabled, dtype in autocast:
+            torch.set_autocast_enabled(device, is_enabled)
+            torch.set_autocast_dtype(device, dtype)
 
 
 def invoke(monkeypatch, *arguments):

@@ -22,7 +22,7 @@ def load(content):
 def test_only_the_schema_is_required_and_the_scaler_defaults_to_gradscalers():
     found = load('{"schema": 1}')
     assert (found.mode, found.loss, found.modules) == ("autocast", "fp16", {})
-    assert found.scaler == ScalerSettings(65536, 2, 0.5, 2000, 1, 1, None)
+    assert found.scaler == ScalerSettings(65536, 2, 0.5, 2000, 1, 2.0**-126, None)
     assert load('{"schema": 1, "mode": "master"}').loss == "fp32"
 
 

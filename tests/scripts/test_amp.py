@@ -161,7 +161,7 @@ def test_a_script_with_its_own_amp_is_left_as_it_is(cli):
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [
-        ("zoo.mlp()", "zoo.mlp().bfloat16()", "weights in FP32"),
+        ("zoo.mlp()", "zoo.mlp().half()", "weights in FP32"),
         ("loss_of(x, label).back", "model[0].bias.sum().back", "no call"),
     ],
 )

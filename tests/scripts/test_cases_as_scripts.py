@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+import runpy
 import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests import zoo
 
@@ -76,3 +78,38 @@ def test_both_kinds_of_script_agree_with_the_model_file(cli, name, steps):
     wanted = results(cli, source, verdict, "--steps", steps)
     for loop in (IN_FP16, IN_FP32):
         assert results(cli, source + loop, verdict, "--script", "--steps", steps) == wanted
+
+
+TO_THE_END = """
+import itertools
+torch.manual_seed(0)
+model, losses = build_model(), []
+optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+first = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+for batch in itertools.islice(itertools.cycle(batches()), {steps}):
+    optimizer.zero_grad()
+    losses.append(loss(model, batch))
+    losses[-1].backward()
+    optimizer.step()
+moved = torch.cat([weight.detach().flatten() for weight in model.parameters()]) - first
+torch.save((torch.stack(losses).detach().float(), moved), "result.pt")
+"""
+CURABLE = [name for name, expected in zoo.EXPECTED.items() if "cure" in expected]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=() if one == "focal_loss" else pytest.mark.long) for one in CURABLE]
+)
+def test_a_plain_fp32_script_trains_in_fp16_after_scan_tune_and_run(cli, name):
+    steps = zoo.EXPECTED[name].get("steps", 8)
+    Path("train.py").write_text((zoo.CASES / f"{name}.py").read_text() + TO_THE_END.format(steps=2 * steps + 24))
+    runpy.run_path("train.py")
+    wanted, wanted_move = torch.load("result.pt")
+    assert cli("scan", "train.py", "--script", "--steps", steps).exit_code == 1
+    tuned = cli("tune")
+    assert "fp16doctor run --amp --map precision_map.json" in tuned.stdout, tuned.output
+    assert cli("run", "--amp", "--map", "precision_map.json", "train.py").exit_code == 0
+    losses, moved = torch.load("result.pt")
+    assert (bool(losses.isfinite().all()), torch.equal(losses, wanted)) == (True, False)
+    assert float(losses[-8:].mean()) == pytest.approx(float(wanted[-8:].mean()), rel=0.1)
+    assert torch.cosine_similarity(moved, wanted_move, 0) > 0.8
