@@ -26,7 +26,12 @@ from fp16doctor.torch_support import private
 Original = Callable[..., Any]
 
 _CARD = types.SimpleNamespace(
-    name="Tesla T4 (emulated)", major=7, minor=5, total_memory=15 * 2**30, multi_processor_count=40
+    name="Tesla T4 (emulated)",
+    major=7,
+    minor=5,
+    total_memory=15 * 2**30,
+    multi_processor_count=40,
+    L2_cache_size=4 * 2**20,
 )
 _TENSOR_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Byte", "Char", "Bool")
 _NOTHING_TO_DO = (
@@ -35,7 +40,6 @@ _NOTHING_TO_DO = (
     "reset_peak_memory_stats",
     "reset_max_memory_allocated",
     "set_rng_state",
-    "set_rng_state_all",
     "init",
     "ipc_collect",
     "set_per_process_memory_fraction",
@@ -135,18 +139,25 @@ def _answers() -> dict[tuple[Any, str], Any]:
         "get_device_properties": _CARD,
         "mem_get_info": lambda *_: (psutil.virtual_memory().available, psutil.virtual_memory().total),
         "get_rng_state": lambda *_: torch.get_rng_state(),
-        "get_rng_state_all": lambda: [torch.get_rng_state()],
         "current_stream": _Stream,
         "default_stream": _Stream,
         "stream": _Stream,
+        "is_current_stream_capturing": False,
         "memory_summary": "",
         "memory_stats": lambda *_: collections.defaultdict(int),
     } | dict.fromkeys(_NOTHING_TO_DO)
     accelerator = {"is_available": True, "device_count": 1, "current_accelerator": torch.device("cuda")}
     accelerator |= dict.fromkeys(("synchronize", "set_device_index", "empty_cache", "reset_peak_memory_stats"))
     accelerator |= dict.fromkeys(("current_device_index", "memory_allocated", "max_memory_allocated"), 0)
-    answers: dict[tuple[Any, str], Any] = {(torch.cuda, name): value for name, value in cuda.items()}
-    answers |= {(torch.cuda.random, name): value for name, value in cuda.items() if "rng" in name}
+    accelerator["get_memory_info"] = cuda["mem_get_info"]
+    # Each is also reached through the submodule that defines it, as in `torch.cuda.random.get_rng_state`.
+    owners = (torch.cuda, torch.cuda.random, torch.cuda.memory)
+    answers: dict[tuple[Any, str], Any] = {
+        (owner, name): value
+        for name, value in cuda.items()
+        for owner in owners
+        if owner is torch.cuda or getattr(torch.cuda, name).__module__ == owner.__name__
+    }
     answers |= {(torch.cuda.nvtx, name): None for name in ("range_push", "range_pop", "mark")}
     answers |= {(torch.cuda.nvtx, "range"): _Stream, (torch.backends.cudnn, "version"): _CUDNN_VERSION}
     return answers | {

@@ -29,3 +29,19 @@ def test_a_library_still_picks_the_cpus_kernel_for_a_tensor():
 def test_in_a_notebook_no_library_gets_an_answer_that_it_could_keep_after_the_block():
     with fp16doctor.capture():
         assert (torch.cuda.is_available(), answer_in("any_library", "torch.cuda.is_available()")) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "torch.cuda.random.set_rng_state(torch.cuda.random.get_rng_state())",
+        "torch.cuda.memory.mem_get_info()",
+        "torch.cuda.is_current_stream_capturing()",
+        "torch.cuda.get_device_properties(0).L2_cache_size",
+    ],
+)
+def test_what_a_trainer_goes_on_to_ask_needs_no_driver(question):
+    with pytest.raises((AssertionError, RuntimeError)):
+        answer_in("any_library", question)
+    with as_on_a_gpu("cpu"):
+        answer_in("any_library", question)
