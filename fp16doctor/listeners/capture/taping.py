@@ -105,6 +105,7 @@ class TapeRecorder(TorchFunctionMode):
         loop.on(events.Scale, self._on_scale)
         loop.on(events.ScaleRead, self._on_scale_read)
         loop.on(events.Backward, self._on_backward)
+        loop.on(events.Conversion, self._on_conversion)
         for kind in (events.Unscale, events.ScalerStep, events.ScalerUpdate):
             loop.on(kind, self._on_scalers_own_work)
         loop.hold(self)
@@ -295,6 +296,11 @@ class TapeRecorder(TorchFunctionMode):
     def _on_scalers_own_work(self, event: events.Call[Any]) -> Any:
         has_closure = event.kwargs.get("closure") is not None or len(event.args) > 2
         with contextlib.nullcontext() if has_closure else private.set_aside(self):
+            return event.proceed()
+
+    def _on_conversion(self, event: events.Conversion) -> Any:
+        """Moving or casting a model is no part of a step, and takes a dozen torch calls for each weight."""
+        with private.set_aside(self):
             return event.proceed()
 
     def _on_block(self, block: events.Block) -> None:

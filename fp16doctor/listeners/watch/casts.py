@@ -52,7 +52,8 @@ class CastProbe:
 
     def _on_conversion(self, call: events.Conversion) -> Any:
         module, site = call.subject, Site(None, None, *frames.calling_line())
-        wide = {name: one.detach() for name, one in _own_tensors(module) if one.dtype in _WIDER and has_values(one)}
+        with private.without_modes():
+            wide = {name: one.detach() for name, one in _own_tensors(module) if one.dtype in _WIDER and has_values(one)}
         result = call.proceed()
         for name, tensor in _own_tensors(module):
             if name in wide and tensor.dtype == torch.float16:
