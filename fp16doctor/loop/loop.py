@@ -56,7 +56,7 @@ class Loop:
         self.models = Models()
         # The autocast blocks that are open, outermost first.
         self.blocks: list[events.Block] = []
-        self.is_in_model = False
+        self.is_in_model = self._hears_inner_calls = False
         # Set while torch's calls are no part of the script's own code: see `unseen`.
         self.is_unseen = False
         self._listeners: defaultdict[type, list[Function]] = defaultdict(list)
@@ -75,6 +75,7 @@ class Loop:
         """Tell `listener` of each event of this kind. Torch is patched only where somebody listens."""
         is_new = kind not in self._heard
         self._heard.add(kind)
+        self._hears_inner_calls |= kind is events.InnerCall
         if is_new and kind is events.StepBegins:
             self.hold(register_optimizer_step_pre_hook(self._begin_step))
         if is_new and kind is events.StepEnded:
@@ -149,7 +150,8 @@ class Loop:
             self._running.discard(kind)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_on_its_thread() or (self.is_in_model and not self._listeners[events.InnerCall]):
+        # Nearly all calls are inside a model, where seldom anyone listens.
+        if (self.is_in_model and not self._hears_inner_calls) or not self.is_on_its_thread():
             return original(module, *args, **kwargs)
         # In a backward pass, a checkpoint is running some part of a model again.
         if self.is_in_model or private.running_node() is not None:

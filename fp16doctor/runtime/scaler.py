@@ -236,7 +236,9 @@ class Scaler(torch.amp.GradScaler):
             optimizer: Any = types.SimpleNamespace(param_groups=[{"params": holders}])
             return list(stock(optimizer, inv_scale, found_inf, allow_fp16).values())
 
-        if {weight.dtype for weight in weights} == {torch.float32}:
+        with private.without_modes():
+            dtypes = {weight.dtype for weight in weights}
+        if dtypes == {torch.float32}:
             return flags_of(weights)
         flags = flags_of([_as_real(weight) for weight in weights if not _is_bfloat16(weight.grad)])
         # CUDA's kernel takes no bfloat16. One gradient at a time is widened for it, to save memory.
