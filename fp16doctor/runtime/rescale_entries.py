@@ -16,14 +16,21 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.Co
 
 
 def factors_by_module(entries: dict[str, dict[str, float]], named: Named) -> IdentityDict[nn.Module, Factors]:
+    """Each module's factors, whatever the order of the entries. Raises InputError for one that cannot be honoured."""
     found: IdentityDict[nn.Module, Factors] = IdentityDict()
-    # An exact name beats a pattern.
-    for entry in sorted(entries, key=lambda entry: "*" not in entry):
+    sources: IdentityDict[nn.Module, str] = IdentityDict()
+    # Exact names come first, since one beats any pattern.
+    for entry in sorted(entries, key=lambda entry: ("*" in entry, entry)):
         # A PEFT model and the model inside it both go by the root's name, and one factor must not count twice.
         pairs = [(name, module) for name, module in named if matches(entry, name)][-1 if not entry else 0 :]
         if not pairs:
             raise InputError(f"The map's rescale entry {entry!r} matches no module.{suggestion(entry, dict(named))}")
         for name, module in pairs:
+            rival = sources.setdefault(module, entry)
+            if "*" in entry and "*" not in rival:
+                continue
+            if entries[rival] != entries[entry]:
+                raise InputError(f"The map's rescale entries {rival!r} and {entry!r} give {name!r} different factors.")
             if reason := refusal(entries[entry], name, module, named):
                 raise InputError(f"The map cannot rescale {name or '(root)'}: {reason}.")
             found[module] = dict(entries[entry])

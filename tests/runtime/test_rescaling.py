@@ -167,3 +167,22 @@ def test_a_gradient_factor_that_a_tensor_bypasses_is_refused_before_the_first_up
         loss = loss + {"in": 0, "out": inner.auxiliary_loss, "hook": features[0].mean()}[door]
     with pytest.raises(fp16doctor.InputError, match="wrong by 256×"):
         precision.scaler.scale(loss)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("rivals", [("0.*", "*.0"), ("0.0", "1")], ids=["patterns", "names of a shared layer"])
+def test_entries_that_give_one_layer_different_factors_are_refused(order, rivals):
+    layer = nn.Linear(4, 4)
+    entries = list(zip(rivals, [{"output": 2}, {"output": 1024}], strict=True))[::order]
+    with pytest.raises(fp16doctor.InputError, match="different factors"):
+        fp16doctor.apply(nn.Sequential(nn.Sequential(layer), layer), {"schema": 2, "rescale": dict(entries)})
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_exact_name_settles_a_conflict_between_patterns(apply, order):
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(64, 1, bias=False))), torch.ones(1, 64)
+    nn.init.constant_(model[0][0].weight, 1e4)
+    wanted = model(x)
+    entries = [("0.*", {"output": 2}), ("0.0", {"output": 1024}), ("*.0", {"output": 4})][::order]
+    with apply(model, {"rescale": dict(entries)}).autocast():
+        torch.testing.assert_close(model(x), wanted, rtol=1e-3, atol=0)
