@@ -32,6 +32,11 @@ def patched() -> Iterator[None]:
         yield
 
 
+def devices_of(autocast: torch.autocast) -> tuple[str, ...]:
+    """The device types whose state this open block has set, and will put back."""
+    return (autocast.device, _TWIN[autocast.device]) if vars(autocast).get(_SAVED) else (autocast.device,)
+
+
 def _init_autocast(
     original: Original,
     autocast: torch.autocast,

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from fp16doctor.loop.patching import Point
+from fp16doctor.loop.patching import Point, SharedPatch
 from fp16doctor.torch_support import private
 
 # What a training loop does. `Loop` turns these calls into events.
@@ -52,6 +52,8 @@ LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}
 _SET_AUTOCAST = Point(torch, "set_autocast_enabled")
 
 _method = functools.cache(Point)
+# Makes one use of some points out of any number of overlapping ones.
+shared = SharedPatch
 
 
 def methods(cls: Any, name: str) -> list[Point]:
