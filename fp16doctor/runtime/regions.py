@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp16doctor.runtime import guards
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.half_buffers import has_widened_buffer, noting_writes
 from fp16doctor.runtime.swaps import call_widened, weights_widened
@@ -30,7 +31,9 @@ _this_thread = threading.local()
 
 
 def fp32_region(device: str) -> torch.autocast:
-    return torch.autocast(device, dtype=torch.float32, enabled=False)
+    """A block of FP32 code, inside which `fp16` modules switch autocast back on."""
+    # Giving every argument sets it apart from a guard of the user's.
+    return torch.autocast(device, guards.REGION, enabled=False, cache_enabled=torch.is_autocast_cache_enabled())
 
 
 def half_region() -> torch.autocast:
@@ -45,15 +48,22 @@ def run_unchanged(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 def run_fp32(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
     for device in _DEVICES:
         enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-        if dtype == (half if enabled else torch.float32):
+        if dtype == (half if enabled else guards.REGION):
+            guards.keep_marking()
             with fp32_region(device):
                 return call_widened(call, module, arguments)
+        if dtype == guards.GUARD:
+            return call_widened(call, module, arguments)
     return call(module, *arguments[0], **arguments[1])
 
 
 def run_fp16(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
     for device in _DEVICES:
-        if not torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float32:
+        mark = None if torch.is_autocast_enabled(device) else torch.get_autocast_dtype(device)
+        if mark == guards.GUARD:
+            # The FP32 code around the guard has widened its tensors, and frozen 16-bit weights must match them.
+            return call_widened(call, module, arguments)
+        if mark == guards.REGION:
             with torch.autocast(device, dtype=half):
                 result = call(module, *arguments[0], **arguments[1])
             return map_tensors(widen, result)
@@ -98,7 +108,7 @@ def run_narrowing(
     """
     convert = functools.partial(narrow, dtype=half)
     marked = torch.get_autocast_dtype("cpu")
-    if marked == torch.float32 or (from_fp32 and marked != torch.float16):
+    if marked in (guards.REGION, guards.GUARD) or (from_fp32 and marked != torch.float16):
         with half_region():
             return map_tensors(widen, call_converted(call, module, arguments, convert))
     # Generation makes thousands of calls a second, nearly all with one tensor that needs nothing.
