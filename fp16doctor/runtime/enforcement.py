@@ -12,7 +12,7 @@ from fp16doctor.identity import IdentitySet
 from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import modules_in_fp32
-from fp16doctor.runtime import regions, roles
+from fp16doctor.runtime import guards, regions, roles
 from fp16doctor.runtime.arguments import prepare_for_compiling
 from fp16doctor.runtime.half_weights import HalfWeights, refuse_if_wrapped, with_tied_owners
 from fp16doctor.runtime.hardware import main_device
@@ -35,6 +35,7 @@ class Enforcement:
         self.weights: HalfWeights | None = None
         self.on_change: Callable[[], None] | None = None
         self._inference: InferenceWeights | None = None
+        self._guards: contextlib.ExitStack | None = None
         # Moving a model keeps its parameter objects, so these always know the device.
         self._parameters = list(model.parameters())
         factors, kept = factors_by_module(precision_map.rescale, self.named), self._fp32_modules_under(precision_map)
@@ -53,6 +54,9 @@ class Enforcement:
 
     def change(self, precision_map: PrecisionMap) -> None:
         self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)
+        if self._guards is None and not precision_map.half_weights and (self.fp32_modules or self.map.loss == "fp32"):
+            self._guards = contextlib.ExitStack()
+            self._guards.enter_context(guards.marking)
         children = (child for module in self.fp32_modules for child in module.children())
         pinned = (child for child in children if child not in self.fp32_modules)
         inside_fp32 = IdentitySet(inner for child in pinned for inner in child.modules())
@@ -87,7 +91,7 @@ class Enforcement:
         try:
             for module in self.names:
                 roles.assign(module, "fp32" if self.weights is None else "fp32-weights")
-            with regions.fp32_region(self.device), autocast_left_off():
+            with guards.marking, regions.fp32_region(self.device), autocast_left_off():
                 yield
         finally:
             for module, role in before:
@@ -95,6 +99,8 @@ class Enforcement:
 
     def remove(self) -> None:
         self.on_change = None
+        if self._guards is not None:
+            self._guards.close()
         for module in self.names:
             roles.assign(module, None)
             roles.set_factors(module, None)
