@@ -68,9 +68,8 @@ class Enforcement:
             narrows = (
                 self.weights is not None and module in self.weights.left_in_fp32 and module not in self.fp32_modules
             )
-            roles.set_factors(
-                module, factors[module] | ({"narrows": 1.0} if narrows else {}) if module in factors else None
-            )
+            flags = {"narrows": 1.0} if narrows else {} if precision_map.half_weights else {"needs_autocast": 1.0}
+            roles.set_factors(module, factors[module] | flags if module in factors else None)
             if self.weights is not None and module in self.fp32_modules:
                 self.weights.buffers.restore(module)
         if self.on_change is not None:

@@ -41,6 +41,12 @@ def half_region() -> torch.autocast:
     return torch.autocast("cpu", dtype=torch.float16, enabled=False)
 
 
+def is_mixed() -> bool:
+    """Whether the running code is under autocast, or in an FP32 region that a map has opened there."""
+    marks = (guards.REGION, guards.GUARD)
+    return any(torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) in marks for device in _DEVICES)
+
+
 def run_unchanged(call: Call, module: nn.Module, arguments: Arguments) -> Any:
     return call(module, *arguments[0], **arguments[1])
 

@@ -10,21 +10,23 @@ from torch import Tensor, nn
 
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.parallel import is_fsdp2_unit
+from fp16doctor.runtime.regions import is_mixed
 from fp16doctor.runtime.swaps import Runner, Slot, inside_hooks, slots_of, swapped
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import outlier_thresholds_divided
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors
 
-# A module's "output" and "gradient" factors; "enclosing", the product of its ancestors' gradient factors; and
-# "narrows", if its weights are stored in FP32 for their gradients' sake and compute in FP16. Pickled models hold these.
+# A module's "output" and "gradient" factors; "enclosing", the product of its ancestors' gradient factors; "narrows", if
+# its weights are stored in FP32 for their gradients' sake and compute in FP16; and "needs_autocast", if its map does.
+# Pickled models hold these.
 Factors = dict[str, float]
 ATTRIBUTE = "_fp16doctor_factors"
 
 
 def run(factors: Factors, runner: Runner, call: Call, module: nn.Module, arguments: Arguments) -> Any:
     """`runner` is that of the module's role."""
-    rescaled = functools.partial(_rescaled, factors)
+    rescaled = functools.partial(_rescaled, factors, "needs_autocast" not in factors or is_mixed())
     if private.forward_hooks(module):
         # The user's hooks must see true values, and FSDP's must have gathered the weights.
         return runner(
@@ -39,14 +41,16 @@ def after_merging(adapters: Factors, own: Factors) -> Factors:
     # Its own "enclosing" includes the adapter layer's "gradient", which no longer encloses it.
     merged["enclosing"] = adapters.get("enclosing", 1.0)
     kept = {key: value for key, value in own.items() if key not in merged}
+    kept |= {key: value for key, value in adapters.items() if key == "needs_autocast"}
     return kept | {key: value for key, value in merged.items() if value != 1}
 
 
-def _rescaled(factors: Factors, call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    if "output" in factors:
+def _rescaled(factors: Factors, widens: bool, call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """Unless it `widens`, the module returns what it would with no entry."""
+    if "output" in factors and widens:
         call = functools.partial(_with_smaller_output, factors["output"], call)
     if "gradient" in factors:
-        call = functools.partial(_with_larger_gradient, factors, call)
+        call = functools.partial(_with_larger_gradient, factors["gradient"], widens, call)
     # An ancestor has seen to these weights, unless FSDP has only now gathered them or a checkpoint is recomputing.
     is_late = (
         "enclosing" in factors
@@ -59,7 +63,7 @@ def _rescaled(factors: Factors, call: Call, module: nn.Module, arguments: Argume
         return call(module, *arguments[0], **arguments[1])
 
 
-def _with_smaller_output(factor: float, call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def _with_smaller_output(factor: float, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # A LoRA layer has its biases in its children.
     biases = [slot for part in module.modules() for slot in slots_of(private.weight_tables(part)) if slot[1] == "bias"]
     args, kwargs = map_tensors(lambda tensor: tensor / factor if tensor.is_floating_point() else tensor, (args, kwargs))
@@ -67,14 +71,15 @@ def _with_smaller_output(factor: float, call: Call, module: nn.Module, *args: An
         return widen(call(module, *args, **kwargs)) * factor
 
 
-def _with_larger_gradient(factors: Factors, call: Call, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    factor = factors["gradient"]
+def _with_larger_gradient(
+    factor: float, widens: bool, call: Call, module: nn.Module, /, *args: Any, **kwargs: Any
+) -> Any:
     with (
         _weights_scaled(module, factor, only_stored=False),
         swapped(_computed_weights(module), lambda weight: _scaled(weight, 1 / factor)),
     ):
         result = call_converted(call, module, (args, kwargs), lambda tensor: _scaled(tensor, 1 / factor))
-    return map_tensors(lambda tensor: _scaled(widen(tensor), factor), result)
+    return map_tensors(lambda tensor: _scaled(widen(tensor) if widens else tensor, factor), result)
 
 
 def _computed_weights(module: nn.Module) -> list[Slot]:

@@ -42,7 +42,8 @@ def gradients(model, call=None):
 @pytest.mark.parametrize("way", ["plain", "checkpoint", "reentrant", "compiled", "pickled", "hooked"])
 def test_in_fp32_factors_change_no_bit_of_a_gradient(apply, way):
     wanted, model, call, seen = gradients(net()), net(), None, []
-    apply(model, FACTORS)
+    # With everything in FP32, factors act and nothing is rounded.
+    precision = apply(model, FACTORS | {"loss": "fp32", "modules": {"": "fp32"}})
     model[1].reentrant = {"checkpoint": False, "reentrant": True}.get(way)
     if way == "compiled":
         call = torch.compile(model, fullgraph=True, backend="aot_eager")
@@ -51,7 +52,8 @@ def test_in_fp32_factors_change_no_bit_of_a_gradient(apply, way):
         model = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     if way == "hooked":
         model[0].register_forward_hook(lambda module, args, output: seen.append(output))
-    torch.testing.assert_close(gradients(model, call), wanted, rtol=0, atol=0)
+    with precision.autocast():
+        torch.testing.assert_close(gradients(model, call), wanted, rtol=0, atol=0)
     assert all(torch.equal(output, net()[0](next(zoo.data())[0])) for output in seen)
 
 
@@ -76,8 +78,8 @@ def test_an_output_factor_made_for_the_bare_layer_holds_under_lora(apply):
     model = peft.get_peft_model(zoo.mlp(), peft.LoraConfig(target_modules=["2"], init_lora_weights=False))
     x = next(zoo.data())[0]
     wanted = model(x)
-    apply(model, {"rescale": {"2": {"output": 64}}})
-    assert torch.equal(model(x), wanted)
+    with apply(model, {"modules": {"": "fp32"}, "rescale": {"2": {"output": 64}}}).autocast():
+        assert torch.equal(model(x), wanted)
 
 
 class Gated(nn.Linear):
@@ -186,3 +188,17 @@ def test_an_exact_name_settles_a_conflict_between_patterns(apply, order):
     entries = [("0.*", {"output": 2}), ("0.0", {"output": 1024}), ("*.0", {"output": 4})][::order]
     with apply(model, {"rescale": dict(entries)}).autocast():
         torch.testing.assert_close(model(x), wanted, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("factors", [{"output": 4096}, {"gradient": 32}, {"output": 32, "gradient": 32}])
+@pytest.mark.parametrize("merged", [False, True])
+def test_outside_autocast_a_16_bit_base_gives_what_it_does_with_no_map(apply, dtype, factors, merged):
+    def build():
+        return peft.get_peft_model(zoo.mlp().to(dtype), peft.LoraConfig(target_modules=["2"], init_lora_weights=False))
+
+    plain, model, x = build(), build(), next(zoo.data())[0].to(dtype)
+    apply(model, {"rescale": {"0": factors, "2": factors}})
+    if merged:
+        plain, model = plain.merge_and_unload(), model.merge_and_unload()
+    torch.testing.assert_close(model(x), plain(x), rtol=0, atol=0)
