@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.runtime import guards
+from fp16doctor.runtime import gradient_factor, guards
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.trees import map_tensors
 
@@ -35,6 +35,7 @@ def call_converted(call: Call, module: nn.Module, arguments: Arguments, convert:
 def prepare_for_compiling() -> None:
     """Tell Dynamo which of our functions it must not trace. Called on first use, since importing Dynamo is slow."""
     torch.compiler.assume_constant_result(guards.keep_marking)
+    torch.compiler.allow_in_graph(gradient_factor.with_node)
     torch.compiler.allow_in_graph(_copy_back_if_changed)
 
 

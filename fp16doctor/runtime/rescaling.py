@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fp16doctor.runtime.arguments import Arguments, Call, call_converted
+from fp16doctor.runtime.gradient_factor import scaled
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.runtime.regions import is_mixed
 from fp16doctor.runtime.swaps import Runner, Slot, inside_hooks, slots_of, swapped
@@ -76,10 +77,10 @@ def _with_larger_gradient(
 ) -> Any:
     with (
         _weights_scaled(module, factor, only_stored=False),
-        swapped(_computed_weights(module), lambda weight: _scaled(weight, 1 / factor)),
+        swapped(_computed_weights(module), lambda weight: scaled(weight, 1 / factor)),
     ):
-        result = call_converted(call, module, (args, kwargs), lambda tensor: _scaled(tensor, 1 / factor))
-    return map_tensors(lambda tensor: _scaled(widen(tensor) if widens else tensor, factor), result)
+        result = call_converted(call, module, (args, kwargs), lambda tensor: scaled(tensor, 1 / factor))
+    return map_tensors(lambda tensor: scaled(widen(tensor) if widens else tensor, factor), result)
 
 
 def _computed_weights(module: nn.Module) -> list[Slot]:
@@ -93,36 +94,6 @@ def _computed_weights(module: nn.Module) -> list[Slot]:
     ]
 
 
-class _GradientFactor(torch.autograd.Function):
-    """The identity, whose gradient is multiplied in FP32."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(tensor: Tensor, factor: float, copies: bool) -> Tensor:
-        return tensor.clone() if copies else tensor.detach()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.factor = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        # A gradient penalty differentiates this product. Its derivative must be 1, or the factor would count twice.
-        return _scaled(widen(gradient) * ctx.factor, 1 / ctx.factor).to(gradient.dtype), None, None
-
-
-def factor_of(node: Any) -> float:
-    """What a node of the autograd graph multiplies gradients by on behalf of an entry."""
-    return float(node.factor) if node.name() == f"{_GradientFactor.__name__}Backward" else 1.0
-
-
-def _scaled(tensor: Tensor, factor: float, copies: bool = True) -> Tensor:
-    """An activation is copied, as the module may change it in place. A weight's memory is shared."""
-    apply: Callable[..., Tensor] = _GradientFactor.apply
-    return apply(tensor, factor, copies) if tensor.requires_grad else tensor
-
-
 @contextlib.contextmanager
 def _weights_scaled(module: nn.Module, factor: float, only_stored: bool) -> Iterator[None]:
     """Stand-ins for the subtree's trainable weights, which divide their gradients by `factor`."""
@@ -133,8 +104,8 @@ def _weights_scaled(module: nn.Module, factor: float, only_stored: bool) -> Iter
         chosen = narrowed if "narrows" in (getattr(owner, ATTRIBUTE, None) or {}) else plain
         chosen += [slot for slot in slots if not only_stored or isinstance(slot[2], nn.Parameter)]
     with (
-        swapped(plain, lambda weight: _scaled(weight, 1 / factor, copies=False)),
-        swapped(narrowed, lambda weight: narrow(_scaled(weight, 1 / factor, copies=False))),
+        swapped(plain, lambda weight: scaled(weight, 1 / factor, copies=False)),
+        swapped(narrowed, lambda weight: narrow(scaled(weight, 1 / factor, copies=False))),
     ):
         yield
 

@@ -364,6 +364,39 @@ def compiled_original(module: nn.Module) -> nn.Module | None:
     return children(module).get("_orig_mod")
 
 
+def graph_being_fused(tensor: torch.Tensor) -> tuple[str, torch.fx.Graph] | None:
+    """If AOTAutograd is tracing this tensor, to make one autograd node: the compilation's id, and Dynamo's graph."""
+    translator = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None)
+    if translator is None or not isinstance(tensor, torch._subclasses.functional_tensor.FunctionalTensor):
+        return None
+    return str(torch._guards.CompileContext.current_compile_id()), translator.output.root_tracer.graph
+
+
+def traced_outputs(graph: torch.fx.Graph) -> list[Any]:
+    """The fake values that one of Dynamo's graphs returns, with their autograd history. Empty if it is unfinished."""
+    results = [result for node in graph.find_nodes(op="output") for result in node.args[0]]
+    return [getattr(result, "meta", {}).get("example_value") for result in results]
+
+
+def compiled_outputs(node: Any) -> tuple[str | None, list[int]] | None:
+    """For the node of a compiled graph: its compilation's id, and the input of the node that each output feeds.
+
+    Older releases of torch record no id.
+    """
+    meta: Any = getattr(getattr(node, "_forward_cls", None), "metadata", None)
+    if not hasattr(meta, "output_info"):
+        return None
+    # Mutated inputs come first, and last the bases of outputs that are returned as views.
+    first, count = meta.num_mutated_inp_runtime_indices, len(meta.output_info)
+    offsets = {"alias_of_intermediate_save_as_output": count, "alias_of_intermediate": count}
+    offsets["alias_of_intermediate_base_is_user_output"] = 0
+    inputs = [
+        first + (offsets[info.output_type.name] + info.base_idx if info.output_type.name in offsets else at)
+        for at, info in enumerate(meta.output_info)
+    ]
+    return getattr(meta, "compile_id_str", None), inputs
+
+
 def allow_recompiles(more: int) -> None:
     torch._dynamo.config.recompile_limit += more
     torch._dynamo.config.accumulated_recompile_limit += more

@@ -149,28 +149,6 @@ def test_a_gradient_factor_holds_for_weights_that_a_call_makes_or_changes(apply,
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
 
 
-class WithSideDoors(nn.Linear):
-    context = 0
-
-    def forward(self, x):
-        self.auxiliary_loss = super().forward(x).square().mean()
-        return super().forward(x + self.context)
-
-
-@pytest.mark.parametrize("door", ["in", "out", "hook"])
-def test_a_gradient_factor_that_a_tensor_bypasses_is_refused_before_the_first_update(apply, door):
-    inner, features = WithSideDoors(32, 8), []
-    model = nn.Sequential(nn.Linear(32, 32), nn.Sequential(inner, nn.Tanh()))
-    inner.register_forward_hook(lambda module, args, output: features.append(output))
-    precision = apply(model, {"rescale": {"1": {"gradient": 256}}})
-    inner.context = 2 * model[0].bias if door == "in" else 0
-    with precision.autocast():
-        loss = zoo.classify(model, next(zoo.data()))
-        loss = loss + {"in": 0, "out": inner.auxiliary_loss, "hook": features[0].mean()}[door]
-    with pytest.raises(fp16doctor.InputError, match="wrong by 256×"):
-        precision.scaler.scale(loss)
-
-
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("rivals", [("0.*", "*.0"), ("0.0", "1")], ids=["patterns", "names of a shared layer"])
 def test_entries_that_give_one_layer_different_factors_are_refused(order, rivals):

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from fp16doctor.runtime.catch.catcher import Catcher, StepEnd, catchers
 from fp16doctor.runtime.catch.replay import is_replaying
-from fp16doctor.runtime.factor_check import CHECKED_LOSSES, check_that_factors_cancel
+from fp16doctor.runtime.factor_check import check_that_factors_cancel
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.torch_support import private
 
 
 class StepWatcher:
-    """The watcher of one scaler. Until some model with catch has run, it only checks the first losses."""
+    """The watcher of one scaler. Until some model with catch has run, it only checks gradient factors."""
 
     def __init__(self, scaler: Scaler, own: Catcher | None) -> None:
         self._scaler, self._own = scaler, own
@@ -20,12 +20,9 @@ class StepWatcher:
         self._losses_failed: list[Tensor] = []
         # How many of them there were when scaled gradients were first taken with `autograd.grad`.
         self._losses_before_grad: int | None = None
-        self._losses_to_check = CHECKED_LOSSES
 
     def saw_loss(self, loss: Tensor, scaled: Tensor) -> None:
-        if self._losses_to_check and loss.requires_grad:
-            check_that_factors_cancel(loss)
-            self._losses_to_check -= 1
+        check_that_factors_cancel(loss)
         if is_replaying() or not (concerned := self._concerned()):
             return
         with private.without_modes():
