@@ -97,6 +97,9 @@ def _kernels_replaced() -> Iterator[None]:
         yield
     finally:
         private.unregister(library)
+        # Or code that is compiled later would look for an autograd kernel that has gone, and get no gradient.
+        for name, _, _ in replacements:
+            private.forget_dispatch(_op(name))
         config.cache_key_tag = config.cache_key_tag.replace(_CACHE_TAG, "")
 
 

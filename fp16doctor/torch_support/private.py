@@ -216,6 +216,11 @@ def dynamo_follows_module_calls() -> Iterator[None]:
         variables.unpatched_nn_module_call = stock
 
 
+def forget_dispatch(op: Op) -> None:
+    """Drop what the compiler's own dispatcher remembers of which kernels this op has."""
+    op._dispatch_cache.clear()
+
+
 def replace_kernel(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str) -> None:
     """Before torch 2.8, replacing one needs no leave."""
     takes_leave = "allow_override" in inspect.signature(library.impl).parameters

@@ -90,3 +90,15 @@ def test_an_in_place_product_keeps_its_number_in_fp32():
     with cuda_numerics():
         assert torch.full((2,), 1e-3).half().mul_(1e5).equal(wanted)
     assert wanted.isfinite().all()
+
+
+def test_code_that_is_compiled_after_the_emulation_has_ended_gets_its_gradients():
+    def gradient_of(factor):
+        torch.compiler.reset()
+        x = torch.ones(3, requires_grad=True)
+        torch.compile(lambda x: x * factor / 2, backend="aot_eager")(x).sum().backward()
+        return x.grad.tolist()
+
+    with cuda_numerics():
+        assert gradient_of(4.0) == [2.0] * 3
+    assert gradient_of(6.0) == [3.0] * 3
