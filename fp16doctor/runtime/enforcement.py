@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fp16doctor.formats import FORMATS
-from fp16doctor.identity import IdentitySet
+from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.resolution import modules_in_fp32
@@ -19,6 +19,7 @@ from fp16doctor.runtime.hardware import main_device
 from fp16doctor.runtime.inference_weights import InferenceWeights
 from fp16doctor.runtime.names import first_names, named_modules_for, weighted_children
 from fp16doctor.runtime.rescale_entries import factors_by_module
+from fp16doctor.runtime.stored_range import modules_past_fp16
 from fp16doctor.torch_support.wrappers import is_wrapper
 
 
@@ -38,6 +39,12 @@ class Enforcement:
         self._guards: contextlib.ExitStack | None = None
         # Moving a model keeps its parameter objects, so these always know the device.
         self._parameters = list(model.parameters())
+        self._past_fp16: IdentitySet[nn.Module] = IdentitySet()
+        # A trial must show what FP16 does to such values, so that `tune` gives their module an entry.
+        if precision_map.half_weights and precision_map.dtype == "fp16" and not is_trial:
+            listed = self._fp32_modules_under(precision_map)
+            halved = IdentityDict(pair for pair in self.names.items() if pair[0] not in listed)
+            self._past_fp16 = modules_past_fp16(halved, precision_map.mode)
         factors, kept = factors_by_module(precision_map.rescale, self.named), self._fp32_modules_under(precision_map)
         if precision_map.mode == "inference":
             self._inference = InferenceWeights(list(self.names), kept, FORMATS[precision_map.dtype].dtype, is_trial)
@@ -109,7 +116,7 @@ class Enforcement:
             self.weights.restore()
 
     def _fp32_modules_under(self, precision_map: PrecisionMap) -> IdentitySet[nn.Module]:
-        fp32_modules = modules_in_fp32(precision_map.modules, self.named)
+        fp32_modules = IdentitySet([*modules_in_fp32(precision_map.modules, self.named), *self._past_fp16])
         trains_half_weights = precision_map.half_weights and precision_map.mode != "inference"
         return with_tied_owners(fp32_modules, list(self.names)) if trains_half_weights else fp32_modules
 

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.identity import IdentitySet
+from fp16doctor.runtime.stored_range import saturated
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import is_quantised
+from fp16doctor.torch_support.tensors import has_values
 
 
 class InferenceWeights:
@@ -21,16 +23,26 @@ class InferenceWeights:
         # A buffer that was kept wider than the weights on loading, such as rotary frequencies, stays so.
         loaded_in = {weight.dtype for weight in weights if weight.dim() > 1} or {torch.float32}
         buffers = (buffer for module in halved for buffer in private.own_buffers(module).values())
-        for tensor in (*weights, *(buffer for buffer in buffers if buffer is not None and buffer.dtype in loaded_in)):
-            self._convert(tensor, dtype)
+        for weight in weights:
+            self._convert(weight, dtype)
+        for buffer in (buffer for buffer in buffers if buffer is not None and buffer.dtype in loaded_in):
+            self._convert_buffer(buffer, dtype)
         # Code that casts to a layer's dtype must not meet a third one. The map's own is widened at each call.
         for weight in (weight for module in fp32_modules for weight in _weights(module) if weight.dtype != dtype):
             self._convert(weight, torch.float32)
 
     def restore(self) -> None:
         for tensor, (dtype, original) in self._converted.items():
-            tensor.data = tensor.data.to(dtype) if original is None else original
+            tensor.data = tensor.data.to(dtype) if original is None else original.to(tensor.device)
         self._converted = {}
+
+    def _convert_buffer(self, buffer: Tensor, dtype: torch.dtype) -> None:
+        """A mask stays finite, and is given back whole. A scan must see what `half()` would make of it."""
+        original = buffer.data
+        self._convert(buffer, dtype)
+        is_checked = has_values(original) and original.dtype != dtype and not self._keeps_originals
+        if is_checked and (buffer.isinf() & original.isfinite()).any():
+            self._converted[buffer], buffer.data = (original.dtype, original), saturated(original, dtype)
 
     def _convert(self, tensor: Tensor, dtype: torch.dtype) -> None:
         if tensor.dtype != dtype:

@@ -21,7 +21,7 @@ Slot = tuple[dict[str, Any], str, Tensor]
 # A language model's head can be a third of its weights, so one this large is cast a piece at a time.
 _LARGEST_CAST = 2**24
 # These children's weights are used without a call to the child.
-_UNCALLED = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
+UNCALLED = (nn.ParameterList, nn.ParameterDict, nn.modules.linear.NonDynamicallyQuantizableLinear)
 
 
 def inside_hooks(run: Runner, call: Call, module: nn.Module, arguments: Arguments) -> Any:
@@ -108,7 +108,7 @@ def slots_of(tables: list[dict[str, Any]]) -> list[Slot]:
 @contextlib.contextmanager
 def weights_widened(module: nn.Module) -> Iterator[None]:
     """Put FP32 copies in place of the module's own 16-bit weights and buffers."""
-    owners = [module, *(child for child in module.children() if isinstance(child, _UNCALLED))]
+    owners = [module, *(child for child in module.children() if isinstance(child, UNCALLED))]
     weights = [
         slot for owner in owners for slot in slots_of(private.weight_tables(owner)) if slot[2].dtype in HALF_DTYPES
     ]
