@@ -49,6 +49,9 @@ REPLICATE = Point(*private.REPLICATION)
 COND = Point(*private.cond_op())
 # How scores leave torch for a solver, such as SciPy's Hungarian matching. `np.asarray` calls `numpy`.
 LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}
+# How an EMA of the weights begins.
+TENSOR_CLONE = Point(Tensor, "clone")
+TENSOR_DEEPCOPY = Point(Tensor, "__deepcopy__")
 _SET_AUTOCAST = Point(torch, "set_autocast_enabled")
 
 _method = functools.cache(Point)

@@ -45,6 +45,20 @@ def without_modes() -> Iterator[None]:
         yield
 
 
+def without_subclasses() -> Any:
+    """A context in which a tensor subclass acts as a plain tensor."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def set_parameter_class(weight: Any, kind: type) -> None:
+    """Give a parameter another tensor class in place. It stays a parameter to `isinstance`."""
+    weight.__class__ = kind
+    if kind is nn.Parameter:
+        vars(weight).pop("_is_param", None)
+    else:
+        vars(weight)["_is_param"] = True
+
+
 @contextlib.contextmanager
 def leavable_anywhere(context: Any) -> Iterator[None]:
     """Enter a context. If it is a torch mode, leaving it drops any modes that a stopped script has put above it."""

@@ -11,6 +11,34 @@ from fp16doctor.torch_support import private
 aten = torch.ops.aten
 
 
+def test_a_parameter_can_take_another_class_and_have_it_ignored():
+    class Other(torch.Tensor):
+        pass
+
+    private.set_parameter_class(weight := nn.Parameter(torch.ones(1)), Other)
+    assert (isinstance(weight, nn.Parameter), type(weight * 2)) == (True, Other)
+    with private.without_subclasses():
+        assert type(weight * 2) is torch.Tensor
+
+
+def test_a_compiled_node_is_matched_with_dynamos_graph():
+    graphs = []
+
+    @torch.compiler.allow_in_graph
+    def noted(x):
+        graphs.extend(filter(None, [private.graph_being_fused(x)]))
+        return x.sin()
+
+    _, second = torch.compile(lambda x: (noted(x), x.sum()), backend="aot_eager")(torch.ones(3, requires_grad=True))
+    compilation, places = private.compiled_outputs(second.grad_fn)
+    assert compilation in (graphs[0][0], None)
+    assert places[1] == second.output_nr
+    assert [output.grad_fn.name() for output in private.traced_outputs(graphs[0][1])] == [
+        "SinBackward0",
+        "SumBackward0",
+    ]
+
+
 def test_the_dispatcher_lists_kernels_and_schemas():
     assert "mm" in private.ops_with_kernel("AutocastCPU")
     assert private.run_as_parts(aten.square.default, (torch.tensor(3),), {}) == 9
