@@ -7,6 +7,7 @@ from fp16doctor.errors import InputError
 from fp16doctor.identity import IdentitySet
 from fp16doctor.runtime.half_buffers import HalfBuffers
 from fp16doctor.runtime.parallel import is_sharded
+from fp16doctor.runtime.weight_copies import CopiedWeights
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.tensors import widest_known
@@ -55,8 +56,11 @@ class HalfWeights:
                     weight.grad, weight.data = None, weight.data.half()
                 if is_wide or weight.dtype == torch.float16:
                     self.owners.add(module)
+        halves = (weight for module in modules for weight in module.parameters(recurse=False))
+        self._copies = CopiedWeights([weight for weight in halves if weight.dtype == torch.float16])
 
     def restore(self) -> None:
+        self._copies.close()
         for weight, dtype in self._dtypes.items():
             original = self.originals.pop(weight, None)
             values = widest_known(weight.data, original)
