@@ -1,6 +1,5 @@
 """Ties a model to the Precision that governs it, and its deep copies to that one's map."""
 
-import warnings
 import weakref
 from typing import Any
 
@@ -11,10 +10,6 @@ from fp16doctor.runtime import roles
 from fp16doctor.runtime.enforcement import Enforcement
 
 KEY = "_fp16doctor_anchor"
-_STALLING_COPY = (
-    "This copy of the model has FP16 weights, in which a slow moving average stalls. For an EMA, copy the model before "
-    "fp16doctor.apply(), and update that copy from weight.float()."
-)
 
 
 class Anchor:
@@ -47,8 +42,6 @@ class Anchor:
         if owner is not None:
             self.update_copies()
             self._copies.append((twins[owner], twins))
-        if self._enforcement.map.half_weights:
-            warnings.warn(_STALLING_COPY, stacklevel=2)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()

@@ -130,13 +130,6 @@ def test_a_counter_and_a_slow_average_neither_stall_nor_overflow(apply, shape):
     assert model.average.max().item() == pytest.approx(0.9999**40, abs=1.1e-4)
 
 
-def test_copying_a_model_with_fp16_weights_warns_that_an_average_would_stall(apply):
-    model = zoo.mlp()
-    apply(model, {"mode": "master"})
-    with pytest.warns(UserWarning, match="EMA"):
-        copy.deepcopy(model)
-
-
 @pytest.mark.parametrize("mode", ["master", "memory-efficient"])
 def test_a_run_resumes_with_the_map_that_it_saved_after_a_promotion(apply, mode):
     def start(given):
