@@ -47,7 +47,9 @@ class ModelState:
     def __init__(self, model: nn.Module, weights: Iterable[Tensor] = ()) -> None:
         # A quantised layer's attributes are its weights, which it also moves about on its first call.
         modules = (module for module in model.modules() if not is_quantised(module))
-        self._modules = [(module, _attributes(module), dict(private.own_buffers(module).items())) for module in modules]
+        self._modules = [
+            (module, attributes_of(module), dict(private.own_buffers(module).items())) for module in modules
+        ]
         self._hook_count = self._count_hooks()
         self._values: IdentityDict[Tensor, Tensor] = IdentityDict()
         self._containers: IdentityDict[_Container, list[Any]] = IdentityDict()
@@ -60,7 +62,7 @@ class ModelState:
             for _, attributes, buffers in self._modules:
                 for value in (*attributes.values(), *buffers.values()):
                     if type(value) not in _IMMUTABLE:
-                        self._look_into(vars(value) if _is_helper(value) else value)
+                        self._look_into(vars(value) if is_helper(value) else value)
         self._random = RandomState(self._generators)
 
     def keep(self, tensor: Tensor, values: Tensor) -> None:
@@ -125,7 +127,7 @@ def _is_plain_value(value: Any) -> bool:
 
 def _from_portable(modules: list[Any], values: list[tuple[Tensor, Tensor]], random: RandomState) -> ModelState:
     state = ModelState(nn.Module())
-    state._modules = [(module, _attributes(module) | attributes, buffers) for module, attributes, buffers in modules]
+    state._modules = [(module, attributes_of(module) | attributes, buffers) for module, attributes, buffers in modules]
     state._values, state._random = IdentityDict(values), random
     return state
 
@@ -141,11 +143,12 @@ def _copy_of(tensor: Tensor, values: Tensor) -> Tensor:
     return copy
 
 
-def _attributes(module: nn.Module) -> dict[str, object]:
+def attributes_of(module: nn.Module) -> dict[str, object]:
+    """The attributes that the module's own code has set."""
     return {key: value for key, value in vars(module).items() if key not in _TORCH_KEYS}
 
 
-def _is_helper(value: Any) -> bool:
+def is_helper(value: Any) -> bool:
     """Whether this is an ordinary object with attributes of its own, such as a schedule or a running mean."""
     is_known = isinstance(value, (Tensor, nn.Module, type, ModuleType, list, dict, *GENERATORS))
     return not is_known and isinstance(getattr(value, "__dict__", None), dict)
