@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fp16doctor.errors import errors_to
 from fp16doctor.records.facts import Extremes
 from fp16doctor.runtime import roles
+from fp16doctor.runtime.catch.handed_back import HandedBack, Results, results_of
 from fp16doctor.runtime.catch.replay import Call, Retainer
 from fp16doctor.runtime.parallel import is_distributed
 from fp16doctor.torch_support import private
@@ -33,6 +34,7 @@ class LoggedCall:
 
     call: Call
     ends: list[Tensor] = field(default_factory=list)
+    results: Results = field(default_factory=list)
 
     def extremes(self) -> list[Extremes]:
         return [Extremes(float(low), float(high)) for low, high in zip(self.ends[::2], self.ends[1::2], strict=True)]
@@ -51,6 +53,9 @@ class CallLog:
         self._removers: list[Callable[[], None]] = []
         self._level, self._was_called = [model], False
         self._compiled_call: tuple[Any, ...] | None = None
+        # From a cure until the end of the next step, by module.
+        self._handed_back: dict[int, HandedBack] = {}
+        self._is_just_cured = False
         # DataParallel calls its replicas on several threads at once.
         self._running = threading.local()
         self._hook_level()
@@ -72,7 +77,15 @@ class CallLog:
             self.calls.append(LoggedCall(Call(module, _detached(args), _detached(kwargs), None, None)))
             self._compiled_call, self._was_called = None, True
 
+    def mend_what_comes_back(self) -> None:
+        """After a cure: the next step may be given this one's results as arguments, and they are poisoned."""
+        results = [result for logged in self.calls for result in logged.results]
+        first_calls = {id(logged.call.module): logged.call for logged in reversed(self.calls)}
+        self._handed_back = {key: HandedBack((one.args, one.kwargs), results) for key, one in first_calls.items()}
+        self._is_just_cured = True
+
     def end_step(self) -> None:
+        self._handed_back, self._is_just_cured = self._handed_back if self._is_just_cured else {}, False
         is_called = self._was_called or self._without_grad is not None
         self.clear()
         if not is_called and self._level:
@@ -104,6 +117,9 @@ class CallLog:
     def _log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         device = next(tensors_in((args, kwargs)), torch.empty(0)).device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        if (handed_back := self._handed_back.get(id(module))) is not None:
+            with private.without_modes():
+                handed_back.mend((args, kwargs))
         args, kwargs = _detached((args, kwargs))
         self._running.call = LoggedCall(
             Call(module, args, kwargs, generator, generator.get_state(), torch.is_grad_enabled())
@@ -120,6 +136,7 @@ class CallLog:
             self._running.call = None
             with errors_to(self._on_error), private.without_modes():
                 logged.ends = [end for tensor in judged_outputs(output) for end in min_and_max(tensor.detach())]
+                logged.results = results_of(output)
 
     def _hook_level(self) -> None:
         self._level = [called for module in self._level for called in _callables(module)]

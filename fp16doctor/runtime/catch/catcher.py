@@ -72,7 +72,7 @@ class Catcher:
         self._investigator = Investigator(
             model, enforcement, scaler, self._name_of_stranger, self._responder.report_own_error
         )
-        self._investigator.statistics.save()
+        self._investigator.save_state()
         # Another model's scaler may be the one that counts the steps.
         self._steps_of_others = 0
         self._wait = _LONGEST_WAIT
@@ -255,13 +255,17 @@ class Catcher:
         """Not with "warn", which promises to change nothing: a forward pass may have effects beyond its model."""
         if not failed or self._policy.action == "warn":
             return ()
-        # A replay from poisoned buffers would blame the data.
+        # A replay from poisoned state would blame the data.
         self._investigator.statistics.restore(norms_too=False)
+        self._investigator.restore_carried_state()
         return self._investigator.replayed_faults()
 
     def _cure(self, step: int, faults: tuple[Fault, ...], was_taken: bool = False) -> bool:
         investigator, promotions = self._investigator, self.progress.promotions
         is_cured = self._responder.respond(step, faults, promotions)
+        if is_cured:
+            investigator.restore_carried_state()
+            investigator.calls.mend_what_comes_back()
         for _ in range(_MOST_ROUNDS if is_cured else 0):
             if not self._responder.respond(step, investigator.replayed_faults(after_promotion=True), promotions):
                 break

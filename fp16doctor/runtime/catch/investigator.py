@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fp16doctor.errors import errors_to
 from fp16doctor.runtime import parallel
 from fp16doctor.runtime.catch.calls import CallLog
+from fp16doctor.runtime.catch.carried import CarriedState
 from fp16doctor.runtime.catch.faults import Evidence, Fault, combined
 from fp16doctor.runtime.catch.live_trace import LiveTrace, OnError
 from fp16doctor.runtime.catch.replayed_faults import failed, replayed_faults
@@ -31,6 +32,7 @@ class Investigator:
         on_error: OnError,
     ) -> None:
         self.statistics = RunningStatistics(model)
+        self._carried = CarriedState(model, self.statistics)
         self.calls = CallLog(model, self.begin_step, self._failed)
         self.trace: LiveTrace | None = None
         self.has_begun = False
@@ -46,7 +48,17 @@ class Investigator:
     def begin_step(self) -> None:
         if not self.has_begun:
             self.has_begun = True
-            self.statistics.save()
+            self.save_state()
+
+    def save_state(self) -> None:
+        """Note the buffers and the carried state with which a step begins."""
+        self.statistics.save()
+        with errors_to(self._failed):
+            self._carried.save()
+
+    def restore_carried_state(self) -> None:
+        with errors_to(self._failed):
+            self._carried.restore()
 
     @contextlib.contextmanager
     def tracing(self, eagerly: bool) -> Iterator[None]:
@@ -89,7 +101,7 @@ class Investigator:
             self.trace.close()
         if not self.has_begun:
             # Compiled code under the user's own autocast gives no sign of a step's start.
-            self.statistics.save()
+            self.save_state()
         self.calls.calls.clear()
         self.trace, self.has_begun, self._had_error = None, False, False
 

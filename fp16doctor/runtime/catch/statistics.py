@@ -7,7 +7,7 @@ from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import is_plain
 
 # A larger buffer is a mask or a table, and would be dear to copy at every step.
-_MOST_VALUES = 2**16
+MOST_VALUES = 2**16
 
 
 class RunningStatistics:
@@ -17,11 +17,11 @@ class RunningStatistics:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self._places = [
+        self.places = [
             (module, name)
             for module in model.modules()
             for name, buffer in private.own_buffers(module).items()
-            if _is_norm(module) or (is_plain(buffer) and buffer.is_floating_point() and buffer.numel() <= _MOST_VALUES)
+            if _is_norm(module) or (is_plain(buffer) and buffer.is_floating_point() and buffer.numel() <= MOST_VALUES)
         ]
         self._latest: list[Tensor] = []
         self._earlier: list[Tensor] = []
@@ -48,7 +48,7 @@ class RunningStatistics:
                 buffer.data.copy_(saved)
 
     def _live(self) -> list[tuple[nn.Module, Tensor]]:
-        buffers = ((module, getattr(module, name, None)) for module, name in self._places)
+        buffers = ((module, getattr(module, name, None)) for module, name in self.places)
         return [
             (module, buffer) for module, buffer in buffers if buffer is not None and not nn.parameter.is_lazy(buffer)
         ]
