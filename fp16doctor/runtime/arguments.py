@@ -26,7 +26,8 @@ def call_converted(call: Call, module: nn.Module, arguments: Arguments, convert:
         if isinstance(new, Tensor):
             _copy_back_if_changed(old, new)
     for old, new, before in containers:
-        if _has_changed(before, _contents(new)):
+        # Dynamo cannot ask whether most objects are the same, and writing back what has not changed does no harm.
+        if (compiling and type(old) in (list, dict)) or _has_changed(before, _contents(new)):
             _write_back(old, new, copies)
     return result
 
@@ -71,10 +72,14 @@ def _contents(container: Any) -> list[tuple[Any, Any]]:
 def _has_changed(before: list[tuple[Any, Any]], after: list[tuple[Any, Any]]) -> bool:
     if [key for key, _ in before] != [key for key, _ in after]:
         return True
-    # Dynamo can tell only tensors apart by identity.
-    compiling = torch.compiler.is_compiling()
-    pairs = [(old, new) for (_, old), (_, new) in zip(before, after, strict=True)]
-    return any(old is not new for old, new in pairs if not compiling or isinstance(old, Tensor))
+    return any(_differs(old, new) for (_, old), (_, new) in zip(before, after, strict=True))
+
+
+def _differs(old: Any, new: Any) -> bool:
+    """Dynamo can tell only tensors apart by identity, and other things by their type or value."""
+    if not torch.compiler.is_compiling() or isinstance(old, Tensor):
+        return old is not new
+    return type(old) is not type(new) or (isinstance(old, (int, float, str)) and old != new)
 
 
 def _write_back(original: Any, copy: Any, copies: list[tuple[Any, Any]]) -> None:

@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import inspect
 import pickle
 import subprocess
@@ -200,3 +201,27 @@ print({"optuna", "typer", "rich"} & set(sys.modules))
     result = subprocess.run([sys.executable, "-Walways", "-c", program], capture_output=True, text=True, check=True)
     assert result.stdout.strip() == "set()"
     assert result.stderr.count("FP16 will be slower") == 1
+
+
+@dataclasses.dataclass
+class Cursor:
+    x: torch.Tensor
+    position: int = 0
+
+
+class Advancing(nn.Linear):
+    def forward(self, as_list, as_dict, as_object, untouched):
+        as_list[1] += 1
+        as_dict["phase"], as_dict["shape"] = "decode", (1, 2)
+        as_object.position += 1
+        return super().forward(as_list[0] + as_dict["x"] + as_object.x + untouched["inner"][0])
+
+
+def test_compiled_code_passes_back_a_replaced_item_that_is_no_tensor(apply):
+    model, x = Advancing(4, 4), torch.ones(4).half()
+    given = [x, 0], {"x": x, "phase": "prefill", "shape": (0, 0)}, Cursor(x), {"inner": (inner := [x, None])}
+    with apply(model, {"modules": {"": "fp32"}}).autocast():
+        torch.compile(model, fullgraph=True, backend="aot_eager")(*given)
+    assert (given[0][1], given[1]["phase"], given[1]["shape"], given[2].position) == (1, "decode", (1, 2), 1)
+    assert all(kept is x for kept in (given[0][0], given[1]["x"], given[2].x, inner[0]))
+    assert given[3]["inner"] is inner
