@@ -52,6 +52,8 @@ LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}
 # How an EMA of the weights begins.
 TENSOR_CLONE = Point(Tensor, "clone")
 TENSOR_DEEPCOPY = Point(Tensor, "__deepcopy__")
+# How one is updated.
+AVERAGING = [Point(Tensor, name) for name in ("lerp_", "mul_", "add_")]
 _SET_AUTOCAST = Point(torch, "set_autocast_enabled")
 
 _method = functools.cache(Point)

@@ -3,6 +3,7 @@
 An EMA starts as a clone or a deep copy of the weights, so it is FP16 too, and an update of one part in 10,000 is
 rounded away. While a half-weight mode is in force, such a copy is a `WeightCopy`. It holds FP16 values like any other
 tensor, but arithmetic on it is done in FP32, and the digits that FP16 drops are kept for the next update.
+An average that began otherwise, as one from a checkpoint does, is known when a weight is added to it in place.
 """
 
 import contextlib
@@ -96,9 +97,26 @@ def _copy(original: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwar
     return copy
 
 
+def _update(original: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """Do for a plain FP16 tensor, from when a weight is first averaged into it, what a `WeightCopy` does for itself."""
+    is_candidate = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float16
+    if is_candidate and not torch.compiler.is_compiling() and is_plain(tensor):
+        given = [one for one in (*args, *kwargs.values()) if is_plain(one)]
+        is_average = storage_key(tensor) in _unrounded or any(held.holds(one) for held in _open for one in given)
+        if is_average and all(one.shape == tensor.shape or not one.dim() for one in given):
+            with private.without_subclasses():
+                if _is_averaging((tensor, *args), kwargs):
+                    return _in_fp32(original, (tensor, *args), kwargs, in_place=True)
+    return original(tensor, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def _copies_noticed() -> Iterator[None]:
-    with points.TENSOR_CLONE.around(_copy), points.TENSOR_DEEPCOPY.around(_copy):
+    with contextlib.ExitStack() as undo:
+        for point in (points.TENSOR_CLONE, points.TENSOR_DEEPCOPY):
+            undo.enter_context(point.around(_copy))
+        for point in points.AVERAGING:
+            undo.enter_context(point.around(_update))
         yield
 
 

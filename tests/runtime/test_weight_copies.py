@@ -61,6 +61,15 @@ def test_an_average_of_copied_weights_does_not_stall(apply, made, updated):
     assert_follows_fp64(model, precision, weights, averages, lambda: list(map(UPDATES[updated], averages, weights)))
 
 
+@pytest.mark.parametrize("updated", ["lerp", "mul, add"])
+def test_an_average_from_a_checkpoint_does_not_stall(apply, updated):
+    model = zoo.mlp()
+    precision = apply(model, MASTER)
+    torch.save(COPIES["data"](model), file := io.BytesIO())
+    weights, averages = list(model.parameters()), torch.load(io.BytesIO(file.getvalue()))
+    assert_follows_fp64(model, precision, weights, averages, lambda: list(map(UPDATES[updated], averages, weights)))
+
+
 @pytest.mark.parametrize("mode", ["master", "memory-efficient"])
 def test_torchs_averaged_model_does_not_stall(apply, mode):
     model = zoo.mlp()
@@ -77,7 +86,7 @@ class WithTeacher(nn.Module):
         self.student, self.teacher = zoo.mlp(), zoo.mlp().requires_grad_(False)
 
     def forward(self, x):
-        return self.student(x).clone() + 0.1 * self.teacher(x)
+        return self.student(x).clone().mul_(2).add_(1) + 0.1 * self.teacher(x)
 
 
 def test_a_momentum_encoder_inside_the_model_does_not_stall(apply):
