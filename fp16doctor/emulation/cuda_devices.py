@@ -45,6 +45,8 @@ _NOTHING_TO_DO = (
     "set_per_process_memory_fraction",
 )
 _CUDNN_VERSION = 90100
+# Kept to the end. Freeing a group joins gloo's threads under the GIL, which they need to let go of our torch mode.
+_groups: list[Any] = []
 
 
 @contextlib.contextmanager
@@ -212,6 +214,7 @@ def _init_ddp(
 def _init_process_group(original: Original, backend: Any = None, *args: Any, **kwargs: Any) -> None:
     kwargs.pop("device_id", None)
     original("gloo" if "nccl" in str(backend).lower() else backend, *args, **kwargs)
+    _groups.append(dist.group.WORLD)
 
 
 def _generator(original: Original, device: Any = "cpu") -> Any:
