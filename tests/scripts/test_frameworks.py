@@ -173,6 +173,7 @@ scaler = torch.amp.GradScaler()
 with torch.autocast("cuda", enabled=sys.argv[1] == "fp16"):
     loss = model(torch.ones(1, 4)).sum()
 scaler.scale(loss).backward()
+torch.optim.SGD(model.parameters()).step()
 print("trained")
 sys.exit(7)
 """

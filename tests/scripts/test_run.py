@@ -215,3 +215,53 @@ def test_amp_trains_a_frameworks_script_in_fp16_and_logs_the_scale(command, monk
     assert ({dtype for dtype, _ in wanted}, {dtype for dtype, _ in got}) == ({"torch.float32"}, {"torch.float16"})
     assert [loss for _, loss in got] == pytest.approx([loss for _, loss in wanted], rel=0.02)
     assert logged is None or (float(logged["fp16/scale"]), float(logged["fp16/promotions"])) == (65536, 0)
+
+
+HOLDER = """
+import copy
+class Holder(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.online, self.average, self.gain = model, copy.deepcopy(model), nn.Parameter(torch.ones(()))
+    def forward(self, x):
+        return self.average(x)
+model = net(); holder = Holder(model); train(model)
+with torch.no_grad(), torch.autocast("cpu", torch.float16):
+    print(holder(torch.ones(1, 32)).dtype.itemsize)
+print(dtypes(model))
+"""
+FOLLOWED = {
+    "a wrapper and its copy": (HOLDER, "4\n[2, 2, 4]"),
+    "a new head": ("train(m := net()); m[3] = nn.Linear(64, 8); train(m); print(dtypes(m))", "[2, 2, 4]"),
+    "a head made before": ("h = nn.Linear(64, 8); train(m := net()); m[3] = h; print(dtypes(m))", "[2, 2, 4]"),
+    "a lazy layer": ("m = net(); m[3] = nn.LazyLinear(8); train(m); print(dtypes(m))", "[2, 2, 4]"),
+    "a check in FP32 first": ("m = net(); m(torch.ones(32)).sum().backward(); train(m); print(dtypes(m))", "[2, 2, 4]"),
+}
+
+
+@pytest.mark.parametrize("kind", FOLLOWED)
+def test_the_map_follows_the_network(cli, kind):
+    code, wanted = FOLLOWED[kind]
+    result = run(cli, code, "--catch", modules={"3": "fp32"})
+    assert result.stdout == wanted + "\n", result.output
+
+
+def test_a_scaler_that_was_pickled_goes_on_from_its_scale_and_serves_catch(cli):
+    code = """
+import pickle
+stock = torch.amp.GradScaler
+saved = pickle.dumps(stock("cpu", 8.0))
+torch.amp.GradScaler = lambda *_: pickle.loads(saved)
+try:
+    print(train(model := net(), 3, loud_at=1).get_scale(), dtypes(model))
+finally:
+    torch.amp.GradScaler = stock
+"""
+    assert run(cli, code, "--catch", modules={"3": "fp32"}).stdout == "8.0 [4, 2, 4]\n"
+
+
+def test_the_saved_map_keeps_the_entries_of_a_model_that_only_evaluates(cli):
+    given = {"Sequential.3": "fp32", "Teacher.0": "fp32"}
+    code = "class Teacher(nn.Sequential): pass\ntrain(net()); dtypes(Teacher(*net()))"
+    run(cli, code, "--save-map", "saved.json", modules=given)
+    assert saved()["modules"] == given

@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
@@ -37,6 +41,8 @@ _FOR_INFERENCE = (
     "This map is for inference, and the script trains. With FP16 weights and no loss scale, that would end in NaN. "
     "Make a map for training with `fp16doctor tune`, without --mode inference."
 )
+# A script may check a gradient in FP32 before it trains. With more such passes, it is updating its weights by hand.
+_MOST_FP32_PASSES = 16
 _NO_SCALER = "The script steps with no GradScaler"
 _ADD_SCALER = "Pass --amp, or use scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update()."
 
@@ -63,16 +69,17 @@ class RunListener:
         # The dtypes of the script's blocks that the map takes over.
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
         self._saw_fp16 = self._adds_amp = adds_amp
-        self._has_trained = False
+        self._has_trained, self._fp32_passes = False, 0
         loop.models.is_named_from = precision.is_named_from
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.Backward, self._on_backward)
-        loop.on(events.Conversion, self._on_conversion)
+        loop.hold(register_module_parameter_registration_hook(self._on_new_weight))
+        loop.hold(register_module_module_registration_hook(self._on_new_child))
+        loop.on(events.Scale, self._on_scale)
+        loop.on(events.StepBegins, self._before_step)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
-        if given.mode == "inference":
-            loop.on(events.StepBegins, self._refuse_to_train)
 
     def _on_call(self, call: events.ModuleCall) -> Any:
         if call.model is None or is_replaying():
@@ -100,26 +107,32 @@ class RunListener:
             self._saw_fp16 = True
             precision.open_a_block_for_each_call(called)
 
-    def _on_conversion(self, call: events.Conversion) -> Any:
-        self._let_go_for(list(call.subject.parameters()) if self._has_trained else [])
-        return call.proceed()
+    def _on_new_weight(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        self._let_go()
+
+    def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if self._precision.governs(parent) and child is not private.child(parent, name):
+            self._let_go()
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        self._let_go_for(_weights_of(call.subject))
+        if self._has_trained and not self._precision.owns(_weights_of(call.subject)):
+            self._let_go()
 
-    def _let_go_for(self, weights: list[torch.Tensor]) -> None:
-        """A new model may be taking an old one's place, and need its memory."""
-        is_between_steps = self._has_trained and not self._loop.blocks and not self._loop.is_in_model
-        if is_between_steps and any(one.requires_grad for one in weights) and not self._precision.owns(weights):
+    def _let_go(self) -> None:
+        """A model is being built or changed. It may need an old one's memory, or an old layer's entry."""
+        loop = self._loop
+        if self._has_trained and not loop.blocks and not loop.is_in_model and loop.is_on_its_thread():
             self._has_trained = False
             self._precision.let_go()
             # Catch's objects refer to each other, and to the model.
             gc.collect()
 
-    def _refuse_to_train(self, step: events.StepBegins) -> None:
-        if self._precision.owns(_weights_of(step.optimizer)):
+    def _before_step(self, step: events.StepBegins) -> None:
+        if self._precision.given.mode == "inference" and self._precision.owns(_weights_of(step.optimizer)):
             self._refuse(_FOR_INFERENCE)
+        if self._fp32_passes and not self._saw_fp16:
+            self._refuse(_NO_FP16)
 
     def _on_block(self, block: events.Block) -> None:
         is_inner = self._loop.is_in_model or is_replaying() or private.running_node() is not None
@@ -155,9 +168,20 @@ class RunListener:
 
     def _on_new_scaler(self, call: events.NewScaler) -> None:
         call.proceed()
-        scaler, precision = call.subject, self._precision
-        if isinstance(scaler, Scaler) or not scaler.is_enabled() or not type(scaler).__module__.startswith("torch."):
-            return
+        if _is_stock(call.subject):
+            self._take_over(call.subject)
+
+    def _on_scale(self, call: events.Scale) -> Any:
+        """A scaler that was unpickled or copied is first seen here."""
+        if _is_stock(call.subject):
+            state = call.subject.state_dict()
+            ours = self._take_over(call.subject)
+            ours.load_state_dict(state)
+            call.original, call.args = Scaler.scale, (ours, *call.args[1:])
+        return call.proceed()
+
+    def _take_over(self, scaler: torch.amp.GradScaler) -> Scaler:
+        precision = self._precision
         settings = precision.given.scaler
         if not self._sets_scaler:
             factors = (scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval())
@@ -167,12 +191,17 @@ class RunListener:
         if not precision.has_scaler or not self._has_trained:
             with self._block_reopened():
                 precision.step_with(ours)
+        return ours
 
     def _on_backward(self, call: events.Backward) -> Any:
         # Guidance takes gradients through a model too, but has no optimizer for it and no model in training mode.
         if self._precision.given.mode == "inference" and self._precision.has_a_model_in_training():
             self._refuse(_FOR_INFERENCE)
-        if not self._has_trained and self._precision.has_models:
+        if not self._saw_fp16 and self._precision.has_models:
+            self._fp32_passes += 1
+            if self._fp32_passes > _MOST_FP32_PASSES:
+                self._refuse(_NO_FP16)
+        elif not self._has_trained and self._precision.has_models:
             self._has_trained = True
             self._check_first_step()
         elif not self._has_trained and self._adds_amp:
@@ -181,8 +210,6 @@ class RunListener:
 
     def _check_first_step(self) -> None:
         precision = self._precision
-        if not self._saw_fp16:
-            self._refuse(_NO_FP16)
         if not precision.has_scaler and precision.given.scales_loss and not self._adds_amp:
             if precision.catches:
                 self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
@@ -191,6 +218,12 @@ class RunListener:
             precision.check_entries()
         except InputError as error:
             self._refuse(str(error))
+
+
+def _is_stock(scaler: torch.amp.GradScaler) -> bool:
+    """Whether it is one of torch's, switched on, and not yet taken over."""
+    is_ours = isinstance(scaler, Scaler) or "scale" in vars(scaler)
+    return not is_ours and type(scaler).__module__.startswith("torch.") and scaler.is_enabled()
 
 
 def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:

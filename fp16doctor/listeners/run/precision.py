@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import weakref
 from collections import ChainMap
 from collections.abc import Callable
@@ -29,6 +30,8 @@ from fp16doctor.runtime.precision import Precision, roots_under_accelerate
 from fp16doctor.runtime.scaler import Scaler, adopted
 from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
 
+log = logging.getLogger("fp16doctor")
+
 # As `apply` has it.
 _PATIENCE = 10
 # The fields of a map that go by module name.
@@ -43,7 +46,8 @@ class _Part:
     map: PrecisionMap
     # By these the part is known once its model has been let go.
     model: "weakref.ref[nn.Module]"
-    layout: list[tuple[str, torch.Size]]
+    layout: list[tuple[str, torch.Size | None]]
+    cls: type
     is_trainable: bool
 
 
@@ -69,6 +73,8 @@ class ScriptPrecision(Precision):
         self._has_fp16_model = False
         # The parts of the models that have been let go.
         self._idle: list[_Part] = []
+        # The parts that the given map has entries for, by prefix, whether or not their models train.
+        self._named: dict[str, _Part] = {}
         self.scalers = [self._scaler]
         self._used: set[str] = set()
 
@@ -80,9 +86,11 @@ class ScriptPrecision(Precision):
     def map(self) -> PrecisionMap:
         """With what catch has added. Names are bare unless several models train or have entries."""
         self._read_back()
-        if not (parts := [*self._idle, *self._parts.values()]):
+        if not (parts := {part.prefix: part for part in (*self._idle, *self._parts.values())}):
             return self.given
-        return self._joined([part for part in parts if _entries(part.map) or part.is_trainable])
+        return self._joined(
+            [part for part in (self._named | parts).values() if _entries(part.map) or part.is_trainable]
+        )
 
     @property
     def promotions(self) -> list[Promotion]:
@@ -102,8 +110,7 @@ class ScriptPrecision(Precision):
             _renamed(self.given, lambda name: name if name in unused else None),
             _renamed(other, lambda name: name if fits(name) else None),
         ]
-        fields: dict[str, Any] = {key: dict(ChainMap(*(getattr(one, key) for one in (now, *kept)))) for key in _BY_NAME}
-        return dataclasses.replace(now, loss="fp32" if other.loss == "fp32" else now.loss, **fields)
+        return dataclasses.replace(_with_entries(now, kept), loss="fp32" if other.loss == "fp32" else now.loss)
 
     def block_on(self, device: str) -> contextlib.AbstractContextManager[Any]:
         """What stands in for one of the script's FP16 blocks, also before any model is known."""
@@ -143,6 +150,9 @@ class ScriptPrecision(Precision):
         self._idle += parts.values()
         self._followers.update((model, part.prefix) for model, part in parts.items())
         self._update_followers()
+
+    def governs(self, module: nn.Module) -> bool:
+        return self._enforcement is not None and module in self._enforcement.names
 
     def has_a_model_in_training(self) -> bool:
         return any(model.training and is_trainable(model) for model in self._followers)
@@ -230,13 +240,16 @@ class ScriptPrecision(Precision):
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
         """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
         layout, own = _layout(model), _under(prefix, self.given)
-        part = _Part(prefix, own, weakref.ref(model), layout, is_trainable(model))
+        part = _Part(prefix, own, weakref.ref(model), layout, type(model), is_trainable(model))
         twins = [other for other in (*self._parts.values(), *self._idle) if other.layout == layout]
         if (same := next((other for other in self._idle if other.model() is model), None)) is not None:
-            return same
+            if _fits(model, same.map):
+                return dataclasses.replace(same, layout=layout)
+            log.warning("%s has been changed, and the map's entries no longer fit it.", prefix)
         if _entries(own):
             named_modules_for(model, own)
             self._used |= set(_entries(_prefixed(prefix, own)))
+            self._named[prefix] = part
             return part
         if (gone := next((other for other in twins if other.model() is None), None)) is not None:
             # As the next fold of a cross-validation does, it takes the other's place.
@@ -244,9 +257,20 @@ class ScriptPrecision(Precision):
         if (twin := next((other for other in twins if _entries(other.map)), None)) is not None:
             return dataclasses.replace(part, map=twin.map)
         if not _fits(model, self.given):
-            return part
+            return dataclasses.replace(part, map=self._of_networks_within(model, own))
         self._used |= set(_entries(self.given))
         return dataclasses.replace(part, map=_under(None, self.given))
+
+    def _of_networks_within(self, wrapper: nn.Module, empty: PrecisionMap) -> PrecisionMap:
+        """The entries of each known network, or copy of one, that a module holds, as an EMA or an ensemble does."""
+        known = [part for part in (*self._parts.values(), *self._idle) if _entries(part.map)]
+        found = [
+            _prefixed(name, part.map)
+            for name, module in names_for(wrapper)
+            for part in known
+            if type(module) is part.cls and _layout(module) == part.layout
+        ]
+        return _with_entries(empty, found)
 
     def _read_back(self) -> None:
         """Take in what catch has added since the parts were last joined."""
@@ -279,6 +303,13 @@ def _entries(precision_map: PrecisionMap) -> dict[str, str]:
     return dict.fromkeys(precision_map.rescale, "fp16") | precision_map.modules
 
 
+def _with_entries(precision_map: PrecisionMap, others: list[PrecisionMap]) -> PrecisionMap:
+    """With those entries of the others that it lacks."""
+    tables = {key: ChainMap(*(getattr(one, key) for one in (precision_map, *others))) for key in _BY_NAME}
+    fields: dict[str, Any] = {key: dict(table) for key, table in tables.items()}
+    return dataclasses.replace(precision_map, **fields)
+
+
 def _renamed(precision_map: PrecisionMap, rename: Callable[[str], str | None]) -> PrecisionMap:
     """An entry whose new name is None is left out."""
     fields: dict[str, Any] = {
@@ -298,5 +329,5 @@ def _prefixed(prefix: str | None, precision_map: PrecisionMap) -> PrecisionMap:
     return _renamed(precision_map, lambda name: ".".join(filter(None, (prefix, name))))
 
 
-def _layout(model: nn.Module) -> list[tuple[str, torch.Size]]:
-    return [(name, weight.shape) for name, weight in model.named_parameters()]
+def _layout(model: nn.Module) -> list[tuple[str, torch.Size | None]]:
+    return [(name, None if nn.parameter.is_lazy(weight) else weight.shape) for name, weight in model.named_parameters()]
