@@ -207,6 +207,9 @@ for step, batch in enumerate(zoo.data(8, rank)):
     if step % 2:
         optimizer.step()
         optimizer.zero_grad()
+    if (rank, step) == (0, 3):
+        # A saliency map for the log, which overflows.
+        (model.module(batch[0].requires_grad_()).sum() * 1e4).backward(inputs=batch[0])
 open(f"rank{rank}", "w").write(str(model.module[0].weight.sum().item()))
 dist.barrier()
 """

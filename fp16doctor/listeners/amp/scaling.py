@@ -34,13 +34,17 @@ class AddedScaling:
         self, loop: Loop, scaler: Scaler, is_wanted: Callable[[], bool], refuse: Callable[[str], NoReturn]
     ) -> None:
         self._scaler, self._is_wanted, self._refuse = scaler, is_wanted, refuse
+        # DDP averages scaled gradients, so all ranks must keep one scale. A pass that it does not share has its own.
+        self._shared, self._unshared = scaler, Scaler(scaler.settings, "cpu")
+        self._has_ddp = self._is_ddps_pass = False
         # The scale of the pass that is running.
         self._scale = 1.0
         # False under DDP's `no_sync`, where the other ranks would not hear of an overflow.
         self._is_synced = True
         # The script's hooks on accumulated gradients, which wait until those are unscaled.
         self._waiting: list[Callable[[], Any]] = []
-        # Both are sets. A reentrant checkpoint hides its weights from the graph, so those of the models are taken too.
+        # A reentrant checkpoint hides its weights from the graph, so those of the models are taken too. The second
+        # table has the weights whose gradients overflowed, each with the scaler of that pass.
         self._models, self._overflowed = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Backward, self._on_backward)
@@ -56,6 +60,7 @@ class AddedScaling:
             self._models[call.model] = None
         if isinstance(call.subject, DistributedDataParallel) and torch.is_grad_enabled():
             self._is_synced = call.subject.require_backward_grad_sync
+            self._has_ddp = self._is_ddps_pass = True
         return call.proceed()
 
     def _on_backward(self, call: events.Backward) -> None:
@@ -66,13 +71,15 @@ class AddedScaling:
         of_models = (weight for model in self._models for weight in model.parameters() if weight.requires_grad)
         weights = list(IdentitySet([*leaves, *of_models]))
         self._refuse_half_weights(weights)
+        is_shared, self._is_ddps_pass = self._is_ddps_pass or not self._has_ddp, False
+        self._scaler = self._shared if is_shared else self._unshared
         for weight in weights:
-            if weight.grad is None:
+            if weight.grad is None or (is_shared and self._overflowed.get(weight) is self._unshared):
                 self._overflowed.pop(weight, None)
         # What has accumulated takes the scale too. A power of two rounds nothing, and this needs no second copy.
         _multiply(weights, self._scaler.get_scale())
         self._scaled(call)
-        if self._is_synced:
+        if self._is_synced or not is_shared:
             self._unscale(weights, weights)
         else:
             # An overflow stays in the gradients until the pass that shares them.
@@ -86,6 +93,7 @@ class AddedScaling:
         if not self._scales(call) or not all(isinstance(one, nn.Parameter) for one in inputs):
             return call.proceed()
         self._refuse_half_weights(inputs)
+        self._scaler = self._unshared if self._has_ddp else self._shared
         # Copies, since two gradients may share their memory.
         gradients = map_tensors(torch.clone, self._scaled(call))
         holders = [gradient.detach() for gradient in tensors_in(gradients)]
@@ -158,7 +166,7 @@ class AddedScaling:
         self._scaler.unscale_(stand_in)
         self._scaler.update()
         if self._scaler.skipped_steps > skipped:
-            self._overflowed.update((weight, None) for weight in weights)
+            self._overflowed.update((weight, self._scaler) for weight in weights)
             for gradient in (holder.grad for holder in holders if holder.grad is not None):
                 gradient.zero_()
 
