@@ -169,3 +169,14 @@ def test_what_it_cannot_do_is_refused(cli, old, new, said):
     Path("train.py").write_text(SCRIPT.format(LOOPS["updates by hand"]).replace(old, new))
     refused = cli("run", "--amp", "train.py")
     assert (refused.exit_code, said in refused.stderr, Path("result.pt").exists()) == (2, True, False)
+
+
+def test_bfloat16_weights_are_widened_with_their_statistics_and_as_they_are_unfrozen(cli):
+    loop = """
+    model[0].requires_grad_(step > 2)
+    zoo.classify(model, (x.bfloat16(), label)).backward()
+    seen.append(torch.tensor(model[0].weight.dtype.itemsize))"""
+    network = "nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8)).bfloat16()"
+    Path("train.py").write_text(SCRIPT.format(loop).replace("zoo.mlp()", network))
+    assert cli("run", "--amp", "train.py").exit_code == 0
+    assert torch.load("result.pt")[1:] == [[2, 2, 2, 4, 4, 4], [torch.float16]]

@@ -1,11 +1,10 @@
 """Widens the trainable weights of a script that keeps them in bfloat16, since FP16 autocast trains FP32 ones."""
 
-from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.listeners.amp.need import Need
@@ -19,34 +18,42 @@ class WidenedWeights:
     """Acts at a model's first call, or before DDP makes its buckets in the weights' dtype."""
 
     def __init__(self, loop: Loop, need: Need) -> None:
-        self.has_acted, self._need, self._seen = False, need, WeakIdKeyDictionary()
+        self.has_acted, self._need = False, need
+        # For each model, the weights that are left in bfloat16, until the script unfreezes them.
+        self._frozen = WeakIdKeyDictionary()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.NewDdp, self._on_ddp)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        if call.model is not None and call.model not in self._seen and self._need.adds_autocast(call.model):
-            self._seen[call.model] = None
-            self._widen(call.model.parameters())
+        model = call.model
+        if model is not None:
+            is_due = model not in self._frozen or any(weight.requires_grad for weight in self._frozen[model])
+            if is_due and self._need.adds_autocast(model):
+                self._widen(model)
         return call.proceed()
 
     def _on_ddp(self, call: events.NewDdp) -> None:
         model = call.argument(1, "module")
         if any(map(_is_wanted, model.parameters())) and self._need.adds_autocast(model):
-            self._widen(model.parameters())
+            self._widen(model)
         call.proceed()
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
         self._optimizers.add(call.subject)
 
-    def _widen(self, weights: Iterable[Tensor]) -> None:
-        for weight in filter(_is_wanted, weights):
-            weight.data, self.has_acted = weight.data.float(), True
-            # A state that was loaded from a checkpoint has been cast to the weight's old dtype.
-            for state in (one.state[weight] for one in self._optimizers if weight in one.state):
-                state.update(map_tensors(widen, state))
+    def _widen(self, model: nn.Module) -> None:
+        for module in [one for one in model.modules() if any(map(_is_wanted, one.parameters(recurse=False)))]:
+            # A norm's kernel wants its statistics in its weights' dtype.
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if tensor.dtype == torch.bfloat16:
+                    tensor.data, self.has_acted = tensor.data.float(), True
+                    # A state that was loaded from a checkpoint has been cast to the weight's old dtype.
+                    for state in (one.state[tensor] for one in self._optimizers if tensor in one.state):
+                        state.update(map_tensors(widen, state))
+        self._frozen[model] = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
 
 
 def _is_wanted(weight: Tensor) -> bool:
