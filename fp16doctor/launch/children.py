@@ -1,7 +1,7 @@
 """Reaches the processes that a script starts for its ranks, before any of its code runs in them.
 
-These are the processes of `multiprocessing`, which `mp.spawn` uses, apart from daemons such as a data loader's workers;
-and each Python that is started with a LOCAL_RANK of its own, as Lightning and torchrun start theirs.
+These are the processes of `multiprocessing`, which `mp.spawn` uses, apart from a data loader's workers; and each
+Python that is started with a LOCAL_RANK of its own, as Lightning and torchrun start theirs.
 """
 
 import base64
@@ -26,6 +26,7 @@ Original = Callable[..., Any]
 
 # The kind of a process that was started with a LOCAL_RANK. Any other is known by the function or module that it runs.
 RANK = "rank"
+_DATA_LOADER = "_worker_loop"
 _VARIABLE = "FP16DOCTOR_FOLLOWER"
 _TORCHRUN = "torch.distributed.run"
 _LAUNCHERS = (_TORCHRUN, "torch.distributed.launch")
@@ -34,6 +35,9 @@ _FLAGS_WITH_A_VALUE = ("-W", "-X")
 
 class Follower(Protocol):
     """What is done about each of those processes. It must pickle."""
+
+    # Whether to follow a pool's workers and other daemons, which are killed and never end by themselves.
+    follows_daemons: bool
 
     def started(self, process: int, kind: str) -> None:
         """In the parent, once the child exists."""
@@ -53,6 +57,9 @@ def followed(follower: Follower) -> Iterator[None]:
     """Tell `follower` of the children that are started inside this, and of their own."""
     starting: list[BaseProcess] = []
 
+    def is_followed(process: BaseProcess, kind: str) -> bool:
+        return not process.daemon or (follower.follows_daemons and kind != _DATA_LOADER)
+
     def start(original: Original, process: BaseProcess) -> None:
         kind = _kind_of(process)
         starting.append(process)
@@ -60,15 +67,15 @@ def followed(follower: Follower) -> Iterator[None]:
             original(process)
         finally:
             starting.remove(process)
-        if not process.daemon and process.pid is not None:
+        if is_followed(process, kind) and process.pid is not None:
             follower.started(process.pid, kind)
 
     def preparation(original: Original, name: str) -> Any:
-        is_wanted = any(process.name == name and not process.daemon for process in starting)
+        is_wanted = any(one.name == name and is_followed(one, _kind_of(one)) for one in starting)
         return original(name) | ({__name__: _Arrival(follower)} if is_wanted else {})
 
     def bootstrap(original: Original, process: BaseProcess, *args: Any, **kwargs: Any) -> Any:
-        if not process.daemon:
+        if is_followed(process, _kind_of(process)):
             vars(process)["run"] = functools.partial(_run, follower, _kind_of(process), process.run)
         return original(process, *args, **kwargs)
 

@@ -45,6 +45,8 @@ def follow(script: Script, launched_with: Mapping[str, str], listen: Listen, lin
 class _Process:
     """One of the script's processes, with its listener. Only the first has the `link` to the command."""
 
+    follows_daemons = False
+
     def __init__(self, listen: Listen, folder: str, board: str, link: Link | None = None) -> None:
         self._listen, self._folder, self._board, self._link = listen, folder, Board(board), link
         self._process, self._exit = os.getpid(), os._exit

@@ -70,6 +70,7 @@ class _Process:
     amp: bool
     save_to: Path | None
     refuse: Callable[[str], NoReturn]
+    follows_daemons: bool = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Process, tuple(getattr(self, one.name) for one in fields(self))
@@ -92,7 +93,7 @@ class _Process:
         self._has_children = True
 
     def begin(self, kind: str) -> None:
-        self._is_child = True
+        self._is_child, self._rank = True, None
 
     def end(self, ending: Ending) -> None:
         self._save()
