@@ -123,7 +123,8 @@ def test_a_map_that_names_modules_through_the_holder_still_acts(cli, call, entry
 
 
 @pytest.mark.parametrize(("source", "through"), [(ACCELERATE, "encoder.0"), (FABRIC, None)], ids=["loss", "fabric"])
-def test_a_trainers_autocast_is_found_inside_a_holder(command, source, through):
+def test_a_trainers_autocast_is_found_inside_a_holder(command, monkeypatch, source, through):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("train.py").write_text(source)
     tuning = command("tune", "--steps", 2, "train.py")
     assert tuning.returncode == 0, tuning.stdout + tuning.stderr

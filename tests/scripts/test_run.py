@@ -12,8 +12,8 @@ SCRIPT = """
 import gc, os, weakref, torch
 from torch import nn
 from tests import zoo
-def train(model, steps=2, loud_at=None, gain=1):
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-9), torch.amp.GradScaler("cpu", 64.0)
+def train(model, steps=2, loud_at=None, gain=1, scaler=None):
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-9), scaler or torch.amp.GradScaler("cpu", 64.0)
     if os.path.exists("scaler.pt"):
         scaler.load_state_dict(torch.load("scaler.pt"))
     for step, (x, label) in enumerate(zoo.data(steps)):
@@ -222,7 +222,7 @@ import copy
 class Holder(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.online, self.average, self.gain = model, copy.deepcopy(model), nn.Parameter(torch.ones(()))
+        self.online, self.average = model, copy.deepcopy(model).requires_grad_(False)
     def forward(self, x):
         return self.average(x)
 model = net(); holder = Holder(model); train(model)
@@ -249,13 +249,8 @@ def test_the_map_follows_the_network(cli, kind):
 def test_a_scaler_that_was_pickled_goes_on_from_its_scale_and_serves_catch(cli):
     code = """
 import pickle
-stock = torch.amp.GradScaler
-saved = pickle.dumps(stock("cpu", 8.0))
-torch.amp.GradScaler = lambda *_: pickle.loads(saved)
-try:
-    print(train(model := net(), 3, loud_at=1).get_scale(), dtypes(model))
-finally:
-    torch.amp.GradScaler = stock
+loaded = pickle.loads(pickle.dumps(torch.amp.GradScaler("cpu", 8.0)))
+print(train(model := net(), 3, loud_at=1, scaler=loaded).get_scale(), dtypes(model))
 """
     assert run(cli, code, "--catch", modules={"3": "fp32"}).stdout == "8.0 [4, 2, 4]\n"
 
