@@ -249,7 +249,9 @@ def test_the_map_follows_the_network(cli, kind):
 def test_a_scaler_that_was_pickled_goes_on_from_its_scale_and_serves_catch(cli):
     code = """
 import pickle
-loaded = pickle.loads(pickle.dumps(torch.amp.GradScaler("cpu", 8.0)))
+first = torch.amp.GradScaler("cpu")
+first.load_state_dict(first.state_dict() | {"scale": 8.0})
+loaded = pickle.loads(pickle.dumps(first))
 print(train(model := net(), 3, loud_at=1, scaler=loaded).get_scale(), dtypes(model))
 """
     assert run(cli, code, "--catch", modules={"3": "fp32"}).stdout == "8.0 [4, 2, 4]\n"
