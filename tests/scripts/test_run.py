@@ -262,3 +262,9 @@ def test_the_saved_map_keeps_the_entries_of_a_model_that_only_evaluates(cli):
     code = "class Teacher(nn.Sequential): pass\ntrain(net()); dtypes(Teacher(*net()))"
     run(cli, code, "--save-map", "saved.json", modules=given)
     assert saved()["modules"] == given
+
+
+def test_catch_does_not_blame_the_data_for_nan_that_one_part_hands_to_the_next(cli, caplog):
+    code = "m = net(); parts = lambda x: m[3](m[2](m[1](m[0](x)))); parts.parameters = m.parameters"
+    run(cli, code + "; train(parts, 4, loud_at=2)", "--catch")
+    assert [record.getMessage().partition(".")[0] for record in caplog.records] == ["step 2: module 0 now runs in FP32"]

@@ -89,11 +89,12 @@ class Investigator:
         # With ranks that we cannot reach, a replay could start an exchange that no other joins.
         if in_lockstep or not parallel.is_distributed():
             with errors_to(self._failed):
-                for logged in self.calls.latest():
+                for at, logged in enumerate(calls := self.calls.latest()):
                     if in_lockstep or failed(logged):
-                        faults += replayed_faults(
-                            self._model, self._enforcement, self._tracker, logged, after_promotion
-                        )
+                        found = replayed_faults(self._model, self._enforcement, self._tracker, logged, after_promotion)
+                        # The NaN that an earlier call handed on looks like bad data here.
+                        follows_a_failure = any(map(failed, calls[:at]))
+                        faults += [fault for fault in found if fault.curable or not follows_a_failure]
         return self._shared(Evidence(() if self._had_error else tuple(faults))).faults
 
     def forget(self) -> None:

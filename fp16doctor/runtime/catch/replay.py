@@ -45,7 +45,7 @@ class Retainer:
         self._hook = hook
 
     def __call__(self, *arguments: Any) -> None:
-        if self._hook is not None:
+        if self._hook is not None and not is_replaying():
             self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
