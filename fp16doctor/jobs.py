@@ -16,6 +16,7 @@ from fp16doctor.diagnosis.selection import Selection
 from fp16doctor.errors import InputError, users_traceback
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.launch.worker import Link, Services
+from fp16doctor.records.export import Export
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
@@ -120,6 +121,11 @@ def _listen_to_prove(request: Request, found: PrecisionMap, amp: bool, loop: "Lo
     longer = dataclasses.replace(request, steps=2 * request.steps)
     listener = ScanListener(loop, _script(request), longer, found, amp, compares=False)
     return lambda ending: proof_of(listener, ending.crash)
+
+
+def export(request: Request, folder: str, link: Link) -> Export:
+    """Write the model's new weights into `folder`, which the command publishes if they are proved."""
+    raise InputError("This version cannot export yet.")
 
 
 def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeout: float, link: Link) -> Bench:

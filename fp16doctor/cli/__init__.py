@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fp16doctor
-from fp16doctor.cli import bench, check_gpu, init, rules, run, scan, tune, watch
+from fp16doctor.cli import bench, check_gpu, export, init, rules, run, scan, tune, watch
 
 app = typer.Typer(
     help="Find what breaks FP16 training in PyTorch, and keep just that part in FP32.",
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 app.command()(scan.scan)
 app.command()(tune.tune)
+app.command()(export.export)
 app.command()(bench.bench)
 # Whatever follows the script's name is the script's own.
 app.command(context_settings={"allow_interspersed_args": False})(watch.watch)

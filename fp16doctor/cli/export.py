@@ -1,0 +1,119 @@
+"""`fp16doctor export`."""
+
+import contextlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from fp16doctor import jobs
+from fp16doctor.cli import last_scan, options
+from fp16doctor.cli.launching import launched
+from fp16doctor.cli.session import check_outputs, outcomes, show
+from fp16doctor.cli.source_options import with_source_options
+from fp16doctor.errors import InputError
+from fp16doctor.records.export import Export
+from fp16doctor.records.files import write_json
+from fp16doctor.records.request import Request
+from fp16doctor.reporting.terminal.export import model_card, render
+
+
+@with_source_options
+def export(
+    out: Annotated[Path, Option(metavar="DIR", help="The folder to write. It must be new, or empty.")],
+    target: Annotated[
+        str | None,
+        typer.Argument(help=f"{options.MODEL_HELP[:-1]}, or a script. Without one, that of the last scan or tune."),
+    ] = None,
+    arguments: options.ScriptArguments = None,
+    is_module: options.IsModule = False,
+    is_script: options.IsScript = False,
+    allow_writes: options.AllowWrites = None,
+    steps: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Batches for the solver, 8 by default. The proof takes as many more."),
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Set before the model is built. 0 by default.")] = None,
+    json: options.Json = None,
+    device: options.Device = None,
+    *,
+    loading: dict[str, Any],
+) -> None:
+    """Write weights that compute the same function, and work after a plain .half()."""
+    with outcomes():
+        given: dict[str, Any] = {"target": target, "arguments": arguments or None, "allow_writes": allow_writes or None}
+        given |= {"is_module": is_module or None, "is_script": is_script or None, "skip": None, "late_call": None}
+        request = _request(given | {"steps": steps, "seed": seed, "device": device}, loading)
+        check_outputs([json], [request.target, request.loading["data"], request.loading["checkpoint"], out])
+        folder = _checked_folder(out, request.target, json)
+        with _draft_of(folder) as draft:
+            job = partial(jobs.export, request, str(draft))
+            allowed = Request(arguments=request.arguments, allow_writes=(*request.allow_writes, str(draft)))
+            result: Export = launched(job, allowed)  # type: ignore[type-var]
+            if result.obstacle is None:
+                (draft / "README.md").write_text(model_card(result), encoding="utf-8")
+                _put_in_place(draft, folder)
+        if json:
+            write_json(json, result.to_dict())
+        show(render(result, str(out)))
+        raise typer.Exit(int(result.obstacle is not None))
+
+
+def _request(given: dict[str, Any], loading: dict[str, Any]) -> Request:
+    """Each option is as it was given, or else, with no target, as in the last scan, or else its default."""
+    recalled = {} if given["target"] else last_scan.recall()
+    if not (given["target"] or recalled):
+        raise InputError("Nothing has been scanned in this folder. Name a model file, hf:NAME or a script.")
+    own, loaded = (
+        {name: recalled.get(name) if value is None else value for name, value in part.items()}
+        for part in (given, loading)
+    )
+    found: dict[str, Any] = {
+        name: tuple(one) if isinstance(one, list) else one for name, one in own.items() if one is not None
+    }
+    return Request(**found, mode="inference", loading=loaded)
+
+
+def _checked_folder(out: Path, target: str, json: Path | None) -> Path:
+    """Refuse, before the work, a folder that could not be put in place whole, or only at the cost of other files."""
+    folder, source = out.resolve(), Path(target.removeprefix("hf:")).resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Nothing is overwritten, so name another.")
+    if source.is_dir() and folder.is_relative_to(source):
+        raise InputError(f"{out} lies in the source model's folder, which is never changed. Name another.")
+    if folder == Path.cwd().resolve() or os.path.ismount(folder):
+        raise InputError(f"{out} is the current folder or a mount point, so it cannot be replaced. Name one inside it.")
+    if json is not None and json.resolve().is_relative_to(folder):
+        raise InputError(f"{json} lies in {out}, which is for the model alone. Name a file elsewhere.")
+    if not (parent := _existing_parent(folder)).is_dir() or not os.access(parent, os.W_OK):
+        raise InputError(f"Cannot write {out}: {parent} is not a folder that you can write to.")
+    return folder
+
+
+def _existing_parent(folder: Path) -> Path:
+    return next(parent for parent in folder.parents if parent.exists())
+
+
+@contextlib.contextmanager
+def _draft_of(folder: Path) -> Iterator[Path]:
+    """A hidden folder on the same disk, so that one rename publishes it. It is removed unless that has happened."""
+    draft = _existing_parent(folder) / f".fp16doctor-export-{uuid.uuid4().hex[:12]}"
+    draft.mkdir()
+    try:
+        yield draft
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _put_in_place(draft: Path, folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # Both calls fail, and lose nothing, if files have come into the folder meanwhile.
+    if folder.exists():
+        folder.rmdir()
+    draft.rename(folder)
