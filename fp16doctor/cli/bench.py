@@ -10,7 +10,7 @@ from fp16doctor import jobs
 from fp16doctor.cli import options
 from fp16doctor.cli.launching import launched
 from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, show
-from fp16doctor.cli.source_options import with_source_options
+from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.map_file import load
@@ -42,6 +42,8 @@ def bench(
         check_outputs([json, html], [target, map_path, loading["data"], loading["checkpoint"]])
         sizes, given = _sizes(batch_sizes), load(map_path) if map_path else None
         request = Request(target, allow_writes=tuple(allow_writes or ()), device=device, loading=loading)
+        # Enough for five batches of each size, so that reading the file is not timed.
+        request = reading_ahead(request, 5 * max(sizes, default=4))
         result = launched(partial(jobs.bench, request, given, sizes, timeout), request)
         if json:
             write_json(json, result.to_dict())

@@ -12,7 +12,7 @@ from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched, launcher_settings
 from fp16doctor.cli.publish import publish
 from fp16doctor.cli.session import check_outputs, outcomes
-from fp16doctor.cli.source_options import with_source_options
+from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.errors import InputError
 from fp16doctor.records.map_file import dtype_for, load, mode_for
@@ -65,7 +65,7 @@ def scan(
         last_scan.remember(request)
         selection = choose(rules or (), select or (), ignore or ())
         launch = last_scan.with_fault_file(request) if until_fault else request
-        report = launched(partial(jobs.scan, launch, given, selection), launch)
+        report = launched(partial(jobs.scan, reading_ahead(launch, steps), given, selection), launch)
         last_scan.remember_result(request, report.run)
         report = dataclasses.replace(report, run=dataclasses.replace(report.run, map_file=str(map_path or "") or None))
         publish(report, style, json, html)

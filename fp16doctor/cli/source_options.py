@@ -1,5 +1,6 @@
 """The options that say how a model and its data are loaded, which `scan`, `tune` and `bench` share."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
@@ -7,8 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from fp16doctor.records.request import Request
+
 _OPTIONS = {
-    "data": Annotated[str | None, Option(metavar="FILE", help="For hf: your own text, table or chats.")],
+    "data": Annotated[str | None, Option(metavar="FILE", help="For hf: your own texts or chats.")],
     "source_column": Annotated[
         str | None, Option("--source-column", "--text-column", metavar="NAME", help='Its input. The default is "text".')
     ],
@@ -30,7 +33,7 @@ _OPTIONS = {
 
 
 def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds them to a command, which gets them all as its keyword argument `loading`."""
+    """Add the loading options to a command, which gets them together as its keyword argument `loading`."""
 
     @functools.wraps(command)
     def gathered(**given: Any) -> None:
@@ -42,7 +45,14 @@ def with_source_options(command: Callable[..., None]) -> Callable[..., None]:
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
         for name, option in _OPTIONS.items()
     ]
-    # Typer reads both.
+    # Typer takes the parameters from the signature, and their types from the annotations.
     gathered.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
     gathered.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
     return gathered
+
+
+def reading_ahead(request: Request, steps: int) -> Request:
+    """The same request, with `--data` read and checked for this many batches before the model is loaded."""
+    if not request.loading.get("data"):
+        return request
+    return dataclasses.replace(request, loading=request.loading | {"steps": steps})

@@ -13,7 +13,7 @@ from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched, launcher_settings, with_progress
 from fp16doctor.cli.session import check_outputs, outcomes, show
-from fp16doctor.cli.source_options import with_source_options
+from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.records.files import json_text, kept_copy, write_json, write_text
 from fp16doctor.records.map_file import dtype_for, mode_for
 from fp16doctor.records.precision_map import LOSS
@@ -112,7 +112,8 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
     if storage is None and (folder := last_scan.made_state_folder()) is not None:
         storage = str(folder / "studies.log")
     with quiet_optuna():
-        tuning = launched(partial(jobs.tune, request, search), request, storage=open_storage(storage))
+        job = partial(jobs.tune, reading_ahead(request, 2 * request.steps), search)
+        tuning = launched(job, request, storage=open_storage(storage))
     found = tuning.map
     if (
         found is None

@@ -1,126 +1,132 @@
-"""Reads the user's own examples for a Transformers model: lines of text, a table, or JSON Lines. No row is dropped."""
+"""Makes examples for a Transformers model from the file given with `--data`: texts, pairs or chats."""
 
-import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+import math
+import unicodedata
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp16doctor.errors import InputError, suggestion
+from fp16doctor.workload import text_file
+from fp16doctor.workload.rows import READERS, REPEATED, Row, folded
 
-# Far more than a scan reads, so a large corpus is never loaded whole.
-_MOST_ROWS = 10_000
-_DELIMITERS = ",;\t|"
+Chat = list[dict[str, Any]]
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+# The columns that are taken when none is named, each with that of its target. The last two are TRL's and Alpaca's.
+_USUAL_COLUMNS = dict.fromkeys(("text", *_CHAT_COLUMNS)) | {"prompt": "completion", "instruction": "output"}
 # As ShareGPT's format names the speakers.
 _ROLES = {"human": "user", "gpt": "assistant"}
-
-Row = tuple[int, dict[str, Any]]
-# Stands for the cells of columns that share a name. That is an error only if the name is asked for.
-_REPEATED = object()
+_BINARY = (".xlsx", ".xlsm", ".parquet", ".pq")
+_MOST_NAMES_SHOWN = 12
 
 
 class Example(NamedTuple):
-    """A text, or a chat's messages, and what the model should make of it."""
+    """A text or a chat, and what the model should make of it."""
 
-    source: str | list[dict[str, Any]]
-    target: str | None = None
+    source: str | Chat
+    target: str | Chat | None = None
 
 
-def read_examples(path: Path, source_column: str | None = None, target_column: str | None = None) -> list[Example]:
-    kind = path.suffix.lower()
+def read_examples(
+    path: Path, source_column: str | None = None, target_column: str | None = None, count: int | None = None
+) -> list[Example]:
+    """The file's first `count` examples, or all. Empty rows are passed over, and any other bad row is an InputError."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            if kind in (".csv", ".tsv", ".jsonl", ".json", ".ndjson"):
-                rows = _table(path, _lines(path, file)) if kind.endswith("sv") else _records(path, _lines(path, file))
-                found = (_example(path, row, source_column, target_column) for row in rows)
-            elif source_column or target_column:
-                raise InputError(f"{path} is read as plain text, which has no columns. Name it .csv, .tsv or .jsonl.")
-            else:
-                found = (Example(line.strip()) for line in _lines(path, file) if line.strip())
-            examples = list(itertools.islice(found, _MOST_ROWS))
+        examples = list(itertools.islice(_examples(path, source_column, target_column), count))
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except ModuleNotFoundError as error:
+        raise InputError(f"Reading {path} needs another package: pip install {error.name}") from None
     if not examples:
         raise InputError(f"{path} holds no text.")
     return examples
 
 
-def _lines(path: Path, file: Iterable[str]) -> Iterator[str]:
-    for number, line in enumerate(file, start=1):
-        if "\0" in line:
-            raise InputError(f"{path}:{number} holds a null character, so it is not UTF-8 text. Save it as UTF-8.")
-        yield line
+def guesses(path: Path) -> tuple[str, ...]:
+    """A caveat if the encoding had to be guessed, as any but Unicode's has."""
+    if path.suffix.lower() in _BINARY or (encoding := text_file.encoding_of(path)).startswith("utf"):
+        return ()
+    return (f"{path} was read as {encoding}. If that is wrong, save it as UTF-8.",)
 
 
-def _table(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    lines, ahead = itertools.tee(lines)
-    header = next((line for line in ahead if line.strip()), "")
-    delimiter = "\t" if path.suffix.lower() == ".tsv" else max(_DELIMITERS, key=header.count)
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
-    names, start = None, 1
-    try:
-        for cells in reader:
-            if names is None and any(map(str.strip, cells)):
-                names = cells
-                repeated = {name: _REPEATED for name in names if names.count(name) > 1}
-            elif names is not None and any(map(str.strip, cells)):
-                if len(cells) != len(names):
-                    count = f"{len(cells)} fields, and the header has {len(names)}"
-                    raise InputError(f"{path}:{start} has {count}. Put quotes around a text that holds {delimiter!r}.")
-                yield start, dict(zip(names, cells, strict=True)) | repeated
-            start = reader.line_num + 1
-    except csv.Error as error:
-        advice = "Close any quote that opens there, and write a quote inside a text as two."
-        raise InputError(f"{path}:{start} cannot be read: {error}. {advice}") from None
+def _examples(path: Path, source_column: str | None, target_column: str | None) -> Iterator[Example]:
+    suffix = path.suffix.lower()
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path} is a folder or a pipe, and --data takes one file.")
+    if suffix in (".xls", ".ods", ".numbers"):
+        raise InputError(f"--data cannot read a {suffix} workbook. Save {path} as .xlsx or .csv.")
+    if suffix not in READERS:
+        if source_column or target_column:
+            raise InputError(f"{path} is read as plain text, which has no columns. These have: {', '.join(READERS)}.")
+        yield from (Example(_text(str(path), line)) for line in text_file.lines(path) if line.strip())
+        return
+    sources = [source_column] if source_column else list(_USUAL_COLUMNS)
+    others = [] if source_column else ["completion", "input", "output"]
+    wanted = {folded(name) for name in (*sources, *others, target_column) if name}
+    for row in READERS[suffix](path, wanted):
+        if not all(isinstance(cell, str) and not cell.strip() for cell in row.cells.values()):
+            yield _example(row, source_column, target_column)
 
 
-def _records(path: Path, lines: Iterator[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, start=1):
-        if line.strip():
-            try:
-                record = json.loads(line)
-            except (json.JSONDecodeError, RecursionError) as error:
-                raise InputError(f"{path}:{number} is not valid JSON ({error}). It needs one object a line.") from None
-            if not isinstance(record, dict):
-                raise InputError(f"{path}:{number} is not a JSON object. It needs one object a line.")
-            yield number, record
+def _example(row: Row, source_column: str | None, target_column: str | None) -> Example:
+    names = {folded(name): name for name in reversed(row.cells)}
+    if source_column is not None:
+        return Example(_cell(row, names, source_column), _cell(row, names, target_column) if target_column else None)
+    column = next((name for name in _USUAL_COLUMNS if name in names), "text")
+    source, target_column = _cell(row, names, column), target_column or _USUAL_COLUMNS[column]
+    # Alpaca keeps what an instruction is about in a column of its own, which is often empty.
+    if column == "instruction" and isinstance(about := row.cells.get(names.get("input", "")), str):
+        source = _text(row.place, f"{source}\n\n{about}")
+    return Example(source, _cell(row, names, target_column) if target_column else None)
 
 
-def _example(path: Path, row: Row, source_column: str | None, target_column: str | None) -> Example:
-    place, fields = f"{path}:{row[0]}", row[1]
-    source = _cell(place, fields, [source_column] if source_column else ["text", "messages", "conversations"])
-    target = str(_cell(place, fields, [target_column])).strip() if target_column else None
-    if isinstance(source, dict):
-        raise InputError(f"{place} has an object where a text or a list of messages should be.")
-    return Example(
-        [_message(place, one) for one in source] if isinstance(source, list) else str(source).strip(), target
-    )
-
-
-def _cell(place: str, fields: dict[str, Any], wanted: list[str]) -> Any:
-    """A column's exact name comes first, and then any spelling of it."""
-    names = {name.strip().casefold(): name for name in reversed(fields)} | {name: name for name in fields}
-    name = next((names[key] for asked in wanted for key in (asked, asked.strip().casefold()) if key in names), None)
+def _cell(row: Row, names: dict[str, str], column: str) -> str | Chat:
+    """A row's text or chat in one column. `names` gives each column's own name by its folded one."""
+    name = column if column in row.cells else names.get(folded(column))
     if name is None:
-        hint = suggestion(wanted[0], fields) or " Name yours with --source-column."
-        raise InputError(f"{place} has no column {wanted[0]!r}, only {', '.join(map(repr, fields))}.{hint}")
-    if fields[name] is _REPEATED:
-        raise InputError(f"{place} has more than one column {name!r}. Rename all but one.")
-    if fields[name] in (None, []) or not str(fields[name]).strip():
-        raise InputError(f"{place} has an empty or null {name!r}. Fill it in, or remove that row.")
-    return fields[name]
+        shown = ", ".join(map(repr, itertools.islice(row.cells, _MOST_NAMES_SHOWN)))
+        hint = suggestion(column, row.cells) or " Name yours with --source-column and --target-column."
+        raise InputError(f"{row.place} has no column {column!r}. It has {shown}.{hint}")
+    value = row.cells[name]
+    if value is REPEATED:
+        raise InputError(f"{row.place} has more than one column {name!r}. Rename all but one.")
+    # pandas writes NaN for a missing value.
+    if value in (None, []) or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
+        raise InputError(f"{row.place} has an empty or null {name!r}. Fill it in, or remove that row.")
+    if isinstance(value, str) and folded(name) in _CHAT_COLUMNS and value.lstrip().startswith("[{"):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            raise InputError(f"{row.place} has a chat in {name!r} that is not JSON. Save it as JSON Lines.") from None
+    if isinstance(value, dict):
+        raise InputError(f"{row.place} has an object in {name!r}, where a text or a list of messages should be.")
+    return [_message(row.place, one) for one in value] if isinstance(value, list) else _text(row.place, value)
 
 
-def _message(place: str, message: Any) -> dict[str, Any]:
-    if isinstance(message, dict) and "from" in message and "value" in message:
-        message = {"role": _ROLES.get(message["from"], message["from"]), "content": message["value"]}
-    if (
-        not isinstance(message, dict)
-        or "role" not in message
-        or (message.get("content") is None and "tool_calls" not in message)
-    ):
-        raise InputError(f'{place}: each message needs a "role" and a "content" that is not null.')
-    return message
+def _message(place: str, given: Any) -> dict[str, Any]:
+    """A message as a chat template takes it."""
+    message = dict(given) if isinstance(given, dict) else {}
+    if "from" in message and "value" in message:
+        message = {"role": _ROLES.get(str(message["from"]), message["from"]), "content": message["value"]}
+    content = message.get("content")
+    # OpenAI's format may give a content as a list of parts.
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
+        content = "\n".join(str(part["text"]) for part in content)
+    if "role" not in message or not (isinstance(content, str) or message.get("tool_calls")):
+        raise InputError(f'{place} has a list that is no chat: each message needs a "role", and a text as "content".')
+    # Parquet gives each message the keys of all, and a template asks whether a key is there.
+    known = {key: value for key, value in message.items() if value is not None}
+    return known | {"content": _text(place, content or "")}
+
+
+def _text(place: str, value: Any) -> str:
+    text = unicodedata.normalize("NFC", str(value).strip())
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        half = text[error.start]
+        raise InputError(f"{place} has {half!a}, which is half of a character, as from an emoji cut in two.") from None
+    return text

@@ -9,13 +9,13 @@ from typing import Any
 
 from fp16doctor.errors import InputError
 from fp16doctor.workload import synthetic
-from fp16doctor.workload.examples import Example, read_examples
+from fp16doctor.workload.examples import Example, guesses, read_examples
 from fp16doctor.workload.hub_options import HubOptions
 from fp16doctor.workload.text_batches import Batch, Batches, TextBatches, class_labels
 
 
 def for_task(task: str, name: str, config: Any, options: HubOptions) -> tuple[Batches, tuple[str, ...]]:
-    """The batches, and what in them is made up."""
+    """The batches for a task, and caveats that say what in them is made up or cut."""
     sample = resources.files(__package__).joinpath("sample.txt").read_text(encoding="utf-8").splitlines()
     if task in ("image-classification", "audio-classification", "ctc", "speech-to-text"):
         if options.data:
@@ -27,10 +27,12 @@ def for_task(task: str, name: str, config: Any, options: HubOptions) -> tuple[Ba
             if task == "image-classification"
             else "The sound and its labels are made up.",
         )
-    own = read_examples(Path(options.data), options.source_column, options.target_column) if options.data else None
-    texts = TextBatches(task, name, config, own or [Example(line) for line in sample], options)
-    made_up = () if own else ("The text is made up: a small built-in sample. Pass your own with --data.",)
-    return texts, made_up + texts.caveats
+    if not options.data:
+        texts = TextBatches(task, name, config, lambda count: [Example(line) for line in sample[:count]], options)
+        return texts, ("The text is made up: a small built-in sample. Pass your own with --data.", *texts.caveats)
+    read = functools.partial(read_examples, Path(options.data), options.source_column, options.target_column)
+    texts = TextBatches(task, name, config, read, options)
+    return texts, guesses(Path(options.data)) + texts.caveats
 
 
 def _images(config: Any) -> Batches:

@@ -9,7 +9,10 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfl
 
 @dataclass(frozen=True, kw_only=True)
 class HubOptions:
-    """The command line's options of the same names. None is the default."""
+    """The command line's options of the same names. None is the default.
+
+    `steps` is the number of batches that are read from `data` ahead of the work, and that the caveats describe.
+    """
 
     data: str | None = None
     load_dtype: str | None = None
@@ -20,6 +23,7 @@ class HubOptions:
     max_length: int | None = None
     batch_size: int | None = None
     padding_side: str | None = None
+    steps: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype_name not in (*_DTYPES.values(), "auto"):

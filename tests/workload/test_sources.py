@@ -8,9 +8,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import nn
 
-from fp16doctor import InputError
 from fp16doctor.workload import sources
-from fp16doctor.workload.examples import Example, read_examples
 from tests.zoo import CASES
 
 CLASS = """
@@ -125,44 +123,6 @@ def test_a_transformers_folder_is_scanned_with_a_loss_for_its_task(cli, architec
         assert scan(cli, "folder", "--data", "mine.txt")["run"]["caveats"] == []
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.txt", "\ufeffone, two\r\n\r\nthré\r\n"),
-        ("a.csv", 'id,text\r\n1,"one, two"\r\n2,thré\r\n'),
-        ("a.CSV", "\ufeff\nid; Text \n1;one, two\n\n2;thré\n;\n"),
-        ("a.tsv", "text\tid\none, two\t1\nthré\t2"),
-        ("a.jsonl", '{"text": "one, two"}\n{"text": "thré"}'),
-    ],
-)
-def test_text_files_as_people_save_them(name, content):
-    Path(name).write_bytes(content.encode())
-    assert read_examples(Path(name)) == [Example("one, two"), Example("thré")]
-    Path(name).write_bytes(content.encode("utf-16"))
-    with pytest.raises(InputError, match="not UTF-8"):
-        read_examples(Path(name))
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause"),
-    [
-        ("a.csv", 'id,text\n1,"he said\n2,more\n', "a.csv:2 cannot be read"),
-        ("a.csv", 'id,text\n1,"he said\n2,"she said\n', "Close any quote"),
-        ("a.csv", "text\none, two\n", "a.csv:2 has 2 fields"),
-        ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
-        ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
-        ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
-        ("a.csv", "text\na\0b\n", "null character"),
-        ("a.jsonl", '{"text": "a"}\n{"text": null}', "a.jsonl:2 has an empty or null"),
-        ("a.jsonl", '{"messages": [{"role": "user"}]}', "each message needs"),
-    ],
-)
-def test_no_row_vanishes(name, content, cause):
-    Path(name).write_text(content)
-    with pytest.raises(InputError, match=cause):
-        read_examples(Path(name))
-
-
 @pytest.fixture
 def chat_model():
     torch.manual_seed(0)
@@ -172,6 +132,7 @@ def chat_model():
     )
     words.pre_tokenizer = pre_tokenizers.Whitespace()
     template = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}"
+    template += "{{ 'assistant' if add_generation_prompt }}"
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, pad_token="[PAD]", chat_template=template
     ).save_pretrained("folder")
@@ -187,6 +148,43 @@ def test_chats_go_through_the_template_and_the_report_says_what_was_cut(chat_mod
     )
     assert next(workload.batches())["input_ids"].tolist() == [[1, 3, 2, 4, 4], [0, 0, 0, 1, 4]]
     assert workload.caveats == ("1 of 2 texts were cut to 5 tokens; the longest has 8. Pass --max-length.",)
+
+
+def test_a_scan_reads_and_describes_only_the_rows_that_it_runs(cli, chat_model):
+    Path("rows.csv").write_text("text\n" + "a b a b a b\n" + "a b\n" * 7 + "a b a b a b a b\n" * 9 + "bad,row\n")
+    report = scan(cli, chat_model, "--data", "rows.csv", "--max-length", 4)
+    assert report["run"]["caveats"] == [
+        "1 of the first 8 texts were cut to 4 tokens; the longest has 6. Pass --max-length."
+    ]
+
+
+def test_later_rows_are_read_as_batches_need_them_and_then_the_file_starts_again(chat_model):
+    Path("rows.txt").write_text("".join("a " * length + "\n" for length in range(1, 6)))
+    batches = sources.load(sources.Source(chat_model, data="rows.txt", batch_size=1, steps=1)).batches()
+    assert [next(batches)["input_ids"].numel() for _ in range(7)] == [1, 2, 3, 4, 5, 1, 2]
+
+
+def test_only_the_start_of_a_long_text_is_tokenised_and_a_guessed_encoding_is_named(chat_model):
+    Path("book.txt").write_text("b a café " * 1000, encoding="cp1252")
+    workload = sources.load(sources.Source(chat_model, data="book.txt", max_length=2, batch_size=1))
+    assert next(workload.batches())["input_ids"].tolist() == [[4, 3]]
+    assert "book.txt was read as" in workload.caveats[0]
+    assert "the longest has over 200 characters" in workload.caveats[1]
+
+
+def test_a_completion_that_is_a_chat_goes_through_the_template_and_alone_is_learnt(chat_model):
+    row = {"prompt": [{"role": "user", "content": "a"}], "completion": [{"role": "assistant", "content": "b"}]}
+    Path("trl.jsonl").write_text(json.dumps(row))
+    batch = next(sources.load(sources.Source(chat_model, data="trl.jsonl", batch_size=1)).batches())
+    assert (batch["input_ids"].tolist(), batch["labels"].tolist()) == ([[1, 3, 2, 4]], [[-100, -100, -100, 4]])
+
+
+def test_a_label_is_a_class_s_name_or_its_number(chat_model):
+    config = transformers.BertConfig(id2label={0: "neg", 1: "pos"}, architectures=["BertForSequenceClassification"])
+    config.save_pretrained(chat_model)
+    Path("labels.csv").write_text("text,label\na,POS\na,0\na,1.0\na,neg\n")
+    source = sources.Source(chat_model, data="labels.csv", target_column="label")
+    assert next(sources.load(source).batches())["labels"].tolist() == [1, 0, 1, 0]
 
 
 def test_only_the_target_column_is_learnt(chat_model):

@@ -1,0 +1,180 @@
+"""Reads the rows of a table, a workbook, a JSON file or a Parquet file, as far as they are asked for."""
+
+import contextlib
+import csv
+import itertools
+import json
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import clevercsv
+import ijson
+
+from fp16doctor.errors import InputError
+from fp16doctor.records.quantities import counted
+from fp16doctor.workload import text_file
+
+_SEPARATORS = ",;\t|"
+# The header is looked for among this many rows, and the separator and the quoting are judged from this many more.
+_ROWS_ABOVE, _SAMPLE_ROWS = 20, 200
+_SAMPLE_CHARACTERS = 2**18
+
+# Stands for the cells of columns that share a name. That is an error only if the name is asked for.
+REPEATED = object()
+
+
+class Row(NamedTuple):
+    """A row's cells by column name, and how a message points to it."""
+
+    place: str
+    cells: dict[str, Any]
+
+
+def folded(name: str) -> str:
+    """A column's name, without the differences that people do not mean."""
+    return name.strip().casefold()
+
+
+def _separated(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    lines = text_file.lines(path)
+    top = list(itertools.islice(lines, _ROWS_ABOVE))
+    above = _header_at([re.split(f"[{_SEPARATORS}]", line.replace('"', "")) for line in top], wanted)
+    top = [*top[above:], *itertools.islice(lines, _SAMPLE_ROWS)]
+    csv.field_size_limit(2**31 - 1)
+    reader = csv.reader(itertools.chain(top, lines), strict=True, **_dialect(path, top))
+
+    def numbered() -> Iterator[tuple[int, list[str]]]:
+        start = above + 1
+        try:
+            for cells in reader:
+                if reader.dialect.delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("a quoted text runs on through other rows")
+                yield start, cells
+                start = above + reader.line_num + 1
+        except csv.Error as error:
+            advice = "Close any quote that opens there, and write a quote inside a text as two."
+            raise InputError(f"{path}:{start} cannot be read: {error}. {advice}") from None
+
+    return _under_header(path, numbered())
+
+
+def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
+    """The options for `csv.reader`, from a table's header and first rows."""
+    header, sample = "".join(lines[:1]), "".join(lines)[:_SAMPLE_CHARACTERS]
+    # Texts are full of commas and semicolons, so a separator counts only if the header has it.
+    possible = [one for one in _SEPARATORS if one in header] or ["\t" if path.suffix.lower() == ".tsv" else ","]
+    found = clevercsv.Detector().detect(sample, delimiters=possible)
+    separator = found.delimiter if found and found.delimiter in possible else possible[0]
+    # Many tab-separated sets, such as GLUE's, quote nothing, so a quote in them belongs to the text.
+    is_unquoted = separator == "\t" and "\t" in header and '"' in sample and found and found.quotechar != '"'
+    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
+    return {"delimiter": separator, "quoting": quoting, "skipinitialspace": f"{separator} " in header}
+
+
+def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    """The rows of the first sheet that has a wanted column."""
+    import openpyxl
+
+    try:
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+    except (zipfile.BadZipFile, KeyError):
+        raise InputError(f"{path} is not an Excel workbook, or it has a password. Save it again as .xlsx.") from None
+
+    def cells(sheet: Any, **part: int) -> Iterator[list[str]]:
+        # Some programs store a wrong size, at which the reading would stop.
+        sheet.reset_dimensions()
+        return (
+            ["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True, **part)
+        )
+
+    with contextlib.closing(book):
+        tops = {sheet: list(cells(sheet, max_row=_ROWS_ABOVE)) for sheet in book.worksheets}
+        sheet = max(tops, key=lambda one: any(_names_a_column(row, wanted) for row in tops[one]))
+        header = _header_at(tops[sheet], wanted)
+        width = max(map(len, tops[sheet]), default=0)
+        yield from _under_header(path, enumerate(cells(sheet, min_row=header + 1, max_col=width), start=header + 1))
+
+
+def _header_at(top: list[list[str]], wanted: Collection[str]) -> int:
+    """The header's position: below any title, which is narrower than the table or parted from it by an empty row."""
+    widths = [sum(map(bool, map(str.strip, row))) for row in top]
+    first = next((at for at, width in enumerate(widths) if width), 0)
+    for at, row in enumerate(top):
+        is_data = at > first and (widths[at - 1] >= widths[at] or any(cell.strip().isdecimal() for cell in row))
+        if not is_data and _names_a_column(row, wanted):
+            return at
+    return first
+
+
+def _names_a_column(row: list[str], wanted: Collection[str]) -> bool:
+    return any(folded(cell) in wanted for cell in row)
+
+
+def _under_header(path: Path, rows: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
+    _, names = next(rows, (0, list[str]()))
+    repeated = {name: REPEATED for name, count in Counter(names).items() if count > 1}
+    for number, cells in rows:
+        if not any(map(str.strip, cells)):
+            continue
+        if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
+            counts = f"{counted(len(cells), 'field')}, and the header has {len(names)}"
+            advice = "Put quotes around a text that holds the separator or a line break."
+            raise InputError(f"{path}:{number} has {counts}. {advice}")
+        yield Row(f"{path}:{number}", dict(zip(names, cells, strict=False)) | repeated)
+
+
+def _json(path: Path, _: Collection[str]) -> Iterator[Row]:
+    """Either suffix is used both for one array and for one object a line."""
+    start = next((piece for piece in text_file.pieces(path, _SAMPLE_CHARACTERS) if piece.strip()), "")
+    for place, record in _array(path) if start.lstrip().startswith("[") else _json_lines(path):
+        if not isinstance(record, dict | str):
+            raise InputError(f"{place} is neither a JSON object nor a text.")
+        yield Row(place, {"text": record} if isinstance(record, str) else record)
+
+
+def _array(path: Path) -> Iterator[tuple[str, Any]]:
+    encoded = (piece.encode() for piece in text_file.pieces(path, _SAMPLE_CHARACTERS))
+    number = 0
+    try:
+        for number, record in enumerate(ijson.items(ijson.from_iter(encoded), "item", use_float=True), start=1):
+            yield f"{path}, item {number},", record
+    except (ijson.JSONError, UnicodeError) as error:
+        raise InputError(f"{path} is not valid JSON at item {number + 1}: {' '.join(str(error).split())}") from None
+
+
+def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(text_file.lines(path), start=1):
+        try:
+            if line.strip():
+                yield f"{path}:{number}", json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{getattr(error, 'msg', error)}, in {line.strip()[:40]!r}"
+            advice = "It needs one object a line, or one array of objects."
+            raise InputError(f"{path}:{number} is not valid JSON ({cause}). {advice}") from None
+
+
+def _parquet(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with parquet.ParquetFile(path, buffer_size=2**20) as file:
+            names = file.schema_arrow.names
+            # Other columns may hold images or sound, so only their names are kept.
+            batches = file.iter_batches(32, columns=[name for name in names if folded(name) in wanted] or names[:1])
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+                yield Row(f"{path}, row {number},", dict.fromkeys(names) | record)
+    except ArrowException as error:
+        raise InputError(f"Cannot read {path}: {error}") from None
+
+
+# By suffix. Each takes the folded names of the columns that may be used.
+READERS: dict[str, Callable[[Path, Collection[str]], Iterator[Row]]] = {
+    **dict.fromkeys((".csv", ".tsv"), _separated),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json),
+    **dict.fromkeys((".xlsx", ".xlsm"), _workbook),
+    **dict.fromkeys((".parquet", ".pq"), _parquet),
+}

@@ -1,0 +1,138 @@
+"""The files that `--data` takes."""
+
+import json
+from pathlib import Path
+
+import openpyxl
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from fp16doctor import InputError
+from fp16doctor.workload import text_file
+from fp16doctor.workload.examples import Example, read_examples
+
+TEXTS = [Example("one, two"), Example("Le café est très bon")]
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+
+
+def read(name, content, *columns, **options):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_examples(Path(name), *columns, **options)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "one, two\r\n\r\nLe café est très bon\r\n"),
+        ("a.csv", 'text\r\n"one, two"\r\nLe café est très bon\r\n'),
+        ("a.csv", 'id, text\r1, "one, two"\r2, Le café est très bon,\r'),
+        ("a.CSV", "\nPrice, EUR; Text \n1,5;one, two\n\n2,5;Le café est très bon\n;\n"),
+        ("a.csv", "sep=;\nid;text\n1;one, two\n2;Le café est très bon\n"),
+        ("a.csv", 'My export,\nBy,me\n,\nid,text\n1,"one, two"\n2,Le café est très bon\n'),
+        ("a.tsv", "text\tid\none, two\t1\nLe café est très bon\t2"),
+        ("a.json", '{"text": "one, two"}\n{"text": ""}\n{"text": "Le café est tre\\u0300s bon"}'),
+        ("a.json", '[\n {"text": "one, two"},\n {"text": "Le café est très bon"}\n]'),
+        ("a.jsonl", '["one, two", "Le café est très bon"]'),
+    ],
+)
+def test_text_files_as_people_save_them(name, content, encoding):
+    assert read(name, content.encode(encoding)) == TEXTS
+
+
+def test_utf_8_is_recognised_where_the_sample_ends_inside_a_character():
+    assert read("a.txt", "会" * 100_000) == [Example("会" * 100_000)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "texts"),
+    [
+        ('"Jaws" is fine\t1\ndull\t0\n', ['"Jaws" is fine', "dull"]),
+        ('"I liked it\t1\ndull\t0\nhe said wow"\t1\n', ['"I liked it', "dull", 'he said wow"']),
+        ('"""Jaws"" is fine"\t1\n"two\nlines"\t0\n', ['"Jaws" is fine', "two\nlines"]),
+    ],
+)
+def test_a_tab_separated_file_may_quote_its_texts_or_not(rows, texts):
+    assert [example.source for example in read("a.tsv", f"text\tlabel\n{rows}")] == texts
+
+
+def test_a_table_may_be_very_wide_and_a_cell_very_long():
+    names, long = ",".join(f"c{at}" for at in range(50_000)), "word " * 30_000 + "end"
+    assert read("a.csv", f"{names},text\n{'1,' * 50_000}{long}\n") == [Example(long)]
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_column():
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet()
+    for row in (["Reviews"], [], ["Text", "stars", "note"], ["good", 5], [], ["bad", 1, "late"]):
+        sheet.append(row)
+    book.save("a.xlsx")
+    assert read_examples(Path("a.xlsx"), None, "stars") == [Example("good", "5"), Example("bad", "1")]
+
+
+def test_parquet_gives_texts_and_chats():
+    named = [CHAT[0] | {"name": "me"}, CHAT[1]]
+    pyarrow.parquet.write_table(pyarrow.table({"Messages": [named], "title": ["hi"], "id": [7]}), "a.parquet")
+    assert read_examples(Path("a.parquet")) == [Example(named)]
+    assert read_examples(Path("a.parquet"), "title", "id") == [Example("hi", "7")]
+
+
+@pytest.mark.parametrize(
+    ("record", "example"),
+    [
+        ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]}, Example(CHAT)),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}, Example(CHAT[:1])),
+        ({"messages": json.dumps(CHAT)}, Example(CHAT)),
+        ({"prompt": CHAT[:1], "completion": CHAT[1:]}, Example(CHAT[:1], CHAT[1:])),
+        ({"instruction": "Add.", "input": "1, 2", "output": "3"}, Example("Add.\n\n1, 2", "3")),
+        ({"instruction": "Greet.", "input": "", "output": "hi"}, Example("Greet.", "hi")),
+    ],
+)
+def test_the_usual_layouts_need_no_column_named(record, example):
+    assert read("a.jsonl", json.dumps(record)) == [example]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.csv", 'text\n"one, two"\n"open'), ("a.jsonl", '"one, two"\n{'), ("a.json", '["one, two",\n {')],
+)
+def test_what_follows_the_rows_asked_for_is_not_read(name, content):
+    assert read(name, content, count=1) == TEXTS[:1]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", 'id,text\n1,"he said\n2,more\n', "a.csv:2 cannot be read"),
+        ("a.csv", 'Title\nid,text\n1,"he said\n2,"she said\n', "a.csv:3 .* Close any quote"),
+        ("a.tsv", "text\tid\n" + "a\t1\n" * 300 + '"b\t1\nc"\t2\n', "a.tsv:302 .* runs on through other rows"),
+        ("a.csv", "text\none, two\n", "a.csv:2 has 2 fields"),
+        ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
+        ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
+        ("a.csv", "kind,body\ntext,a\nimage,b\n", "no column 'text'. It has 'kind', 'body'"),
+        ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
+        ("a.csv", "messages\n\"[{'role': 'user'}]\"\n", "a chat in 'messages' that is not JSON"),
+        ("a.txt.gz", b"\x1f\x8b\x08\0\0", "null character"),
+        ("a.txt", b"plain\n" * 50_000 + b"caf\xe9\n", "starts as utf-8 text"),
+        ("a.jsonl", '{"text": "a"}\n{"text": null}', "a.jsonl:2 has an empty or null"),
+        ("a.jsonl", '{"text": NaN}', "a.jsonl:1 has an empty or null"),
+        ("a.jsonl", '{"text": "cut \\ud83d"}', "half of a character"),
+        ("a.jsonl", '{"messages": [{"role": "user"}]}', "each message needs"),
+        ("a.json", '[{"text": "a"},]', "not valid JSON at item 2"),
+        ("a.xlsx", "text\na\n", "not an Excel workbook"),
+        ("a.xls", "", "Save a.xls as .xlsx"),
+        ("a.parquet", "text\nsome rows\n", "Cannot read a.parquet"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_row_that_cannot_be_read_is_an_error_that_names_the_cause(name, content, cause):
+    with pytest.raises(InputError, match=cause):
+        read(name, content)
+
+
+def test_a_line_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(text_file, "_LONGEST_LINE", 10)
+    with pytest.raises(InputError, match=r"a\.txt:2 is longer than the limit of 10 characters"):
+        read("a.txt", "short\nfar too long a line\n")
