@@ -1,13 +1,17 @@
 """From a map's entries and patterns to one precision for every module."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from typing import TypeVar
 
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.identity import IdentityDict, IdentitySet
 
 Module = TypeVar("Module")
+
+# Enough to tell apart the numbers of a million layers. Longer pieces would only make the index larger.
+_LONGEST_PIECE = 8
 
 
 def matches(pattern: str, name: str) -> bool:
@@ -30,8 +34,37 @@ def matches(pattern: str, name: str) -> bool:
     return bool(name) and len(name) in ends
 
 
+def matching(
+    entries: Collection[str], named: Sequence[tuple[str, Module]]
+) -> Iterator[tuple[str, list[tuple[str, Module]]]]:
+    """Each entry with the modules that it matches: exact names first, and then patterns.
+
+    A map may have thousands of each, so a pattern is tried only on the names that have its rarest fixed piece.
+    """
+    patterns = {entry: _pieces(entry) for entry in sorted(entries) if "*" in entry}
+    sizes = {len(piece) for pieces in patterns.values() for piece in pieces}
+    by_name, by_piece = defaultdict(list), defaultdict(list)
+    for pair in named:
+        by_name[pair[0]].append(pair)
+        dotted = f".{pair[0]}."
+        for piece in {dotted[at : at + size] for size in sizes for at in range(len(dotted))}:
+            by_piece[piece].append(pair)
+    for name in sorted(entry for entry in entries if "*" not in entry):
+        yield name, by_name[name]
+    for pattern, pieces in patterns.items():
+        candidates = min((by_piece[piece] for piece in pieces), key=len, default=named)
+        yield pattern, [pair for pair in candidates if matches(pattern, pair[0])]
+
+
+def _pieces(pattern: str) -> list[str]:
+    """Texts that a matching name must hold, once it has a dot added at each end."""
+    parts = [part for segment in pattern.split(".") for part in f".{segment}.".split("*") if part.strip(".")]
+    return [part[at : at + _LONGEST_PIECE] for part in parts for at in range(max(len(part) - _LONGEST_PIECE, 0) + 1)]
+
+
 @functools.lru_cache(maxsize=1024)
 def _tokens(pattern: str) -> list[str]:
+    """The pattern as a row of `*`, `**`, `**.` and pieces of fixed text."""
     tokens = []
     for index, segment in enumerate(segments := pattern.split(".")):
         dot = "." if index < len(segments) - 1 else ""
@@ -51,6 +84,7 @@ def lineage(name: str) -> Iterator[str]:
 
 
 def is_within(name: str, ancestor: str) -> bool:
+    """Whether `name` is `ancestor` or a module inside it."""
     return not ancestor or name == ancestor or name.startswith(ancestor + ".")
 
 
@@ -68,21 +102,19 @@ def resolve(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> Ide
 
 
 def modules_in_fp32(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentitySet[Module]:
+    """The modules that the entries keep in FP32, by name or by inheritance."""
     return IdentitySet(module for module, precision in resolve(entries, named).items() if precision == "fp32")
 
 
 def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentityDict[Module, str]:
     """The entry that names each module itself."""
-    by_name: dict[str, list[tuple[str, Module]]] = {}
-    for pair in named:
-        by_name.setdefault(pair[0], []).append(pair)
     exact: IdentityDict[Module, str] = IdentityDict()
     patterned: IdentityDict[Module, str] = IdentityDict()
-    for entry in sorted(entries, key=lambda entry: ("*" in entry, entry)):
+    for entry, hits in matching(entries, named):
         is_pattern = "*" in entry
-        hits = [pair for pair in named if matches(entry, pair[0])] if is_pattern else by_name.get(entry, [])
         if not hits:
-            raise InputError(f"The map's entry {entry!r} matches no module of the model.{suggestion(entry, by_name)}")
+            hint = suggestion(entry, dict(named))
+            raise InputError(f"The map's entry {entry!r} matches no module of the model.{hint}")
         for name, module in hits:
             if is_pattern and module in exact:
                 continue

@@ -1,9 +1,12 @@
 import itertools
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fp16doctor import InputError
-from fp16doctor.records.resolution import matches, resolve
+from fp16doctor.records import resolution
+from fp16doctor.records.resolution import matches, matching, resolve
 
 NAMES = ["", "blocks", "blocks.0", "blocks.0.attn", "blocks.0.attn.out", "blocks.1", "blocks.1.attn", "head"]
 NAMED = [(name, name) for name in NAMES]
@@ -36,6 +39,20 @@ def test_a_module_takes_the_precision_of_its_nearest_listed_ancestor():
 )
 def test_one_star_stays_in_a_segment_and_two_cross_them(pattern, name, expected):
     assert matches(pattern, name) == expected
+
+
+@given(st.lists(st.sampled_from(["*", "**", ".", ".", "blocks", "0", "attn", "t"]), max_size=6).map("".join))
+def test_the_index_finds_what_trying_every_name_finds(pattern):
+    assert dict(matching([pattern], NAMED)) == {pattern: [pair for pair in NAMED if matches(pattern, pair[0])]}
+
+
+@pytest.mark.parametrize("pattern", ["net.block{}.*", "**.block{}.down", "*.*ck{}.*"])
+def test_a_pattern_is_not_tried_on_every_module(monkeypatch, pattern):
+    tried, names = [], [f"net.block{number}.down" for number in range(500)]
+    monkeypatch.setattr(resolution, "matches", lambda *pair: tried.append(pair) or matches(*pair))
+    entries = {pattern.format(number): "fp32" for number in range(500)}
+    assert wide(entries, [(name, name) for name in names]) == names
+    assert len(tried) == 500
 
 
 def test_an_exact_name_beats_a_pattern_in_any_order():
