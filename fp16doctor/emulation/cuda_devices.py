@@ -162,6 +162,9 @@ def _answers() -> dict[tuple[Any, str], Any]:
     }
     answers |= {(torch.cuda.nvtx, name): None for name in ("range_push", "range_pop", "mark")}
     answers |= {(torch.cuda.nvtx, "range"): _Stream, (torch.backends.cudnn, "version"): _CUDNN_VERSION}
+    # On a Mac, Transformers, Lightning and many scripts would take Apple's GPU first, where nothing is emulated.
+    answers |= {(torch.backends.mps, name): False for name in ("is_available", "is_built")}
+    answers |= {(torch.mps, "is_available"): False, (torch.mps, "device_count"): 0}
     return answers | {
         (torch.accelerator, name): value for name, value in accelerator.items() if hasattr(torch.accelerator, name)
     }

@@ -21,6 +21,14 @@ def test_a_library_is_told_unless_it_would_load_kernels(module, count):
         assert answer_in(module, "torch.cuda.is_available(), torch.cuda.device_count()") == (bool(count), count)
 
 
+@pytest.mark.parametrize("owner", ["torch.backends.mps", "torch.mps"])
+def test_apples_gpu_is_hidden_while_the_cpu_stands_in_for_cuda(monkeypatch, owner):
+    monkeypatch.setattr(f"{owner}.is_available", lambda: True)
+    with as_on_a_gpu(None):
+        assert not any(answer_in(module, f"{owner}.is_available()") for module in ("__main__", "transformers.utils"))
+    assert answer_in("__main__", f"{owner}.is_available()")
+
+
 def test_a_library_still_picks_the_cpus_kernel_for_a_tensor():
     with as_on_a_gpu("cpu"):
         assert (torch.ones(1).is_cuda, answer_in("any_library.ops", "torch.ones(1).is_cuda")) == (True, False)
