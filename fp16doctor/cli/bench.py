@@ -55,6 +55,7 @@ def bench(
 
 def _sizes(text: str) -> list[int]:
     parts = text.replace(",", " ").split()
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise InputError(f"--batch-sizes is {text!r}, but must be positive whole numbers, such as 1,8,64.")
+    if not all(part.isdecimal() and 0 < float(part) <= options.MOST for part in parts):
+        wanted = f"whole numbers from 1 to {options.MOST:,}, such as 1,8,64"
+        raise InputError(f"--batch-sizes is {text!r}, but must be {wanted}.")
     return [int(part) for part in parts]

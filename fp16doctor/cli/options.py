@@ -2,7 +2,7 @@
 
 import enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -21,8 +21,17 @@ class FailOn(enum.StrEnum):
     WARNING = "warning"
 
 
+# Far above any real run. A larger count of steps or of examples is a slip, which would otherwise never end.
+MOST = 1_000_000
+
 MODEL_HELP = "A model file, FILE:ClassName, hf:NAME or a Transformers folder."
 TARGET_HELP = "A training script, a model file, FILE:ClassName, hf:NAME or a Transformers folder."
+
+
+def count(help: str, least: int = 1) -> Any:
+    """An option that takes a whole number, from `least` to `MOST`."""
+    return Option(min=least, max=MOST, metavar="N", help=help)
+
 
 ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="A script's own, after --.")]
 OwnArguments = Annotated[list[str] | None, Argument(help="Its own arguments. Ours go before the script.")]

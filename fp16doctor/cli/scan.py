@@ -34,7 +34,7 @@ def scan(
         typer.Option(metavar="SECONDS", help="Stop waiting for a script after this long, and judge it then."),
     ] = None,
     allow_writes: options.AllowWrites = None,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many batches, or steps of a script, to run.")] = 8,
+    steps: Annotated[int, options.count("How many batches, or steps of a script, to run.")] = 8,
     seed: Annotated[int, typer.Option(metavar="N", help="Set before the model is built.")] = 0,
     map_path: options.Map = None,
     json: options.Json = None,

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from fp16doctor.cli.options import count
 from fp16doctor.records.request import Request
 
 _OPTIONS = {
@@ -16,8 +17,8 @@ _OPTIONS = {
         str | None, Option("--source-column", "--text-column", metavar="NAME", help='Its input. The default is "text".')
     ],
     "target_column": Annotated[str | None, Option(metavar="NAME", help="Its wanted output, or its label.")],
-    "max_length": Annotated[int | None, Option(min=2, metavar="N", help="For hf: tokens a text, 128 by default.")],
-    "batch_size": Annotated[int | None, Option(min=1, metavar="N", help="For hf: examples a batch, 4 by default.")],
+    "max_length": Annotated[int | None, count("For hf: tokens a text, 128 by default.", least=2)],
+    "batch_size": Annotated[int | None, count("For hf: examples a batch, 4 by default.")],
     "padding_side": Annotated[str | None, Option(metavar="SIDE", help="For hf: right (the default) or left.")],
     "load_dtype": Annotated[str | None, Option(metavar="D", help="For hf: fp32 (the default), fp16, bf16 or auto.")],
     "load_in_4bit": Annotated[bool | None, Option("--load-in-4bit", help="For hf: NF4 weights, by bitsandbytes.")],

@@ -36,8 +36,7 @@ def tune(
     skip: options.Skip = None,
     allow_writes: options.AllowWrites = None,
     steps: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="Batches for the search, 8 by default. The proof takes as many more."),
+        int | None, options.count("Batches for the search, 8 by default. The proof takes as many more.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="The same seed gives the same map. 0 by default.")] = None,
     out: Annotated[Path, Option(metavar="FILE", help="Where to write the map.")] = Path("precision_map.json"),
@@ -48,7 +47,7 @@ def tune(
     storage: Annotated[
         str | None, Option(metavar="S", help="A journal file or a database URL, to share a study.")
     ] = None,
-    verify: Annotated[int, Option(min=0, metavar="STEPS", help="Then train FP32, plain FP16 and the map.")] = 0,
+    verify: Annotated[int, options.count("Then train FP32, plain FP16 and the map for N steps.", least=0)] = 0,
     headroom: Annotated[
         float, Option(metavar="X", help="How many times below FP16's limit its values must stay.")
     ] = DEFAULT_HEADROOM,

@@ -18,7 +18,7 @@ def watch(
     script: Annotated[str, typer.Argument(help="Your training script, unedited.")],
     arguments: options.OwnArguments = None,
     is_module: options.IsModule = False,
-    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Stop it after this many optimizer steps.")] = 30,
+    steps: Annotated[int, options.count("Stop it after this many optimizer steps.")] = 30,
     allow_writes: options.AllowWrites = None,
     json: options.Json = None,
     html: options.Html = None,

@@ -49,16 +49,18 @@ def check_writable(path: StrPath) -> None:
 def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
     """Write a file whole or not at all. One that `is_private` can never be read by anyone but its owner."""
     check_writable(path)
+    # A name that is not UTF-8 reaches Python as lone surrogates. JSON reads their escapes back as they were.
+    data = text.encode("utf-8", "backslashreplace")
     if Path(path).exists() and not Path(path).is_file():
         # A pipe or a device, such as /dev/stdout, must not be replaced.
-        Path(path).write_text(text, encoding="utf-8")
+        Path(path).write_bytes(data)
         return
     target = Path(path).resolve()
     mode = 0o600 if is_private else 0o666
     draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
     try:
-        with open(draft, "x", encoding="utf-8", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(text)
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if target.exists() and not is_private:
@@ -70,7 +72,7 @@ def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
 
 def kept_copy(path: Path, new_text: str) -> Path | None:
     """Copy a file that is about to be replaced, to a name that loses no earlier copy. None if nothing would be lost."""
-    if not path.is_file() or (old := path.read_bytes()) == new_text.encode():
+    if not path.is_file() or (old := path.read_bytes()) == new_text.encode("utf-8", "backslashreplace"):
         return None
     names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
     copy = next(name for name in names if not os.path.lexists(name) or (name.is_file() and name.read_bytes() == old))

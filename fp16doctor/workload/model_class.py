@@ -1,6 +1,7 @@
 """A bare nn.Module class, with made-up data and a made-up loss."""
 
 import inspect
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ _MADE_UP = (
     "The data is made up: random values of the given shape.",
     "The loss is made up: distance to random targets.",
 )
+# 40 GB in FP32, for the input alone.
+_MOST_VALUES = 10**10
 
 
 def defined_in(module: ModuleType) -> dict[str, type[nn.Module]]:
@@ -72,8 +75,10 @@ def _choose(module: ModuleType, source: str, name: str) -> Any:
 
 def _parse_shape(text: str) -> tuple[int, ...]:
     parts = re.split(r"\s*[,x×]\s*|\s+", text.strip("()[], "))
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+    if not all(part.isdecimal() and float(part) > 0 for part in parts):
         raise InputError(f"--input-shape is {text!r}, but must be positive whole numbers, such as 8,3,224,224.")
+    if math.prod(map(float, parts)) > _MOST_VALUES:
+        raise InputError(f"--input-shape is {text!r}, which is past the limit of {_MOST_VALUES:,} values a batch.")
     return tuple(map(int, parts))
 
 

@@ -100,6 +100,31 @@ def test_bad_input_gets_one_message_and_no_traceback(cli, source, options, messa
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["scan", "--steps", 10**9],
+        ["watch", "--steps", 10**30],
+        ["tune", "--verify", 10**30],
+        ["scan", "--batch-size", 10**9],
+        ["bench", "--batch-sizes", 10**30],
+    ],
+    ids=str,
+)
+def test_a_count_past_the_limit_is_refused_at_once(cli, arguments):
+    result = cli(*arguments, "model.py")
+    assert (result.exit_code, "1000000" in result.stderr.replace(",", "")) == (2, True)
+    assert arguments[1] in result.stderr
+
+
+def test_a_name_that_is_not_utf_8_reaches_each_report(cli):
+    name = os.fsdecode(b"caf\xe9.py")
+    Path(name).write_text(GOOD)
+    assert cli("scan", name, "--steps", 1, "--json", "report.json", "--html", "report.html").exit_code == 0
+    assert strict_json("report.json")["run"]["source"] == name
+    assert "caf\\udce9" in Path("report.html").read_text(encoding="utf-8")
+
+
 def test_an_exception_in_the_users_code_shows_their_frames_and_none_of_ours(cli):
     Path("model.py").write_text(GOOD.replace(RETURN, "    return 1 / 0"))
     result = cli("scan", "model.py")

@@ -43,6 +43,7 @@ def test_a_bare_class_runs_on_made_up_data_and_the_report_says_so(cli):
     caveats = " ".join(scan(cli, "net.py", "--input-shape", "4, 8")["run"]["caveats"])
     assert all(words in caveats for words in ("data is made up", "loss is made up", "untrained"))
     assert "--input-shape" in cli("scan", "net.py").stderr
+    assert "past the limit" in cli("scan", "net.py", "--input-shape", f"{10**30},8").stderr
     Path("net.py").write_text(CLASS + TOKENS)
     assert "it has Net, Text" in cli("scan", "net.py", "--input-shape", "4,8").stderr
     assert scan(cli, "net.py:Text", "--input-shape", "4,9", "--input-dtype", "int64")["verdict"] == "safe"
