@@ -1,8 +1,10 @@
 """The pages, in real Chromium."""
 
+import itertools
 import math
 import os
 import re
+import runpy
 import shutil
 from collections import OrderedDict
 from pathlib import Path
@@ -13,6 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from torch import nn
 
 import fp16doctor
+from fp16doctor.emulation.switch import cuda_numerics
 from fp16doctor.reporting.html import pages
 from tests import zoo
 
@@ -73,11 +76,47 @@ def test_the_slider_shows_what_would_flush_or_overflow(visit):
     expect(page.locator("#effect")).to_contain_text("0 layers overflow")
     calm = page.locator("#gradients").evaluate(PIXELS)
     page.locator("#scale").fill("40")
-    expect(page.locator("#effect")).to_contain_text("0.0% of values flush, 15 layers overflow")
+    expect(page.locator("#effect")).to_contain_text("0% of values flush, 15 layers overflow")
+    expect(page.locator("#effect")).to_contain_text("a scaler skips the step and backs off")
     assert page.locator("#gradients").evaluate(PIXELS) > calm + 1000
     page.locator("#scale").fill("-16")
     assert float(page.locator("#effect").inner_text().split()[1].rstrip("%")) > 50
-    assert page.locator("#errors .chart .mark").count() >= 7
+
+
+def test_the_error_chart_names_each_layer_worst_first(visit):
+    report = zoo.scan_case("healthy_convnet")
+    errors = {module.name: module.error for module in report.modules if module.error}
+    page = visit(written(report))
+    expect(page.locator("#errors td code")).to_have_text(sorted(errors, key=errors.get, reverse=True))
+    assert min(errors.values()) < 0.001
+    expect(page.locator("#errors td.number").last).to_have_text("<0.1%")
+
+
+def test_a_name_leads_to_its_column_and_the_keyboard_reaches_what_the_mouse_does(visit):
+    page = visit(written(zoo.scan_case("ffn_outlier")))
+    page.set_viewport_size({"width": 900, "height": 420})
+    for place in ("#fix", ".finding", "#crossing", "#tree"):
+        page.locator("#activations").press("Home")
+        page.locator(f"{place} a[data-layer='layers.4.down']").press("Enter")
+        expect(page.locator("#activations-pointed")).to_contain_text("layers.4.down")
+        expect(page.locator("#activations-pointed")).to_be_in_viewport()
+    page.locator("footer").scroll_into_view_if_needed()
+    page.locator("#search").press("Shift+Tab")
+    expect(page.locator("#gradients-pointed")).to_be_in_viewport(ratio=1)
+    page.locator("#next").focus()
+    assert page.evaluate("getSelection().toString()").strip() == page.locator("#next").inner_text().strip()
+
+
+def test_the_tree_marks_every_peak_past_the_limit_and_follows_its_filter_after_back(visit):
+    report = zoo.scan_case("ffn_outlier")
+    page = visit(written(report))
+    past = [module for module in report.modules if (module.activation.max or 0) > 65_504]
+    assert page.locator("#tree .peak", has_text=re.compile("▲|past the limit")).count() == len(past) > 1
+    page.locator("#search").fill("4.down")
+    page.goto("about:blank")
+    page.go_back()
+    expect(page.locator("#search")).to_have_value("4.down")
+    expect(page.locator("#tree code")).to_have_text(["layers.4.down"])
 
 
 def test_two_thousand_modules_can_be_searched(visit):
@@ -106,14 +145,34 @@ def test_names_stay_text(visit):
     assert page.locator("img").count() == 0
 
 
-def test_tune_bench_and_watch_have_pages_of_their_own(cli, visit):
-    cli("tune", zoo.CASES / "silent_norm.py", "--verify", 5, "--html", "tune.html")
+def test_tunes_page_agrees_with_itself_and_its_loop_trains_as_it_stands(cli, visit):
+    model_file = zoo.CASES / "ffn_outlier.py"
+    cli("tune", model_file, "--steps", 2, "--verify", 5, "--html", "tune.html")
     page = visit("tune.html")
     assert (page.locator("#curves .chart polyline").count(), page.locator("#trials .chart .mark").count()) == (3, 3)
+    expect(page.locator("#against-fp32")).to_contain_text("After 5 steps of training, the loss differs by <0.1%")
+    expect(page.locator("h1")).to_contain_text("2 trials")
+    expect(page.locator("#trials td:first-child")).to_have_text(["1", "2", "2"])
+    page.locator("#search").fill("fp32")
+    expect(page.locator("#tree code")).to_have_text(["layers.4.down"])
+
+    own = runpy.run_path(str(model_file))
+    model, batches = own["build_model"](), list(itertools.islice(own["batches"](), 2))
+    before = model.head.weight.clone()
+    own |= {"model": model, "optimizer": torch.optim.SGD(model.parameters(), 0.1), "batches": lambda: batches}
+    with cuda_numerics():
+        exec(page.locator("#loop").inner_text(), own)
+        own["precision"].remove()
+    assert (own["value"].isfinite(), torch.equal(model.head.weight, before)) == (True, False)
+
+
+def test_bench_and_watch_have_pages_of_their_own(cli, visit):
     cli("bench", zoo.CASES / "silent_norm.py", "--batch-sizes", "4,8", "--html", "bench.html")
     assert visit("bench.html").locator("#speed .chart polyline").count() >= 5
     cli("watch", "--steps", 3, "--html", "watch.html", zoo.ROOT / "examples/clips_too_early.py")
-    expect(visit("watch.html").locator(".finding")).to_contain_text("LP001")
+    page = visit("watch.html")
+    expect(page.locator(".finding")).to_contain_text("LP001")
+    expect(page.locator("#fix")).to_contain_text("clips_too_early.py:17")
 
 
 def test_the_heat_maps_work_by_keyboard_name_the_right_peak_and_lead_to_the_tree(visit):

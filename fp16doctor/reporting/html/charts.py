@@ -1,4 +1,4 @@
-"""Data → the geometry of an inline SVG chart. Series differ by marker and dash, not by colour alone."""
+"""Computes the geometry of the inline SVG charts. Series differ by marker and dash, not by colour alone."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from fp16doctor.records.profile import ModuleProfile
 from fp16doctor.records.quantities import number, percent
 from fp16doctor.records.timing import BENCH_MODES, Timing
 from fp16doctor.records.tuning import Curve, TrialRow
+from fp16doctor.reporting.agreement import error_text
 from fp16doctor.reporting.wording import CURVE_NAMES
 
 # A chart is as wide as the page, so x is in percent. Text and markers keep their size.
@@ -55,33 +56,42 @@ class Chart:
     bottom = _BOTTOM
 
 
-def errors_by_layer(modules: Sequence[ModuleProfile], format_name: str) -> Chart | None:
-    measured = [module for module in modules if module.error]
-    series = [
-        Series(
-            name,
-            [
-                Point(at, value, f"{each.name}: {percent(value)}")
-                for at, each in enumerate(measured)
-                if (value := getattr(each, field))
-            ],
-            joined=False,
-        )
-        for name, field in ((format_name, "error"), ("rounding alone", "floor"))
+class ErrorRow(NamedTuple):
+    """A layer's gradient error as text, and as a point beside that of its noise floor."""
+
+    name: str
+    error: str
+    points: list[Point]
+
+
+class ErrorChart(NamedTuple):
+    """A row for each layer, so that every name can be read. `kinds` is the most points that a row has."""
+
+    rows: list[ErrorRow]
+    ticks: list[tuple[float, str]]
+    kinds: int
+
+
+def errors_by_layer(modules: Sequence[ModuleProfile]) -> ErrorChart | None:
+    """Each layer's gradient error and noise floor on one logarithmic axis, worst first. None if none was measured."""
+    shares = {one.name: [one.error, *filter(None, [one.floor])] for one in modules if one.error}
+    finite = [share for pair in shares.values() for share in pair if math.isfinite(share)]
+    if not finite:
+        return None
+    place, ticks = _scale(Axis("", lambda share: f"{share * 100:g}%", logarithmic=True), finite, 10.0, 90.0)
+    rows = [
+        ErrorRow(name, error_text(pair[0]), [Point(min(_RIGHT, place(one)), 9, error_text(one)) for one in pair])
+        for name, pair in sorted(shares.items(), key=lambda item: -item[1][0])
     ]
-    y = Axis("gradient error", lambda share: f"{share * 100:g}%", logarithmic=True)
-    return _chart(series, Axis("layers with weights, in order", whole=True), y)
+    return ErrorChart(rows, ticks[:: math.ceil(len(ticks) / 4)], max(map(len, shares.values())))
 
 
-def trials(history: Sequence[TrialRow]) -> Chart | None:
+def trials(history: Sequence[tuple[int, TrialRow]]) -> Chart | None:
+    """The share of FLOPs in FP32 of each trial, by its number."""
     series = [
         Series(
             name,
-            [
-                Point(row.number, row.fp32_flop_share, row.failure or "passed")
-                for row in history
-                if row.passed == passed
-            ],
+            [Point(at, row.fp32_flop_share, row.failure or "passed") for at, row in history if row.passed == passed],
             joined=False,
         )
         for name, passed in (("passed", True), ("failed", False))
@@ -90,15 +100,17 @@ def trials(history: Sequence[TrialRow]) -> Chart | None:
 
 
 def curves(runs: Sequence[Curve]) -> Chart | None:
+    """The loss by step of each run of `--verify`. A run with no finite loss stays in the legend."""
     series = []
     for run in runs:
-        points = [Point(step, loss, "") for step, loss in enumerate(run.losses) if math.isfinite(loss)]
+        points = [Point(step, loss, "") for step, loss in enumerate(run.losses, start=1) if math.isfinite(loss)]
         state = " (raised)" if run.exception else " (NaN)" if len(points) < len(run.losses) else ""
         series.append(Series(CURVE_NAMES[run.name] + state, points, marked=False))
     return _chart(series, Axis("step", whole=True), Axis("loss"), keep_empty=True)
 
 
 def speed(results: Sequence[Timing]) -> Chart | None:
+    """Samples a second by batch size, with a line for each mode."""
     series = [
         Series(
             mode,
@@ -130,6 +142,7 @@ def _chart(series: list[Series], x: Axis, y: Axis, keep_empty: bool = False) -> 
 def _scale(
     axis: Axis, values: list[float], start: float, end: float
 ) -> tuple[Callable[[float], float], list[tuple[float, str]]]:
+    """A function that places a value between `start` and `end`, and each tick's place and label."""
     ticks = _ticks(axis, values)
     warp: Callable[[float], float] = math.log10 if axis.logarithmic else float
     low, high = warp(min(values + ticks)), warp(max(values + ticks))

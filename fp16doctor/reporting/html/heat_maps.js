@@ -1,23 +1,6 @@
-"use strict";
-const data = JSON.parse(document.getElementById("data").textContent);
-const LARGEST = data.limits.largest;
-
-function element(tag, className, text) {
-  return Object.assign(document.createElement(tag), { className, textContent: text });
-}
-
-function amount(value) {
-  return value >= 1000 && value < 1e9 ? Math.round(value).toLocaleString("en") : value.toPrecision(3);
-}
-
-function marker(module) {
-  return !module.marked || module.peak <= LARGEST / data.limits.headroom ? "" : module.peak > LARGEST ? "▲" : "△";
-}
-
 // Canvas, not SVG: 2,000 layers make 100,000 cells, redrawn as the slider moves.
 (function heatMaps() {
   if (!document.getElementById("ranges")) return;
-  const layers = data.modules.filter((module) => module.layer && module.peak !== null);
   const [OVERFLOWS, SUBNORMAL, FLUSHES] = [LARGEST, data.limits.normal, data.limits.flushes].map((limit) => Math.round(Math.log2(limit)));
   // Of bfloat16's range only the middle is drawn.
   const [LOW, HIGH] = [Math.max(FLUSHES - 9, -60), Math.min(OVERFLOWS + 8, 40)];
@@ -81,7 +64,13 @@ function marker(module) {
     const over = halves.filter((layer) => layer.gradientPeak * 2 ** shift > LARGEST).sort((first, second) => second.gradientPeak - first.gradientPeak);
     const names = over.slice(0, MOST_NAMED).map((layer) => layer.name).join(", ") + (over.length > MOST_NAMED ? " and more" : "");
     const overflows = `${over.length} ${over.length === 1 ? "layer overflows" : "layers overflow"}${names ? ` (${names})` : ""}`;
-    const counts = `${power(2 ** shift)}: ${total ? ((100 * flushed) / total).toFixed(1) : "0.0"}% of values flush, ${overflows}.`;
+    const share = !flushed ? "0" : flushed < total / 1000 ? "<0.1" : ((100 * flushed) / total).toFixed(1);
+    const counts = `${power(2 ** shift)}: ${share}% of values flush, ${overflows}.`;
+    if (over.length && !(2 ** shift < data.window?.min)) {
+      const [peak, fits] = [over[0].gradientPeak, 2 ** Math.floor(Math.log2(LARGEST / over[0].gradientPeak))];
+      return `${counts} The largest gradient is ${amount(peak)}, and times this scale it is past the limit. ` +
+        `That alone is no fault: a scaler skips the step and backs off, and at ${power(fits)} it fits.`;
+    }
     if (!data.window) return counts;
     if (2 ** shift < data.window.min) return `${counts} This is below the window, so gradients are wrong.`;
     if (2 ** shift > data.window.max) return `${counts} This is above the window, so the scaler backs off.`;
@@ -98,7 +87,7 @@ function marker(module) {
     }
     if (data.scale) {
       Object.assign(document.getElementById("start").style, { left: `${place(data.scale)}%`, width: "2px" });
-      marks.push(`The line is where the scaler starts, ${power(data.scale)}.`);
+      marks.push(`The line is the scaler's own, ${power(data.scale)}.`);
     }
     document.getElementById("marks").textContent = marks.join(" ");
   }
@@ -116,7 +105,8 @@ function marker(module) {
   const marked = layers.filter(marker).sort((first, second) => second.peak - first.peak);
   const list = document.getElementById("crossing");
   for (const layer of marked.slice(0, MOST_LISTED)) {
-    list.append(element("li", layer.peak > LARGEST ? "over" : "", `${marker(layer)} ${layer.name} ${amount(layer.peak)}`));
+    list.append(element("li", layer.peak > LARGEST ? "over" : "", `${marker(layer)} `));
+    list.lastChild.append(nameOf(layer), ` ${amount(layer.peak)}`);
   }
   if (marked.length > MOST_LISTED) list.append(element("li", "", `and ${marked.length - MOST_LISTED} more`));
 
@@ -141,6 +131,8 @@ function marker(module) {
   for (const canvas of document.querySelectorAll("canvas")) {
     canvas.addEventListener("mousemove", (event) =>
       pointAt(canvas, Math.floor(((event.offsetX - LEFT) / (canvas.clientWidth - LEFT)) * layers.length)));
+    // The browser would bring the canvas into view, and leave its readout above the window's edge.
+    canvas.addEventListener("focus", () => canvas.matches(":focus-visible") && canvas.parentElement.scrollIntoView({ block: "nearest" }));
     canvas.addEventListener("click", () => showInTree(canvas));
     canvas.addEventListener("keydown", (event) => {
       const at = pointed[canvas.id];
@@ -151,6 +143,15 @@ function marker(module) {
       else pointAt(canvas, column);
     });
   }
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("a[data-layer]");
+    if (!link) return;
+    event.preventDefault();
+    const canvas = document.getElementById(link.closest("#errors") ? "gradients" : "activations");
+    pointAt(canvas, columns.get(link.dataset.layer));
+    canvas.focus({ preventScroll: true });
+    canvas.parentElement.scrollIntoView({ block: "center" });
+  });
   markSlider();
   slider.value = Math.round(Math.log2(data.scale ?? data.window?.suggested ?? 1));
   // After Back, the browser may put the thumb where it was left.

@@ -1,27 +1,45 @@
 """Fills the templates. Jinja escapes every value, and the script writes only text nodes."""
 
 import functools
+import re
+from pathlib import PurePath
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FORMATS
 from fp16doctor.records import quantities
 from fp16doctor.records.profile import ModuleProfile, layers_to_show
-from fp16doctor.records.report import Report
+from fp16doctor.records.report import Finding, Report
 from fp16doctor.records.timing import Bench
-from fp16doctor.records.tuning import Tuning
-from fp16doctor.reporting import wording
+from fp16doctor.records.tuning import TrialRow, Tuning
+from fp16doctor.reporting import agreement, wording
 from fp16doctor.reporting.html import charts
+
+_LOOP = """\
+import fp16doctor
+
+precision = fp16doctor.apply(model, {map})
+optimizer = precision.prepare(optimizer)
+for batch in batches():
+    optimizer.zero_grad()
+    with precision.autocast():
+        value = loss(model, batch)
+    precision.scaler.scale(value).backward()
+    precision.scaler.step(optimizer)
+    precision.scaler.update()"""
 
 
 def report_page(report: Report) -> str:
+    """The page of a scan or a watch."""
     faults = [finding for finding in report.findings if finding.severity != "note"]
     # Every place that the first finding's fix applies to.
-    places = dict.fromkeys(wording.place_label(finding) for finding in faults if finding.fix == faults[0].fix)
+    places = dict.fromkeys((finding.module, _place(finding)) for finding in faults if finding.fix == faults[0].fix)
     by_size = {finding.module for finding in faults if finding.code.startswith("OV")}
     needs_scale = report.verdict == "needs-scale"
+    layers = _layers(report, report.modules, {finding.module for finding in faults}, by_size, report.starting_scale)
     return _render(
         "report",
         report=report,
@@ -29,13 +47,17 @@ def report_page(report: Report) -> str:
         meaning=report.headline,
         places=list(places),
         next_step=wording.next_step(report),
-        layers=_layers(report, report.modules, {finding.module for finding in faults}, by_size, report.starting_scale),
-        errors=charts.errors_by_layer(report.modules, FORMATS[report.run.dtype].name),
+        layers=layers,
+        linked={row["name"] for row in layers["modules"] if row["layer"] and row["peak"] is not None},
+        errors=charts.errors_by_layer(report.modules),
         errors_at=f"the starting loss scale of {quantities.scale(report.starting_scale or 1)}" if needs_scale else None,
     )
 
 
 def tuning_page(tuning: Tuning, path: str | None = None) -> str:
+    """The page of a `tune` whose map was written to `path`, or with None, returned as `result`."""
+    history = _numbered(tuning.history)
+    has_own_loop = tuning.map is not None and tuning.run.script is None and tuning.run.mode != "inference"
     scale = tuning.map.scaler.init_scale if tuning.map else None
     cured: set[str | None] = {*tuning.map.modules, *tuning.map.rescale} if tuning.map else set()
     return _render(
@@ -44,15 +66,32 @@ def tuning_page(tuning: Tuning, path: str | None = None) -> str:
         run=tuning.run,
         next_step=wording.after_tuning(tuning, path),
         layers=_layers(tuning, tuning.layers, cured, cured, scale),
-        trials=charts.trials(tuning.history),
+        against_fp32=agreement.against_fp32(tuning),
+        loop_code=_LOOP.format(map="result" if path is None else repr(path)) if has_own_loop else None,
+        history=history,
+        trials=charts.trials(history),
         curves=charts.curves(tuning.curves),
     )
 
 
 def bench_page(bench: Bench) -> str:
+    """The page of a `bench`."""
     return _render(
         "bench", bench=bench, run=bench.run, next_step=wording.after_bench(bench), speed=charts.speed(bench.results)
     )
+
+
+def _place(finding: Finding) -> str:
+    """The finding's module, or outside any module, its line."""
+    if finding.module is None and finding.file:
+        return f"{PurePath(finding.file).name}:{finding.line}"
+    return wording.place_label(finding)
+
+
+def _numbered(history: tuple[TrialRow, ...]) -> list[tuple[int, TrialRow]]:
+    """Each row with the number of its map, from 1, so that the highest is the count of trials."""
+    numbers: dict[object, int] = {}
+    return [(numbers.setdefault((row.fp32, str(row.rescale)), len(numbers) + 1), row) for row in history]
 
 
 def _layers(
@@ -62,17 +101,18 @@ def _layers(
     marked: set[str | None],
     scale: float | None,
 ) -> dict[str, Any]:
-    """What the scripts draw from. Only the `marked` modules get a mark, and not those that pass their values on."""
-    shown, rescaled = (
-        {module.name for module in layers_to_show(modules, named)},
-        result.map.rescale if result.map else {},
-    )
+    """The data that the page's scripts draw from.
+
+    `named` modules get a column even if they have children. `marked` ones get a ▲ or a △ if their peak is large.
+    """
+    shown = {module.name for module in layers_to_show(modules, named)}
+    cures = {name: wording.cure_of(result.map, name) for name in result.map.rescale} if result.map else {}
     rows = [
         {
             "name": module.name,
             "type": module.type,
-            "precision": wording.cure_of(result.map, module.name)
-            if result.map and module.name in rescaled
+            "precision": cures[module.name] + ", fp32" * (module.precision == "fp32")
+            if module.name in cures
             else module.precision,
             "half": module.returns_fp16,
             "layer": module.name in shown,
@@ -99,6 +139,11 @@ def _merged(first: dict[int, int], second: dict[int, int]) -> dict[int, int]:
     return {exponent: first.get(exponent, 0) + second.get(exponent, 0) for exponent in sorted({*first, *second})}
 
 
+def _breakable(text: str) -> Markup:
+    """Escaped text, in which a name or a path may break onto a new line after a dot or a slash."""
+    return Markup("<wbr>").join(re.split(r"(?<=/)|(?<=\.)(?=[^\d\s])|(?<=\D\.)", text))
+
+
 def _render(name: str, **values: Any) -> str:
     return _environment().get_template(f"{name}.html.jinja").render(half=FORMATS[values["run"].dtype], **values)
 
@@ -113,5 +158,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.globals |= {"wording": wording, "headroom": DEFAULT_HEADROOM}
-    environment.filters |= {"number": quantities.number, "percent": quantities.percent, "scale": quantities.scale}
+    environment.filters |= {"number": quantities.number, "percent": quantities.percent, "breakable": _breakable}
     return environment

@@ -10,9 +10,14 @@
   }
 
   function describe(row, module, name) {
-    row.append(element("code", "", name || "(whole model)"), element("span", "muted", module.type));
+    row.append(nameOf(module, name), element("span", "muted", module.type));
     if (module.precision !== "fp16") row.append(element("span", "fp32", module.precision));
-    if (module.peak !== null) row.append(element("span", marker(module) ? "" : "muted", `${marker(module)} activation peak ${amount(module.peak)}`));
+    if (module.peak === null) return row;
+    const isPast = module.peak > LARGEST;
+    // A module with no finding may hold such a value in FP32, or only pass on another layer's.
+    const note = !isPast || marker(module) ? "" : module.half ? ", past the limit" : ", past the limit but in FP32";
+    const tone = isPast && (module.half || marker(module)) ? "over" : marker(module) || isPast ? "" : "muted";
+    row.append(" ", element("span", `peak ${tone}`, `${marker(module)} activation peak ${amount(module.peak)}${note}`));
     return row;
   }
 
@@ -39,5 +44,7 @@
     document.getElementById("matches").textContent = `${found.length} of ${data.modules.length}`;
   }
   search.addEventListener("input", show);
+  // After Back, the browser puts the filter's text back, and sends no input event.
+  addEventListener("pageshow", show);
   show();
 })();

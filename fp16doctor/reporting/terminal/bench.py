@@ -1,4 +1,4 @@
-"""What `bench` measured. It ends with the recommendation."""
+"""Shows what `bench` measured."""
 
 from rich.console import Group, RenderableType
 from rich.filesize import decimal
@@ -9,6 +9,7 @@ from fp16doctor.reporting.wording import circumstances
 
 
 def render(bench: Bench) -> RenderableType:
+    """The timings by batch size and mode, the reasons, and last the recommendation."""
     numeric = ("batch", "step ms", "± ms", "samples/s", "memory", "speed")
     table = plain_table("batch", "mode", *numeric[1:], right=numeric)
     fp32 = {row.batch_size: row.step_ms for row in bench.results if row.mode == "fp32"}

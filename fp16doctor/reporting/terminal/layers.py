@@ -9,8 +9,9 @@ from rich.text import Text
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.formats import FP16, HALF
 from fp16doctor.records.profile import ModuleProfile, layers_to_show
-from fp16doctor.records.quantities import counted, number, percent
+from fp16doctor.records.quantities import counted, number
 from fp16doctor.records.report import Report
+from fp16doctor.reporting.agreement import error_text
 from fp16doctor.reporting.terminal.parts import plain_table, text
 from fp16doctor.reporting.wording import module_label
 
@@ -23,6 +24,7 @@ _FIXED_WIDTH = 46
 
 
 def table(report: Report, width: int) -> RenderableType | None:
+    """The layers with a finding, and those with the largest peaks, in the model's order. None if none was measured."""
     named = {finding.module for finding in report.findings}
     layers = [row for row in layers_to_show(report.modules, named) if row.activation.max]
     if not layers:
@@ -41,7 +43,7 @@ def table(report: Report, width: int) -> RenderableType | None:
     )
     for layer in (row for row in layers if row.name in shown):
         gradient = number(layer.gradient.max) if layer.gradient.max is not None else ""
-        error = [percent(layer.error)] if layer.error is not None else []
+        error = [error_text(layer.error)] if layer.error is not None else []
         rows.add_row(
             text(labels[layer.name]),
             text(number(layer.activation.max or 0), _colour(layer)),
@@ -54,6 +56,7 @@ def table(report: Report, width: int) -> RenderableType | None:
 
 
 def bar(layer: ModuleProfile) -> Text:
+    """A layer's activations on a logarithmic scale, between two marks at the format's limits."""
     histogram, below, low = layer.activation.histogram, 0, 0
     for low in sorted(histogram):
         below += histogram[low]
@@ -84,7 +87,7 @@ def _colour(layer: ModuleProfile) -> str:
 
 
 def _labels(names: list[str], width: int) -> dict[str, str]:
-    """Names that fit and still tell the rows apart: what all of them start with goes first, and then the middle."""
+    """Shorten names to `width` by dropping their common start and then their middle, unless two would become equal."""
     labels = {name: module_label(name) for name in names}
     if max(map(len, labels.values())) > width:
         paths = [name.split(".")[:-1] for name in names]
@@ -98,6 +101,6 @@ def _labels(names: list[str], width: int) -> dict[str, str]:
 
 
 def _shortened(name: str, width: int) -> str:
-    """From the middle: the front says which block, and the end which layer."""
+    """Cut a name in the middle, since its front says which block it is in, and its end which layer it is."""
     front = (width - 1) * 2 // 3
     return name if len(name) <= width else f"{name[:front]}…{name[front + 1 - width :]}"

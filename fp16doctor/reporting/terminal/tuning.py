@@ -1,4 +1,4 @@
-"""What `tune` found."""
+"""Shows what `tune` found."""
 
 import math
 
@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from fp16doctor.records.quantities import number
 from fp16doctor.records.tuning import Curve, Tuning
-from fp16doctor.reporting import wording
+from fp16doctor.reporting import agreement, wording
 from fp16doctor.reporting.terminal.parts import BLANK, heading, indented, labelled, next_command, plain_table, text
 
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -15,6 +15,7 @@ _MOST_ENTRIES = 20
 
 
 def render(tuning: Tuning, path: str | None) -> RenderableType:
+    """The map with its reasons and what was measured under it. With the `path` it was written to, also what is next."""
     found, summary = tuning.map, wording.tuning_summary(tuning)
     if found is None:
         details = [BLANK, text(more)] if (more := wording.failure_details(tuning)) else []
@@ -27,6 +28,8 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
         parts += [indented(text(found.reasons[name], "dim"), 5)]
     if len(cured) > _MOST_ENTRIES:
         parts.append(text(f"The map lists {len(cured) - _MOST_ENTRIES} more.", "dim"))
+    if (compared := agreement.against_fp32(tuning)) is not None:
+        parts.append(labelled(text("Against FP32", "bold"), text(compared)))
     if found.scales_loss and tuning.run.mode != "inference":
         parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
     if tuning.loss_scale is not None:
