@@ -125,7 +125,22 @@ def _listen_to_prove(request: Request, found: PrecisionMap, amp: bool, loop: "Lo
 
 def export(request: Request, folder: str, link: Link) -> Export:
     """Write the model's new weights into `folder`, which the command publishes if they are proved."""
-    raise InputError("This version cannot export yet.")
+    from fp16doctor.export.networks import QUANTISED
+
+    if request.loading.get("load_in_4bit"):
+        raise InputError(f"--load-in-4bit quantises the model. {QUANTISED}")
+    # The proof takes as many steps again.
+    longer = dataclasses.replace(request, steps=2 * request.steps)
+    return _with_workload(longer, longer.steps, partial(_export_workload, request, folder), link)
+
+
+def _export_workload(request: Request, folder: str, link: Services, workload: "Workload", _: str) -> Export:
+    from fp16doctor.export import exporter
+    from fp16doctor.runtime.parallel import is_distributed
+
+    if is_distributed():
+        raise InputError("The script runs as several ranks, which would all write the folder. Export from one process.")
+    return exporter.export(workload, _settings(request), Path(folder), link.service("progress").update)
 
 
 def bench(request: Request, given: PrecisionMap | None, sizes: list[int], timeout: float, link: Link) -> Bench:

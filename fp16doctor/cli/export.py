@@ -57,8 +57,7 @@ def export(
             allowed = Request(arguments=request.arguments, allow_writes=(*request.allow_writes, str(draft)))
             result: Export = launched(job, allowed)  # type: ignore[type-var]
             if result.obstacle is None:
-                (draft / "README.md").write_text(model_card(result), encoding="utf-8")
-                _put_in_place(draft, folder)
+                _publish(draft, folder, model_card(result))
         if json:
             write_json(json, result.to_dict())
         show(render(result, str(out)))
@@ -111,7 +110,11 @@ def _draft_of(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _put_in_place(draft: Path, folder: Path) -> None:
+def _publish(draft: Path, folder: Path, card: str) -> None:
+    (draft / "README.md").write_text(card, encoding="utf-8")
+    for file in draft.rglob("*.safetensors"):
+        # Safetensors writes through a temporary file, which a server's own user could not read.
+        shutil.copymode(draft / "README.md", file)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Both calls fail, and lose nothing, if files have come into the folder meanwhile.
     if folder.exists():

@@ -1,0 +1,128 @@
+"""The tensors that a checkpoint stores, and the factors that are folded into them."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.recording.ops import OpInfo, OpRecorder
+from fp16doctor.recording.tracker import ModuleTracker
+from fp16doctor.torch_support import private
+from fp16doctor.torch_support.private import Op
+from fp16doctor.torch_support.tensors import has_values, is_plain, storage_key, widen
+from fp16doctor.torch_support.trees import map_tensors
+
+
+class Weights:
+    """The floating-point parameters and buffers in a model's state dict, numbered. Tied ones share a number.
+
+    Any other buffer is made anew when the model is loaded, so it can take no factor.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        own = IdentitySet[Tensor]([*model.parameters(), *model.buffers()])
+        unsaved = {
+            f"{name}.{key}".removeprefix(".")
+            for name, module in model.named_modules()
+            for key in getattr(module, "_keys_to_ignore_on_save", None) or ()
+        }
+        groups = defaultdict[Any, dict[str, Tensor]](dict)
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if tensor in own and has_values(tensor) and name not in unsaved:
+                groups[storage_key(tensor)][name] = tensor
+        # For each number, its tensors by name.
+        self.tied = list(groups.values())
+        self.numbers = {name: number for number, group in enumerate(self.tied) for name in group}
+
+    def __len__(self) -> int:
+        return len(self.tied)
+
+    def by_storage(self) -> dict[Any, int]:
+        """Do not keep the result, which holds the weights' present values alive."""
+        return {storage_key(tensor): number for number, group in enumerate(self.tied) for tensor in group.values()}
+
+
+@dataclass(frozen=True)
+class Fold:
+    """An exponent for each weight. One that has an offset c is stored as w, and used as c + w."""
+
+    weights: Weights
+    exponents: tuple[int, ...]
+    offsets: dict[int, float] = field(default_factory=dict)
+
+    def applied(self, number: int | None, values: Tensor) -> Tensor:
+        """The new values of a weight, or of a view of it, in at least FP32."""
+        if number is None or not self.exponents[number]:
+            return values
+        factor, offset = 2.0 ** self.exponents[number], self.offsets.get(number)
+        return (widen(values) + offset).mul_(factor).sub_(offset) if offset else widen(values) * factor
+
+    def halving(self) -> Callable[[Tensor], Tensor]:
+        """A function that gives any of the model's tensors as it is to be stored. Tied ones get the same memory."""
+        places = IdentityDict(
+            (tensor, (number, tensor.storage_offset(), tensor.shape, tensor.stride()))
+            for number, group in enumerate(self.weights.tied)
+            for tensor in group.values()
+        )
+        made: dict[Any, Tensor] = {}
+
+        def halved(tensor: Tensor) -> Tensor:
+            if (place := places.get(tensor)) is None:
+                return tensor.data.half()
+            if place not in made:
+                made[place] = self.applied(place[0], tensor.data).half()
+            return made[place]
+
+        return halved
+
+
+class FoldedReads(OpRecorder):
+    """Gives each op the folded values of the weights that it reads, so that a fold is tried with no change or copy."""
+
+    def __init__(self, fold: Fold) -> None:
+        super().__init__(ModuleTracker(IdentityDict()))
+        self._fold, self._numbers = fold, fold.weights.by_storage()
+
+    def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        written = int(info.mutates and op.overloadpacket.__name__.endswith("_"))
+        with private.without_modes():
+            operands, kwargs = map_tensors(self._folded, (args[written:], kwargs))
+        return self.run(op, info, (*args[:written], *operands), kwargs)
+
+    def _folded(self, tensor: Tensor) -> Tensor:
+        return self._fold.applied(self._numbers.get(storage_key(tensor)), tensor) if is_plain(tensor) else tensor
+
+
+def floating(model: nn.Module) -> list[Tensor]:
+    """The tensors that `model.half()` converts."""
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+
+
+@contextlib.contextmanager
+def replaced(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Give each of those tensors other values for a while."""
+    with contextlib.ExitStack() as undo:
+        for tensor in floating(model):
+            undo.callback(setattr, tensor, "data", tensor.data)
+            tensor.grad, tensor.data = None, change(tensor)
+        yield
+
+
+def stand_ins(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """A function that gives FP16 tensors in the shapes of the model's, but whose matrices all share one's memory."""
+    largest: dict[torch.device, Tensor] = {}
+    for tensor in sorted(model.parameters(), key=Tensor.numel):
+        largest[tensor.device] = tensor
+    shared = {device: tensor.data.to(torch.float16, copy=True).flatten() for device, tensor in largest.items()}
+
+    def stand_in(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.dim() > 1:
+            return shared[tensor.device][: tensor.numel()].view(tensor.shape)
+        return tensor.data.to(torch.float16, copy=True)
+
+    return stand_in
