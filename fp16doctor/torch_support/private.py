@@ -78,23 +78,37 @@ def leavable_anywhere(context: Any) -> Iterator[None]:
 @contextlib.contextmanager
 def set_aside(mode: Any) -> Iterator[None]:
     """Leave a torch mode for a while, wherever it is in its stack, and then enter it again at the same depth."""
-    stack, pop, push = _stack_functions(mode)
-    if mode not in stack():
+    stack = _stack_functions(mode)[0]()
+    if mode not in stack:
         yield
         return
-
-    def beneath(depth: int, action: Callable[[], Any]) -> None:
-        above = [pop() for _ in stack()[depth:]]
-        action()
-        for other in reversed(above):
-            push(other)
-
-    depth = stack().index(mode)
-    beneath(depth + 1, lambda: mode.__exit__(None, None, None))
+    depth = stack.index(mode)
+    _at_depth(mode, depth + 1, lambda: mode.__exit__(None, None, None))
     try:
         yield
     finally:
-        beneath(depth, mode.__enter__)
+        _at_depth(mode, depth, mode.__enter__)
+
+
+def place_mode(mode: Any, is_wanted: bool) -> None:
+    """Enter a torch mode beneath those of the script, whose `with` blocks may then end at any time; or leave it."""
+    stack = _stack_functions(mode)[0]()
+    if mode in stack and not is_wanted:
+        _at_depth(mode, stack.index(mode) + 1, lambda: mode.__exit__(None, None, None))
+    elif is_wanted and mode not in stack:
+        # That of `set_default_device` must be the lowest of all.
+        default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+        lower = [one is default_device or type(one).__module__.startswith("fp16doctor.") for one in stack]
+        _at_depth(mode, [*lower, False].index(False), mode.__enter__)
+
+
+def _at_depth(mode: Any, depth: int, action: Callable[[], Any]) -> None:
+    """Do `action` with only the lowest `depth` modes of this one's kind on their stack."""
+    stack, pop, push = _stack_functions(mode)
+    above = [pop() for _ in stack()[depth:]]
+    action()
+    for other in reversed(above):
+        push(other)
 
 
 def _stack_functions(mode: Any) -> tuple[Any, Any, Any]:
@@ -209,6 +223,11 @@ def is_composite(op: Op) -> bool:
 def run_as_parts(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
     """Run a composite op through the ops that it is made of. NotImplemented for any other op."""
     return op.decompose(*args, **kwargs)
+
+
+def autocast_excluded() -> Any:
+    """A context in which autocast is off on every device. Unlike `torch.autocast`, it is no event of a loop."""
+    return torch._C._DisableAutocast()
 
 
 def cpu_autocast_excluded() -> Any:

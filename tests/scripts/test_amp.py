@@ -99,6 +99,13 @@ LOOPS = {
         torch.ones(1)
     model.eval()(x), model.train()
     seen.append((1e3 * x @ (1e3 * x.T)).max())""",
+    "checks a shape, and then works on its data": """
+    with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode():
+        checked = model(x)
+    seen.append((1e3 * x @ (1e3 * x.T)).max())
+    assert (checked @ checked.T).dtype == checked.dtype
+    loss_of(x, label).backward()
+    update()""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):
@@ -180,3 +187,13 @@ def test_bfloat16_weights_are_widened_with_their_statistics_and_as_they_are_unfr
     Path("train.py").write_text(SCRIPT.format(loop).replace("zoo.mlp()", network))
     assert cli("run", "--amp", "train.py").exit_code == 0
     assert torch.load("result.pt")[1:] == [[2, 2, 2, 4, 4, 4], [torch.float16]]
+
+
+def test_a_scan_too_leaves_the_data_in_fp32_after_a_check_of_the_shape(cli):
+    loop = """
+    model(x)
+    zoo.classify(model, (x / (1e3 * x @ (1e3 * x.T)).max().sqrt() * 1e4, label)).backward()
+    update()"""
+    Path("train.py").write_text(SCRIPT.format(loop).replace("0.1 / TINY", "0.01"))
+    scanned = cli("scan", "--steps", 2, "train.py")
+    assert scanned.exit_code == 0, scanned.stdout

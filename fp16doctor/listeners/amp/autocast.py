@@ -1,12 +1,13 @@
 """Puts a script's models and loss under FP16 autocast."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from fp16doctor.listeners.amp.need import Need
+from fp16doctor.listeners.amp.plain_data import PlainDataInFp32
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime.catch.replay import is_replaying
@@ -17,7 +18,7 @@ from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 
 def turn_bf16_blocks_to_fp16(loop: Loop, need: Need) -> None:
-    """Call this before any other listener subscribes, so that they all hear of FP16 blocks."""
+    """Make the script's bfloat16 blocks FP16. Call this before other listeners subscribe, so that they hear of FP16."""
 
     def on_block(block: events.Block) -> None:
         if block.dtype == torch.bfloat16 and not block.is_ours and need.turns_bf16():
@@ -36,10 +37,13 @@ class AddedAutocast:
         self, loop: Loop, block_on: Callable[[str], contextlib.AbstractContextManager[Any]], need: Need
     ) -> None:
         self._loop, self._block_on, self._need = loop, block_on, need
-        self._has_own_blocks = self._is_opening = False
+        self._has_own_blocks = False
+        # How many calls of models and checkpoints are running, each inside the one before.
+        self._depth = 0
         self._open: contextlib.ExitStack | None = None
         # The script's blocks around the added one. They are all switched off, so the script's own AMP is.
         self._around: list[events.Block] = []
+        self._plain_data = PlainDataInFp32(self._outside_the_block)
         loop.on(events.Block, self._on_block)
         loop.on(events.BlockEnds, self._on_block_end)
         loop.on(events.ModuleCall, self._on_call)
@@ -47,6 +51,7 @@ class AddedAutocast:
         loop.on(events.Backward, self._on_backward)
         loop.on(events.StepBegins, lambda _: self.close())
         loop.hold(contextlib.closing(self))
+        loop.hold(contextlib.closing(self._plain_data))
 
     def _on_block(self, block: events.Block) -> None:
         is_for_training = block.dtype is not None and not block.is_ours and torch.is_grad_enabled()
@@ -66,15 +71,26 @@ class AddedAutocast:
         return result
 
     def _on_checkpoint(self, call: events.Checkpoint) -> Any:
-        """The block must open ahead of a checkpoint that calls the model, or its second run would be in FP32."""
+        """Open the block ahead of a checkpoint, which may call the model. Its second run would else be in FP32."""
         given = next(tensors_in(call.args), None)
         if given is None or not self._is_in_the_loops_own_code() or not self._need.adds_autocast(None):
             return call.proceed()
         return self._under_a_block(call, given, True)
 
     def _under_a_block(self, call: events.Call[Any], on_device: torch.Tensor, is_training: bool) -> Any:
+        """Call a model or a checkpoint. All of its ops are under autocast, also those on plain data."""
+        self._plain_data.switch(False)
+        self._depth += 1
+        try:
+            return self._proceed(call, on_device, is_training)
+        finally:
+            self._depth -= 1
+            self._plain_data.switch(self._open is not None and not self._depth)
+
+    def _proceed(self, call: events.Call[Any], on_device: torch.Tensor, is_training: bool) -> Any:
+        is_inner = self._depth > 1 and self._open is None
         # An export is of the model as the script has it.
-        if self._has_own_blocks or self._is_opening or is_replaying() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        if self._has_own_blocks or is_inner or is_replaying() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
             return call.proceed()
         is_training &= torch.is_grad_enabled()
         if self._open is not None:
@@ -84,11 +100,7 @@ class AddedAutocast:
             # The block may outlast a change to the weights, which the cache would not see.
             block.enter_context(without_weight_cache())
             block.enter_context(self._block_on(on_device.device.type))
-            self._is_opening = True
-            try:
-                result = call.proceed()
-            finally:
-                self._is_opening = False
+            result = call.proceed()
             if is_training:
                 self._open, self._around = block.pop_all(), around
                 return result
@@ -100,10 +112,24 @@ class AddedAutocast:
         return call.proceed()
 
     def close(self) -> None:
-        """Not from inside a model or one of the script's guards, whose end would open the block again."""
+        """Close the block, unless a model or one of the script's guards is running, whose end would open it again."""
         if self._open is not None and not self._loop.is_in_model and self._scripts_blocks() == self._around:
             block, self._open, self._around = self._open, None, []
+            self._plain_data.switch(False)
             block.close()
+
+    @contextlib.contextmanager
+    def _outside_the_block(self) -> Iterator[None]:
+        """Suspend the added block, for torch and for the other listeners. One that the script has opened since holds."""
+        if not self._loop.is_on_its_thread() or self._scripts_blocks() != self._around:
+            yield
+            return
+        blocks, self._loop.blocks = self._loop.blocks, list(self._around)
+        try:
+            with private.autocast_excluded():
+                yield
+        finally:
+            self._loop.blocks = blocks
 
     def _is_in_the_loops_own_code(self) -> bool:
         return self._loop.is_on_its_thread() and not self._loop.is_in_model and private.running_node() is None
