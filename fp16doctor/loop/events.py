@@ -77,9 +77,26 @@ class Backward(Call[Any]):
         """The gradients that it starts from. A scalar loss needs none."""
         return _as_sequence(self.argument(1, "gradient", "grad_tensors"))
 
+    @property
+    def creates_graph(self) -> bool:
+        return bool(self.argument(3, "create_graph"))
+
 
 class Grad(Call[Any]):
     """`torch.autograd.grad(outputs, inputs)`."""
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        return _as_sequence(self.argument(0, "outputs"))
+
+    @property
+    def seeds(self) -> Sequence[Tensor | None]:
+        """The gradients that it starts from. A scalar loss needs none."""
+        return _as_sequence(self.argument(2, "grad_outputs"))
+
+    @property
+    def creates_graph(self) -> bool:
+        return bool(self.argument(4, "create_graph"))
 
 
 class GradientHook(Call[Tensor]):
@@ -88,6 +105,14 @@ class GradientHook(Call[Tensor]):
 
 class AccumulationHook(Call[Tensor]):
     """`weight.register_post_accumulate_grad_hook(hook)`."""
+
+
+class ModuleGradientHooks(Call[Any]):
+    """A module's full backward hooks are set up for one call. The arguments end with its hooks and its pre-hooks."""
+
+
+class RetainGradient(Call[Tensor]):
+    """`tensor.retain_grad()`."""
 
 
 class AnomalyMode(Call[bool]):
@@ -134,6 +159,10 @@ class NewDdp(Call[nn.Module]):
     """`DistributedDataParallel(module)` is initialised."""
 
 
+class JoinEnds(Call[nn.parallel.DistributedDataParallel]):
+    """Every rank has run out of batches under DDP's `join()`, and the model is about to be made equal on all."""
+
+
 class LogRow(Call[Any]):
     """Trainer or Lightning logs a dict of numbers."""
 
@@ -164,18 +193,25 @@ class BlockEnds:
 
 
 @dataclass
-class StepBegins:
+class _Step:
+    optimizer: Optimizer
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The optimizer's weights."""
+        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+
+
+@dataclass
+class StepBegins(_Step):
     """An optimizer is about to step. A listener may replace `closure`."""
 
-    optimizer: Optimizer
     closure: Callable[[], Any] | None
 
 
 @dataclass
-class StepEnded:
+class StepEnded(_Step):
     """An optimizer has stepped."""
-
-    optimizer: Optimizer
 
 
 def _as_sequence(value: Any) -> Sequence[Any]:

@@ -29,10 +29,13 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.Grad: (points.GRAD,),
     events.GradientHook: (points.REGISTER_HOOK,),
     events.AccumulationHook: (points.ACCUMULATION_HOOK,),
+    events.ModuleGradientHooks: (points.MODULE_GRADIENT_HOOKS,),
+    events.RetainGradient: (points.RETAIN_GRADIENT,),
     events.AnomalyMode: (points.ANOMALY_MODE,),
     events.Printing: (points.TENSOR_REPR,),
     events.ToNumpy: (points.LEAVING_TORCH["numpy"],),
     events.NewDdp: (points.DDP_INIT,),
+    events.JoinEnds: (points.DDP_JOIN_END,),
     events.NewOptimizer: (points.OPTIMIZER_INIT,),
 }
 _METHODS: dict[type, tuple[type, str]] = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import checkpoint
+from torch.utils import checkpoint, hooks
 
 from fp16doctor.loop.patching import Point, SharedPatch
 from fp16doctor.torch_support import private
@@ -27,9 +27,12 @@ BACKWARD = (Point(Tensor, "backward"), Point(torch.autograd, "backward"))
 GRAD = Point(torch.autograd, "grad")
 REGISTER_HOOK = Point(Tensor, "register_hook")
 ACCUMULATION_HOOK = Point(Tensor, "register_post_accumulate_grad_hook")
+MODULE_GRADIENT_HOOKS = Point(hooks.BackwardHook, "__init__")
+RETAIN_GRADIENT = Point(Tensor, "retain_grad")
 TENSOR_REPR = Point(Tensor, "__repr__")
 ANOMALY_MODE = Point(torch, "set_anomaly_enabled")
 DDP_INIT = Point(nn.parallel.DistributedDataParallel, "__init__")
+DDP_JOIN_END = Point(*private.DDP_JOIN_END)
 SCALER_INIT = Point(torch.amp.GradScaler, "__init__")
 OPTIMIZER_INIT = Point(torch.optim.Optimizer, "__init__")
 

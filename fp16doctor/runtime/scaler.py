@@ -112,15 +112,20 @@ class Scaler(torch.amp.GradScaler):
         is_cured = self.watcher is not None and self.watcher.end_step(skipped, loss_failed)
         self._warn_if_stuck(skipped and not is_cured)
         if new_scale is not None:
-            self._move_to(ScaleState(float(new_scale)))
+            self.move_to(ScaleState(float(new_scale)))
         elif not is_cured:
-            self._move_to(self.settings.advance(self._state, skipped))
+            self.move_to(self.settings.advance(self._state, skipped))
 
     def get_scale(self) -> float:
         return self._state.scale if self._enabled else 1.0
 
+    @property
+    def state(self) -> ScaleState:
+        return self._state
+
     def jump_to(self, scale: float) -> None:
-        self._move_to(ScaleState(self.settings.clamp(scale)))
+        """Take this scale, within the settings' bounds, and count good steps from zero."""
+        self.move_to(ScaleState(self.settings.clamp(scale)))
 
     def set_growth_factor(self, new_factor: float) -> None:
         self._configure(growth_factor=new_factor)
@@ -160,7 +165,7 @@ class Scaler(torch.amp.GradScaler):
         self.steps, self.skipped_steps = ours.get("steps", 0), ours.get("skipped_steps", 0)
         scale = self.settings.clamp(state_dict["scale"])
         self._state = ScaleState(state_dict["scale"])
-        self._move_to(ScaleState(scale, state_dict["_growth_tracker"], ours.get("overflows", 0)))
+        self.move_to(ScaleState(scale, state_dict["_growth_tracker"], ours.get("overflows", 0)))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"watcher": None, "extra_state": None}
@@ -178,8 +183,8 @@ class Scaler(torch.amp.GradScaler):
         self._growth_factor, self._backoff_factor = settings.growth_factor, settings.backoff_factor
         self._growth_interval = settings.growth_interval
 
-    def _move_to(self, state: ScaleState) -> None:
-        # As a stock scaler has it, in FP32.
+    def move_to(self, state: ScaleState) -> None:
+        """Take this state, with the scale rounded to FP32 as a stock scaler's is."""
         state = state._replace(scale=ctypes.c_float(state.scale).value)
         if state.scale != self._state.scale:
             self._init_scale = state.scale

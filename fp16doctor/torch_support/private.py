@@ -32,6 +32,8 @@ MODULE_CONVERSION = (nn.Module, "_apply")
 REPLICATION = (nn.Module, "_replicate_for_data_parallel")
 # The context in which `functional_call` gives a module other weights.
 WEIGHT_SWAP = (torch.nn.utils.stateless, "_reparametrize_module")
+# What each rank calls at the end of DDP's `join()`.
+DDP_JOIN_END = (nn.parallel.DistributedDataParallel, "_sync_final_model")
 # How `Module.to` reads its arguments.
 parse_to = torch._C._nn._parse_to
 
@@ -152,6 +154,12 @@ def custom_backward(node: Any) -> Callable[..., Any] | None:
     """The `backward` of the `autograd.Function` that made this node, if one did."""
     function = getattr(node, "_forward_cls", None)
     return None if function is None else function.backward
+
+
+def is_repeatable(node: Any) -> bool:
+    """Whether the node is one of torch's own that can run twice, with no effect beyond its result."""
+    function = getattr(node, "_forward_cls", None)
+    return function is None or function is torch.nn.modules._functions.BackwardHookFunction
 
 
 def runs_users_code(node: Any) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from fp16doctor.listeners.amp.fitting import Trials
 from tests import zoo
 
 # Its gradients flush to zero in FP16 unless the loss is scaled.
@@ -99,6 +100,52 @@ LOOPS = {
         torch.ones(1)
     model.eval()(x), model.train()
     seen.append((1e3 * x @ (1e3 * x.T)).max())""",
+    "keeps the graph of its gradients": """
+    loss_of(x, label).backward(create_graph=True)
+    slope = model[0].weight.grad
+    seen.append(slope.norm())
+    (slope.square().sum() / TINY).backward()
+    update()""",
+    "attacks its input": """
+    (slope,) = torch.autograd.grad(loss_of(x.requires_grad_(), label), x)
+    seen.append(slope.norm())
+    loss_of(x.detach() + slope / TINY, label).backward()
+    update()""",
+    "draws a saliency map, which overflows at the training scale": """
+    calls, (picture := x.clone()).requires_grad = [], True
+    picture.register_hook(calls.append)
+    model(picture).sum().backward()
+    seen += [picture.grad.norm(), model[0].weight.grad.norm(), torch.stack(calls).norm()]
+    optimizer.zero_grad()
+    loss_of(x, label).backward()
+    update()""",
+    "draws a saliency map through a custom function": """
+    picture = x.clone().requires_grad_()
+    checkpoint(model.eval(), picture, use_reentrant=True).sum().backward()
+    seen.append(picture.grad.norm())
+    model.train().zero_grad()
+    loss_of(x, label).backward()
+    update()""",
+    "weighs one loss by another's gradient": """
+    (slope,) = torch.autograd.grad(model(x).sum(), model[4].weight, retain_graph=True)
+    seen.append(slope.norm())
+    loss_of(x, label).backward()
+    update()""",
+    "reads gradients inside the model": """
+    def clamp(module, of_inputs, of_outputs):
+        seen.append(of_outputs[0].norm())
+        return (of_inputs[0].clamp(max=TINY / 1000),)
+    with model[4].register_full_backward_hook(clamp):
+        logits = model(x).float()
+    logits.retain_grad()
+    (nn.functional.cross_entropy(logits, label) * TINY).backward()
+    seen.append(logits.grad.norm())
+    update()""",
+    "accumulates beside a model that overflows": """
+    loss_of(x, label).backward()
+    (1e3 * zoo.mlp()(x).sum() if step == 2 else loss_of(x, label)).backward()
+    if step == 5:
+        update()""",
     "checks a shape, and then works on its data": """
     with torch.device("cpu"), torch.overrides.BaseTorchFunctionMode():
         checked = model(x)
@@ -197,3 +244,26 @@ def test_a_scan_too_leaves_the_data_in_fp32_after_a_check_of_the_shape(cli):
     Path("train.py").write_text(SCRIPT.format(loop).replace("0.1 / TINY", "0.01"))
     scanned = cli("scan", "--steps", 2, "train.py")
     assert scanned.exit_code == 0, scanned.stdout
+
+
+def test_a_line_search_gets_true_gradients_although_they_overflow_at_first(cli):
+    loop = """
+    def closure():
+        model.zero_grad()
+        (loss := nn.functional.mse_loss(model(x), 30 * x[:, :8])).backward()
+        return loss
+    seen += [torch.optim.LBFGS(model.parameters(), max_iter=5, line_search_fn="strong_wolfe").step(closure), closure()]
+    break"""
+    Path("train.py").write_text(SCRIPT.format(loop))
+    runpy.run_path("train.py")
+    wanted = result()[1]
+    assert cli("run", "--amp", "train.py").exit_code == 0
+    assert wanted[1] < 0.9 * wanted[0]
+    assert result()[1] == pytest.approx(wanted, rel=0.05)
+
+
+def test_a_pass_that_has_led_to_a_step_is_not_tried_again(cli, monkeypatch):
+    tried, highest = [], Trials.highest
+    monkeypatch.setattr(Trials, "highest", lambda trials, scale: tried.append(scale) or highest(trials, scale))
+    Path("train.py").write_text(SCRIPT.format("    loss_of(x.requires_grad_(), label).backward()\n    update()"))
+    assert (cli("run", "--amp", "train.py").exit_code, len(tried)) == (0, 1)

@@ -250,3 +250,45 @@ def test_a_trainers_ranks_are_safe_when_healthy_and_cured_when_one_overflows(sou
     done = doctor(start, "run", "--map", "precision_map.json", "train.py")
     assert done.returncode == 0, done.stderr
     assert Path("rank0").read_text() == Path("rank1").read_text() == "torch.float32 True"
+
+
+FP32_SCRIPT = """
+import os, torch, torch.distributed as dist
+from torch import nn
+def main(rank):
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/meeting", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    net, own, x = nn.Linear(8, 8), nn.Linear(8, 8), torch.randn(16, 8)
+    model, sums = nn.parallel.DistributedDataParallel(net), []
+    optimizer = torch.optim.SGD([*net.parameters(), *own.parameters()], 0.01)
+    def step(gain=1, own_gain=0):
+        optimizer.zero_grad()
+        (model(x + rank).square().mean() * gain + own(x).square().mean() * own_gain).backward()
+        optimizer.step()
+    # One rank overflows after the other has run out of batches.
+    with model.join():
+        for gain in [1, 1, 1e3][: 2 + rank]:
+            step(gain)
+    step()
+    sums.append(net.weight.sum().item())
+    # One rank draws a saliency map.
+    if rank:
+        net(picture := x.clone().requires_grad_()).sum().backward()
+        torch.testing.assert_close(picture.grad[0], net.weight.sum(0), rtol=0.01, atol=0.01)
+    # On one rank, a model that DDP does not hold needs a lower scale.
+    for _ in range(8):
+        step(own_gain=20 * rank)
+    sums.append(net.weight.sum().item())
+    assert not rank or own.weight.grad.any()
+    open(f"rank{rank}", "w").write(str(sums))
+    dist.destroy_process_group()
+if __name__ == "__main__":
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
+"""
+
+
+def test_under_amp_the_ranks_weights_stay_equal_whatever_one_of_them_does_alone():
+    Path("train.py").write_text(FP32_SCRIPT)
+    done = doctor(None, "run", "--amp", "train.py")
+    assert done.returncode == 0, done.stderr
+    assert Path("rank0").read_text() == Path("rank1").read_text()

@@ -120,7 +120,7 @@ class AddedAutocast:
 
     @contextlib.contextmanager
     def _outside_the_block(self) -> Iterator[None]:
-        """Suspend the added block, for torch and for the other listeners. One that the script has opened since holds."""
+        """Suspend the added block, for torch and for the other listeners. A block that the script has opened holds."""
         if not self._loop.is_on_its_thread() or self._scripts_blocks() != self._around:
             yield
             return
