@@ -115,6 +115,10 @@ class RetainGradient(Call[Tensor]):
     """`tensor.retain_grad()`."""
 
 
+class Interpolation(Call[Any]):
+    """`lerp(start, end, weight)` in any of its forms. `start` and `end` are tensors, or lists of them."""
+
+
 class AnomalyMode(Call[bool]):
     """Anomaly detection is switched on or off."""
 

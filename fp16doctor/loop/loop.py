@@ -31,6 +31,7 @@ _POINTS: dict[type, tuple[Point, ...]] = {
     events.AccumulationHook: (points.ACCUMULATION_HOOK,),
     events.ModuleGradientHooks: (points.MODULE_GRADIENT_HOOKS,),
     events.RetainGradient: (points.RETAIN_GRADIENT,),
+    events.Interpolation: points.INTERPOLATION,
     events.AnomalyMode: (points.ANOMALY_MODE,),
     events.Printing: (points.TENSOR_REPR,),
     events.ToNumpy: (points.LEAVING_TORCH["numpy"],),

@@ -56,7 +56,8 @@ LEAVING_TORCH = {name: Point(Tensor, name) for name in ("numpy", "tolist")}
 TENSOR_CLONE = Point(Tensor, "clone")
 TENSOR_DEEPCOPY = Point(Tensor, "__deepcopy__")
 # How one is updated.
-AVERAGING = [Point(Tensor, name) for name in ("lerp_", "mul_", "add_")]
+INTERPOLATION = tuple(Point(*place) for place in ((Tensor, "lerp_"), (Tensor, "lerp"), (torch, "lerp"), *private.LERPS))
+AVERAGING = [INTERPOLATION[0], *(Point(Tensor, name) for name in ("mul_", "add_"))]
 _SET_AUTOCAST = Point(torch, "set_autocast_enabled")
 
 _method = functools.cache(Point)

@@ -34,6 +34,8 @@ REPLICATION = (nn.Module, "_replicate_for_data_parallel")
 WEIGHT_SWAP = (torch.nn.utils.stateless, "_reparametrize_module")
 # What each rank calls at the end of DDP's `join()`.
 DDP_JOIN_END = (nn.parallel.DistributedDataParallel, "_sync_final_model")
+# Interpolation between two lists of tensors.
+LERPS = ((torch, "_foreach_lerp_"), (torch, "_foreach_lerp"))
 # How `Module.to` reads its arguments.
 parse_to = torch._C._nn._parse_to
 

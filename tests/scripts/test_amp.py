@@ -267,3 +267,22 @@ def test_a_pass_that_has_led_to_a_step_is_not_tried_again(cli, monkeypatch):
     monkeypatch.setattr(Trials, "highest", lambda trials, scale: tried.append(scale) or highest(trials, scale))
     Path("train.py").write_text(SCRIPT.format("    loss_of(x.requires_grad_(), label).backward()\n    update()"))
     assert (cli("run", "--amp", "train.py").exit_code, len(tried)) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "update", ["average.update_parameters(model)", "next(average.parameters()).data.lerp_(model[0].weight.data, 0.5)"]
+)
+def test_an_average_of_bfloat16_weights_follows_them_once_they_are_widened(cli, update):
+    start = (
+        "from torch.optim.swa_utils import *\naverage = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5))"
+    )
+    loop = f"""
+    loss_of(x.bfloat16(), label).backward()
+    update()
+    {update}
+    seen.append((average.module[0].weight - zoo.mlp()[0].weight).norm())"""
+    source = SCRIPT.format(loop).replace("zoo.mlp(),", "zoo.mlp().bfloat16(),")
+    Path("train.py").write_text(source.replace("for step,", f"{start}\nfor step,"))
+    assert cli("run", "--amp", "train.py").exit_code == 0
+    weights, moved, _ = torch.load("result.pt")
+    assert moved[-1] == pytest.approx((weights[0] - zoo.mlp()[0].weight).norm().item(), rel=0.25)

@@ -18,7 +18,7 @@ class WidenedWeights:
     """Acts at a model's first call, or before DDP makes its buckets in the weights' dtype."""
 
     def __init__(self, loop: Loop, need: Need) -> None:
-        self.has_acted, self._need = False, need
+        self.has_acted, self._loop, self._need = False, loop, need
         # For each model, the weights that are left in bfloat16, until the script unfreezes them.
         self._frozen = WeakIdKeyDictionary()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
@@ -45,6 +45,7 @@ class WidenedWeights:
         self._optimizers.add(call.subject)
 
     def _widen(self, model: nn.Module) -> None:
+        had_acted = self.has_acted
         for module in [one for one in model.modules() if any(map(_is_wanted, one.parameters(recurse=False)))]:
             # A norm's kernel wants its statistics in its weights' dtype.
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
@@ -54,6 +55,26 @@ class WidenedWeights:
                     for state in (one.state[tensor] for one in self._optimizers if tensor in one.state):
                         state.update(map_tensors(widen, state))
         self._frozen[model] = [weight for weight in model.parameters() if weight.dtype == torch.bfloat16]
+        if self.has_acted and not had_acted:
+            self._loop.on(events.Interpolation, _with_matching_dtypes)
+
+
+def _with_matching_dtypes(call: events.Interpolation) -> Any:
+    """Let a copy from before the widening, such as an EMA, be averaged with the weights.
+
+    Of the ops that averages use, `lerp` alone refuses to mix bfloat16 with FP32.
+    """
+
+    def like(start: Any, end: Any) -> Any:
+        if isinstance(start, (list, tuple)):
+            return [like(*pair) for pair in zip(start, end, strict=True)]
+        return end.to(start.dtype) if {start.dtype, end.dtype} == {torch.bfloat16, torch.float32} else end
+
+    if len(call.args) > 1:
+        call.args = (call.args[0], like(*call.args[:2]), *call.args[2:])
+    elif call.args and "end" in call.kwargs:
+        call.kwargs["end"] = like(call.args[0], call.kwargs["end"])
+    return call.proceed()
 
 
 def _is_wanted(weight: Tensor) -> bool:
