@@ -6,6 +6,7 @@ Such a holder is a part of the loop's own code. A map's names start from the net
 import dis
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
@@ -41,9 +42,23 @@ def under_a_loss(module: nn.Module) -> list[nn.Module]:
     return kept if len(kept) == 1 and _computes_a_loss(module, names) else []
 
 
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy of the frame's local variables.
+
+    Before Python 3.13, reading them leaves a snapshot on the frame, which would keep alive what the script deletes.
+    """
+    snapshot, code = frame.f_locals, frame.f_code
+    variables = dict(snapshot)
+    # A fourth reference would be the script's own, from `locals()`.
+    if type(snapshot) is dict and code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
+
+
 def _computes_a_loss(module: nn.Module, names: list[str]) -> bool:
     """This must be known before its first call, so it is read from the names in and around the module."""
-    caller = next((frame for frame in users_frames() if frame.f_locals.get("self") is not module), None)
+    caller = next((frame for frame in users_frames() if variables_of(frame).get("self") is not module), None)
     words = [type(module).__name__, *names, *_names_in(type(module).forward), _result_name(caller) if caller else ""]
     return _SPEAKS_OF_A_LOSS.search(" ".join(words)) is not None
 
@@ -83,8 +98,9 @@ def _size(module: nn.Module) -> int:
 
 def _modules_seen_from(frame: FrameType) -> Iterator[tuple[str, nn.Module]]:
     """The frame's variables, and in a method of a trainer class also the attributes of `self`."""
-    attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
-    for name, value in (*frame.f_locals.items(), *frame.f_globals.items(), *attributes.items()):
+    variables = variables_of(frame)
+    attributes = getattr(variables.get("self"), "__dict__", {})
+    for name, value in (*variables.items(), *frame.f_globals.items(), *attributes.items()):
         # By type, since `isinstance` would wake a lazy proxy.
         if issubclass(type(value), nn.Module):
             yield name, without_wrappers(value)

@@ -48,6 +48,11 @@ class Models:
             self._owners[module] = model = None
         return model
 
+    def known_owner(self, module: nn.Module) -> nn.Module | None:
+        """The model that `of` has found the module to be a part of. This runs none of the module's code."""
+        owner = self._owners.get(module)
+        return None if owner is None else owner()
+
     def is_holder(self, module: nn.Module) -> bool:
         """Whether `of` has found that the module only holds a model, so that its code is the loop's own."""
         return bool(self._holds.get(without_wrappers(module)))
@@ -64,7 +69,7 @@ class Models:
         """The model that the script means by calling `module`, which may be only a part, as `model.encoder` is."""
         methods, variables = list[tuple[nn.Module, str]](), IdentitySet[nn.Module]()
         for frame in users_frames():
-            names = frame.f_locals
+            names = holders.variables_of(frame)
             if isinstance(caller := names.get("self"), nn.Module):
                 if frame.f_code.co_name == "__init__":
                     return None

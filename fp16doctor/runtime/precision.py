@@ -212,13 +212,13 @@ class Precision:
 def autocast_every_call(precision: Precision, model: nn.Module, context: Callable[[], Any] | None = None) -> None:
     """Run `model` under `context` or `precision.autocast()`, and return FP32, as Accelerate does."""
     if precision._active:
-        for root in roots_under_accelerate(model):
+        for root in _roots_under_accelerate(model):
             remove_accelerates_autocast(root)
             roles.set_entry(root, roles.Entry(context or precision.autocast))
             on_remove(precision, functools.partial(roles.set_entry, root, None))
 
 
-def roots_under_accelerate(model: nn.Module) -> list[nn.Module]:
+def _roots_under_accelerate(model: nn.Module) -> list[nn.Module]:
     """The modules whose calls a trainer's autocast is to go around."""
     if isinstance(model, nn.DataParallel) and has_accelerates_autocast(model):
         return [model]

@@ -1,8 +1,10 @@
 """The autocast that Accelerate puts inside a model's `forward`, where the root's own entry in a map cannot reach it."""
 
+import contextlib
 import inspect
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -55,11 +57,18 @@ def _before_any_prepare(function: Any) -> Any:
     return function
 
 
-def call_without_accelerates_autocast(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """In the caller's precision. Like Accelerate, it returns FP32."""
+@contextlib.contextmanager
+def accelerates_autocast_removed(model: nn.Module) -> Iterator[None]:
+    """Remove it for the length of a block."""
     wrapped = {name: vars(model)[name] for name in ("forward", _ORIGINAL) if name in vars(model)}
     remove_accelerates_autocast(model)
     try:
-        return map_tensors(widen, model(*args, **kwargs))
+        yield
     finally:
         vars(model).update(wrapped)
+
+
+def call_without_accelerates_autocast(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call the model in the caller's precision. Like Accelerate, it returns FP32."""
+    with accelerates_autocast_removed(model):
+        return map_tensors(widen, model(*args, **kwargs))

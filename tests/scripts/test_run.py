@@ -268,3 +268,49 @@ def test_catch_does_not_blame_the_data_for_nan_that_one_part_hands_to_the_next(c
     code = "m = net(); parts = lambda x: m[3](m[2](m[1](m[0](x)))); parts.parameters = m.parameters"
     run(cli, code + "; train(parts, 4, loud_at=2)", "--catch")
     assert [record.getMessage().partition(".")[0] for record in caplog.records] == ["step 2: module 0 now runs in FP32"]
+
+
+DELETED = {
+    "after training": "train(model)",
+    "after training and evaluating": "train(model); dtypes(model)",
+    "after it has prepared the data": "model.requires_grad_(False)(torch.ones(1, 32)); dtypes(model)",
+}
+
+
+@pytest.mark.parametrize("when", DELETED)
+def test_a_deleted_model_is_freed_at_once(cli, when):
+    code = f"""
+def main():
+    model = net()
+    {DELETED[when]}
+    weight = weakref.ref(model[0].weight)
+    del model
+    print(weight() is None)
+gc.disable(); main(); gc.enable()
+"""
+    assert run(cli, code, "--catch", modules={"3": "fp32"}).stdout == "True\n"
+
+
+def test_catch_cures_a_teacher_that_is_called_before_the_first_step(cli):
+    code = """
+teacher, student = zoo.loud_net().requires_grad_(False), nn.Linear(8, 8)
+both = lambda x: student(teacher(x))
+both.parameters = student.parameters
+train(both, 3)
+"""
+    assert "to FP32: module Sequential.0" in run(cli, code, "--catch").stderr
+
+
+def test_a_prepared_model_is_copied_and_unwrapped_as_under_python(cli):
+    code = """
+import copy, accelerate
+accelerator = accelerate.Accelerator(mixed_precision="fp16")
+model, seen = accelerator.prepare(net()), []
+model[0].register_forward_hook(lambda module, args, output: seen.append(output.dtype.itemsize))
+model[3].register_forward_hook(lambda module, args, output: seen.append(output.dtype.itemsize))
+for change in (lambda one: one, copy.deepcopy, lambda one: accelerator.unwrap_model(one, keep_fp32_wrapper=False)):
+    change(model)(torch.ones(1, 32))
+accelerate.state.AcceleratorState._reset_state(True)
+print(seen)
+"""
+    assert run(cli, code, modules={"3": "fp32"}).stdout == "[2, 4, 2, 4, 4, 4]\n"

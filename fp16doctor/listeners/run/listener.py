@@ -1,8 +1,10 @@
 """Hands a script's models, FP16 autocast blocks and scalers to the Precision that holds its map."""
 
 import contextlib
-import gc
+import inspect
+import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -12,19 +14,21 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
+from fp16doctor.identity import IdentitySet
 from fp16doctor.listeners.run.precision import ScriptPrecision, is_trainable
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.scaling import ScalerSettings
-from fp16doctor.runtime import roles
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.runtime.trainer_autocast import accelerates_precision, has_accelerates_autocast
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.torch_support.wrappers import down_to_data_parallel, without_wrappers
 
 _NO_FP16 = (
@@ -70,6 +74,9 @@ class RunListener:
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
         self._saw_fp16 = self._adds_amp = adds_amp
         self._has_trained, self._fp32_passes = False, 0
+        # Models that were called with no gradients before the first step. A teacher joins that step, but an encoder
+        # that has only prepared the data may be deleted first.
+        self._early = WeakIdKeyDictionary()
         loop.models.is_named_from = precision.is_named_from
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
@@ -82,54 +89,87 @@ class RunListener:
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        if call.model is None or is_replaying():
+        if call.model is None:
             return call.proceed()
+        # Trainer gives Accelerate a DataParallel, and a script may put one around what Accelerate has prepared.
+        called = down_to_data_parallel(call.subject)
+        called = called if has_accelerates_autocast(called) else without_wrappers(called)
+        is_under_a_trainer, given = has_accelerates_autocast(called), self._precision.given
+        if not (self._precision.trains(call.model) or is_replaying()):
+            self._meet(call.model, call, is_under_a_trainer)
+        taken = ("fp16", "bf16" if self._adds_amp else given.dtype)
+        if not (is_under_a_trainer and given.mode != "inference" and accelerates_precision() in taken):
+            return call.proceed()
+        self._saw_fp16 = True
+        with self._precision.in_place_of_accelerates(called):
+            return call.proceed()
+
+    def _meet(self, model: nn.Module, call: events.ModuleCall, is_under_a_trainer: bool) -> None:
+        """Put a model under the map: as one of the training step, which is held, or else as a follower."""
+        precision = self._precision
+        has_gradients = torch.is_grad_enabled() and (
+            is_trainable(model) or any(one.requires_grad for one in tensors_in((call.args[1:], call.kwargs)))
+        )
+        if self._has_trained:
+            is_in_step = is_under_a_trainer or (has_gradients and is_trainable(model))
+        else:
+            is_in_step = has_gradients or precision.holds_models
+        with self._refusing_bad_input():
+            if is_in_step and precision.given.mode != "inference":
+                self._add_to_the_step([model])
+                return
+            precision.follow(model, self._loop.models.prefix_of(model))
+        if not self._has_trained and precision.given.mode != "inference":
+            self._early[model] = None
+
+    def _add_to_the_step(self, models: list[nn.Module]) -> None:
+        with self._block_reopened():
+            for model in IdentitySet([*self._early, *models]):
+                self._precision.add(model, self._loop.models.prefix_of(model))
+        self._early.clear()
+
+    @contextlib.contextmanager
+    def _refusing_bad_input(self) -> Iterator[None]:
         try:
-            self._put_under_the_map(call.model, down_to_data_parallel(call.subject))
+            yield
         except InputError as error:
             self._refuse(str(error))
-        return call.proceed()
-
-    def _put_under_the_map(self, model: nn.Module, called: nn.Module) -> None:
-        # Trainer gives Accelerate a DataParallel, and a script may put one around what Accelerate has prepared.
-        called = called if has_accelerates_autocast(called) or roles.has_entry(called) else without_wrappers(called)
-        precision, is_under_a_trainer = self._precision, has_accelerates_autocast(called)
-        if not precision.trains(model):
-            is_trainers = is_under_a_trainer or roles.has_entry(called)
-            is_in_step = not self._has_trained or is_trainers or (torch.is_grad_enabled() and is_trainable(model))
-            if is_in_step and precision.given.mode != "inference":
-                with self._block_reopened():
-                    precision.add(model, self._loop.models.prefix_of(model))
-            else:
-                precision.follow(model, self._loop.models.prefix_of(model))
-        taken = ("fp16", "bf16" if self._adds_amp else precision.given.dtype)
-        if is_under_a_trainer and precision.given.mode != "inference" and accelerates_precision() in taken:
-            self._saw_fp16 = True
-            precision.open_a_block_for_each_call(called)
 
     def _on_new_weight(self, module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        if not self._loop.is_in_model:
+            self._early.clear()
         self._let_go()
 
     def _on_new_child(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if self._precision.governs(parent) and child is not private.child(parent, name):
-            self._let_go()
+        model = self._loop.models.known_owner(parent)
+        if model is not None and child is not private.child(parent, name):
+            if self._precision.trains(model):
+                self._let_go()
+            self._precision.forget_follower(model)
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        if self._has_trained and not self._precision.owns(_weights_of(call.subject)):
+        weights = {id(weight) for group in call.subject.param_groups for weight in group["params"]}
+        if self._has_trained and not self._precision.owns(weights):
+            self._let_go()
+        weakref.finalize(call.subject, self._on_optimizer_gone, weights).atexit = False
+
+    def _on_optimizer_gone(self, weights: set[int]) -> None:
+        """Let the script free the model that it trained. The garbage collector may call this at any moment."""
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        is_inside_ours = any(name.startswith(("fp16doctor.loop", "fp16doctor.runtime")) for name in callers)
+        if not is_inside_ours and not self._precision.is_in_a_step and self._precision.owns(weights):
             self._let_go()
 
     def _let_go(self) -> None:
-        """A model is being built or changed. It may need an old one's memory, or an old layer's entry."""
+        """Stop holding the step's models, since the script may need their memory, or has changed their layers."""
         loop = self._loop
         if self._has_trained and not loop.blocks and not loop.is_in_model and loop.is_on_its_thread():
             self._has_trained = False
             self._precision.let_go()
-            # Catch's objects refer to each other, and to the model.
-            gc.collect()
 
     def _before_step(self, step: events.StepBegins) -> None:
-        if self._precision.given.mode == "inference" and self._precision.owns(_weights_of(step.optimizer)):
+        if self._precision.given.mode == "inference" and self._precision.owns(set(map(id, step.weights))):
             self._refuse(_FOR_INFERENCE)
         if self._fp32_passes and not self._saw_fp16:
             self._refuse(_NO_FP16)
@@ -172,7 +212,7 @@ class RunListener:
             self._take_over(call.subject)
 
     def _on_scale(self, call: events.Scale) -> Any:
-        """A scaler that was unpickled or copied is first seen here."""
+        """Take over a scaler that was unpickled or copied, and so was never initialised."""
         if _is_stock(call.subject):
             state = call.subject.state_dict()
             ours = self._take_over(call.subject)
@@ -197,6 +237,9 @@ class RunListener:
         # Guidance takes gradients through a model too, but has no optimizer for it and no model in training mode.
         if self._precision.given.mode == "inference" and self._precision.has_a_model_in_training():
             self._refuse(_FOR_INFERENCE)
+        if self._early:
+            with self._refusing_bad_input():
+                self._add_to_the_step([])
         if not self._saw_fp16 and self._precision.has_models:
             self._fp32_passes += 1
             if self._fp32_passes > _MOST_FP32_PASSES:
@@ -214,17 +257,11 @@ class RunListener:
             if precision.catches:
                 self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
             warnings.warn(f"{_NO_SCALER}, so the map's loss scale is not used. {_ADD_SCALER}", stacklevel=1)
-        try:
+        with self._refusing_bad_input():
             precision.check_entries()
-        except InputError as error:
-            self._refuse(str(error))
 
 
 def _is_stock(scaler: torch.amp.GradScaler) -> bool:
     """Whether it is one of torch's, switched on, and not yet taken over."""
     is_ours = isinstance(scaler, Scaler) or "scale" in vars(scaler)
     return not is_ours and type(scaler).__module__.startswith("torch.") and scaler.is_enabled()
-
-
-def _weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]

@@ -6,7 +6,7 @@ import functools
 import logging
 import weakref
 from collections import ChainMap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,9 +26,9 @@ from fp16doctor.runtime.catch.watcher import StepWatcher
 from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.hardware import main_device
 from fp16doctor.runtime.names import named_modules_for, names_for
-from fp16doctor.runtime.precision import Precision, roots_under_accelerate
+from fp16doctor.runtime.precision import Precision
 from fp16doctor.runtime.scaler import Scaler, adopted
-from fp16doctor.runtime.trainer_autocast import remove_accelerates_autocast
+from fp16doctor.runtime.trainer_autocast import accelerates_autocast_removed
 
 log = logging.getLogger("fp16doctor")
 
@@ -48,6 +48,7 @@ class _Part:
     model: "weakref.ref[nn.Module]"
     layout: list[tuple[str, torch.Size | None]]
     cls: type
+    module_names: set[str]
     is_trainable: bool
 
 
@@ -77,10 +78,23 @@ class ScriptPrecision(Precision):
         self._named: dict[str, _Part] = {}
         self.scalers = [self._scaler]
         self._used: set[str] = set()
+        # By device type. A new one for each call would make compiled code recompile.
+        self._entries: dict[str, roles.Entry] = {}
 
     @property
     def has_models(self) -> bool:
+        """Whether any model has been part of a training step."""
+        return bool(self._parts or self._idle)
+
+    @property
+    def holds_models(self) -> bool:
+        """Whether any model has been added since `let_go`."""
         return bool(self._parts)
+
+    @property
+    def is_in_a_step(self) -> bool:
+        """Whether catch is gathering evidence on a step that the scaler has yet to end."""
+        return self._catcher is not None and self._catcher.is_in_a_step
 
     @property
     def map(self) -> PrecisionMap:
@@ -99,11 +113,13 @@ class ScriptPrecision(Precision):
     def joined_with(self, other: PrecisionMap) -> PrecisionMap:
         """`map`, with those entries of `other` that it lacks: all the given ones, and any others that fit a model."""
         now = self.map
-        models = [model for part in (*self._idle, *self._parts.values()) if (model := part.model()) is not None]
+        parts = [*self._idle, *self._parts.values()]
+        models = [model for part in parts if (model := part.model()) is not None]
 
         def fits(name: str) -> bool:
             alone = PrecisionMap(modules={name: "fp16"})
-            return name == LOSS or name[:1].isupper() or any(_fits(model, alone) for model in models)
+            is_known = name == LOSS or name[:1].isupper() or any(name in part.module_names for part in parts)
+            return is_known or any(_fits(model, alone) for model in models)
 
         unused = self.unused_entries()
         kept = [
@@ -151,16 +167,16 @@ class ScriptPrecision(Precision):
         self._followers.update((model, part.prefix) for model, part in parts.items())
         self._update_followers()
 
-    def governs(self, module: nn.Module) -> bool:
-        return self._enforcement is not None and module in self._enforcement.names
+    def forget_follower(self, model: nn.Module) -> None:
+        """Have the next `follow` look at the model's layers again."""
+        self._followers.pop(model, None)
 
     def has_a_model_in_training(self) -> bool:
         return any(model.training and is_trainable(model) for model in self._followers)
 
-    def owns(self, weights: list[torch.Tensor]) -> bool:
-        """Whether any of these is a weight of a model that is under the map."""
-        wanted = set(map(id, weights))
-        return any(id(one) in wanted for model in (*self._parts, *self._followers) for one in model.parameters())
+    def owns(self, weights: set[int]) -> bool:
+        """Whether any of these is the `id` of a weight of a model that is under the map."""
+        return any(id(one) in weights for model in (*self._parts, *self._followers) for one in model.parameters())
 
     def follow(self, model: nn.Module, prefix: str) -> None:
         """Have a model that does not train keep to the map."""
@@ -172,12 +188,19 @@ class ScriptPrecision(Precision):
             self._followers[model], self._has_fp16_model = prefix, self._has_fp16_model or is_fp16
             self._update_followers()
 
-    def open_a_block_for_each_call(self, model: nn.Module) -> None:
-        """In place of Accelerate's, which the root's own entry in a map cannot reach."""
-        entry = roles.Entry(functools.partial(self.block_on, main_device(model.parameters()).type))
-        for root in roots_under_accelerate(model):
-            remove_accelerates_autocast(root)
-            roles.set_entry(root, entry)
+    @contextlib.contextmanager
+    def in_place_of_accelerates(self, model: nn.Module) -> Iterator[None]:
+        """For one call, give the model our block in place of Accelerate's, which the root's own entry cannot reach.
+
+        Between calls the model is as Accelerate left it, so copying and unwrapping it work as they always did.
+        """
+        device = main_device(model.parameters()).type
+        roles.set_entry(model, self._entries.setdefault(device, roles.Entry(functools.partial(self.block_on, device))))
+        try:
+            with accelerates_autocast_removed(model):
+                yield
+        finally:
+            roles.set_entry(model, None)
 
     def take_over(self, scaler: Any, settings: ScalerSettings) -> Scaler:
         """Have one of our scalers, whose state carries the map, work for a GradScaler that the script holds."""
@@ -197,7 +220,7 @@ class ScriptPrecision(Precision):
         """Raises InputError if the map fits none of the models so far, unless it may be for one that is yet to come."""
         entries = _entries(self.given)
         may_be_prefixed = all(name[:1].isupper() for name in entries)
-        if entries and not self._used and not may_be_prefixed:
+        if entries and self._parts and not self._used and not may_be_prefixed:
             names_for(max(self._parts, key=is_trainable), entries)
 
     def unused_entries(self) -> list[str]:
@@ -240,7 +263,8 @@ class ScriptPrecision(Precision):
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
         """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
         layout, own = _layout(model), _under(prefix, self.given)
-        part = _Part(prefix, own, weakref.ref(model), layout, type(model), is_trainable(model))
+        names = {name for name, _ in names_for(model)}
+        part = _Part(prefix, own, weakref.ref(model), layout, type(model), names, is_trainable(model))
         twins = [other for other in (*self._parts.values(), *self._idle) if other.layout == layout]
         if (same := next((other for other in self._idle if other.model() is model), None)) is not None:
             if _fits(model, same.map):

@@ -98,6 +98,8 @@ class CallLog:
             remove()
         self.clear()
         self._compiled_call = self.ddp = None
+        # These refer to our owner, and the cycle would keep the model alive until the next garbage collection.
+        self._on_call, self._on_error = lambda: None, lambda _: None
 
     def _before(self, module: nn.Module, _replica: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if torch.compiler.is_compiling():

@@ -5,6 +5,7 @@ along with a cure.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -67,10 +68,10 @@ class Catcher:
     def __init__(self, model: nn.Module, enforcement: Enforcement, scaler: Scaler, policy: Policy) -> None:
         self.progress = Progress()
         self._enforcement, self._scaler, self._policy = enforcement, scaler, policy
-        self._anchor = anchor.of(without_wrappers(model))
+        name_of_stranger = functools.partial(_name_of_stranger, anchor.of(without_wrappers(model)))
         self._responder = Responder(enforcement, policy)
         self._investigator = Investigator(
-            model, enforcement, scaler, self._name_of_stranger, self._responder.report_own_error
+            model, enforcement, scaler, name_of_stranger, self._responder.report_own_error
         )
         self._investigator.save_state()
         # Another model's scaler may be the one that counts the steps.
@@ -84,6 +85,11 @@ class Catcher:
     @property
     def step(self) -> int:
         return max(self._scaler.steps, self._steps_of_others)
+
+    @property
+    def is_in_a_step(self) -> bool:
+        """Whether the model has run with gradients since a step last ended."""
+        return self._investigator.has_begun
 
     def has_run(self) -> bool:
         """Whether the model has run since a step last ended."""
@@ -155,12 +161,6 @@ class Catcher:
         self._investigator.forget()
         self._investigator.calls.remove()
         self._responder.remove()
-
-    def _name_of_stranger(self, module: nn.Module) -> str | None:
-        """A module of a deep copy goes by its original's name, since it follows that one's promotions."""
-        if any(module in other._enforcement.names for other in list(catchers) if other is not self):
-            return ELSEWHERE
-        return None if self._anchor is None else self._anchor.name_in_copy(module)
 
     def _traces(self, step: int) -> bool:
         return step < self.progress.record_until or step in _EARLY_PROBES or step % _PROBE_INTERVAL == 0
@@ -300,3 +300,10 @@ class Catcher:
                 faults = (Fault(Site(), catch_reasons.DROPPED, False),)
             if not self._cure(step, faults):
                 self._checks_blocks_from = step + _PROBE_INTERVAL
+
+
+def _name_of_stranger(own: anchor.Anchor | None, module: nn.Module) -> str | None:
+    """Name a module that is not the model's. One of a deep copy follows its original's promotions, and has its name."""
+    if any(module in other._enforcement.names for other in list(catchers)):
+        return ELSEWHERE
+    return None if own is None else own.name_in_copy(module)
