@@ -15,7 +15,7 @@ from torch import nn
 
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.launch.script import Script
-from fp16doctor.listeners.run.runner import run
+from fp16doctor.listeners.run.process import run
 from fp16doctor.records.map_file import as_map
 
 WIDE = ("1.linear2", "3.linear2")

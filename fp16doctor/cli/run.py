@@ -32,13 +32,13 @@ def run(
     with outcomes(handles_signals=False):
         check_outputs([save_map], [script])
         given = load(map_path) if map_path else None
-        from fp16doctor.listeners.run import runner
+        from fp16doctor.listeners.run import process
 
         # `scan` needs the separator, so people will type it here too.
         own = tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())
         credentials.remember(own)
         save_to, hook = save_map and save_map.resolve(), sys.excepthook
-        crash = runner.run(Script(script, own, is_module), given, catch, amp, save_to, _refuse, atexit.register)
+        crash = process.run(Script(script, own, is_module), given, catch, amp, save_to, _refuse, atexit.register)
     _end_as_python_does(crash, hook)
 
 

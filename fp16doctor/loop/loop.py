@@ -53,9 +53,9 @@ _MAY_NEST = (events.Conversion, events.Pickling)
 
 
 class Loop:
-    """The training loop on this thread, from now until `close`. A listener that has seen enough calls `stop`."""
+    """The training loop on this thread, or on `thread`, until `close`. A listener that has seen enough calls `stop`."""
 
-    def __init__(self, stop: Callable[[], NoReturn]) -> None:
+    def __init__(self, stop: Callable[[], NoReturn], thread: int | None = None) -> None:
         self.stop = stop
         self.models = Models()
         # The autocast blocks that are open, outermost first.
@@ -68,7 +68,7 @@ class Loop:
         self._running: set[type] = set()
         self._patched: set[Point] = set()
         self._swaps: list[contextlib.ExitStack] = []
-        self._thread, self._undo = threading.get_ident(), contextlib.ExitStack()
+        self._thread, self._undo = thread or threading.get_ident(), contextlib.ExitStack()
         self._patch(points.MODULE_CALL, self._call_module)
         self._patch(points.AUTOCAST_ENTER, self._enter_block)
         self._patch(points.AUTOCAST_EXIT, self._exit_block)

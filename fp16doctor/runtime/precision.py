@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
@@ -29,6 +28,7 @@ from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.runtime.half_optimizer import prepared
 from fp16doctor.runtime.hardware import main_device, slow_fp16_reason
 from fp16doctor.runtime.names import named_modules_for, names_for
+from fp16doctor.runtime.off_switch import is_switched_off
 from fp16doctor.runtime.rescale_entries import factors_by_module
 from fp16doctor.runtime.scaler import Scaler, Stateful
 from fp16doctor.runtime.trainer_autocast import has_accelerates_autocast, remove_accelerates_autocast
@@ -88,10 +88,6 @@ def _warn_of_misuse(model: nn.Module, wanted: PrecisionMap, catch: CatchOption) 
     trainable = [weight for weight in model.parameters() if weight.requires_grad]
     if wanted.mode == "autocast" and wanted.scales_loss and any(weight.dtype == torch.float16 for weight in trainable):
         warnings.warn(_HALVED_MODEL, stacklevel=3)
-
-
-def is_switched_off() -> bool:
-    return os.environ.get("FP16DOCTOR", "").strip().lower() in ("off", "0", "false")
 
 
 class Precision:

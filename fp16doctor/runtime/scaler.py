@@ -7,6 +7,7 @@ import functools
 import logging
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any, Protocol, TypeGuard
 
 import torch
@@ -256,21 +257,36 @@ class Scaler(torch.amp.GradScaler):
 def adopted(scaler: torch.amp.GradScaler, settings: ScalerSettings, enabled: bool) -> Scaler:
     """Give one of our scalers that does a stock one's work from now on.
 
-    The two share their attributes. The stock one keeps its class, and pickles as it always did.
+    The two share their attributes. The stock one keeps its class, and it and its `vars()` pickle as they always did.
     """
     stock: type = type(scaler)
     keys = list(vars(scaler))
     ours: Scaler = object.__new__(_ours_over(stock))
-    ours.__dict__ = vars(scaler)
+
+    def stock_state() -> dict[str, Any]:
+        state = ours.__getstate__() | {"_init_growth_tracker": ours.state.good_steps}
+        return {key: state[key] for key in keys}
+
+    ours.__dict__ = scaler.__dict__ = _SharedAttributes(vars(scaler), stock_state)
     Scaler.__init__(ours, settings, private.device_of(scaler), enabled)
 
     def reduced(protocol: int) -> tuple[Any, ...]:
-        state = ours.__getstate__() | {"_init_growth_tracker": ours._state.good_steps}
-        return copyreg.__newobj__, (stock,), {key: state[key] for key in keys}  # type: ignore[attr-defined]
+        return copyreg.__newobj__, (stock,), stock_state()  # type: ignore[attr-defined]
 
     methods = (name for name, member in vars(Scaler).items() if callable(member) and not name.startswith("__"))
     vars(scaler).update({name: getattr(ours, name) for name in methods}, __reduce_ex__=reduced)
     return ours
+
+
+class _SharedAttributes(dict[str, Any]):
+    """The `__dict__` of an adopted scaler. It is pickled and copied as the plain dict that `stock_state` gives."""
+
+    def __init__(self, attributes: dict[str, Any], stock_state: Callable[[], dict[str, Any]]) -> None:
+        super().__init__(attributes)
+        self._stock_state = stock_state
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (self._stock_state(),)
 
 
 @functools.cache

@@ -5,7 +5,9 @@ import logging
 from pathlib import Path
 
 import pytest
+import wrapt
 
+from fp16doctor.listeners.run.process import PATCHED_LIBRARIES
 from tests.zoo import ROOT
 
 SCRIPT = """
@@ -314,3 +316,33 @@ accelerate.state.AcceleratorState._reset_state(True)
 print(seen)
 """
     assert run(cli, code, modules={"3": "fp32"}).stdout == "[2, 4, 2, 4, 4, 4]\n"
+
+
+def test_nothing_of_ours_is_in_a_state_that_the_script_puts_together_itself(cli):
+    code = """
+import pickle
+class Packed(nn.Sequential):
+    def __getstate__(self):
+        return 1, self.__dict__
+scaler = train(model := Packed(*net()))
+print(b"fp16doctor" in pickle.dumps([model, vars(scaler)]), dtypes(model))
+"""
+    assert run(cli, code, "--catch", modules={"": "fp32", "0": "fp16"}).stdout == "False [2, 4, 4]\n"
+
+
+def test_torch_is_imported_ahead_of_every_library_that_is_patched(cli, monkeypatch):
+    hooked, register = set(), wrapt.register_post_import_hook
+    monkeypatch.setattr(wrapt, "register_post_import_hook", lambda hook, name: hooked.add(name) or register(hook, name))
+    run(cli, "")
+    assert {name.partition(".")[0] for name in hooked} == {"torch", *PATCHED_LIBRARIES}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["torch", "accelerate"])
+def test_torch_sees_the_variables_that_the_script_sets_before_it(command, monkeypatch, first):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    start = f"import os; os.environ['OMP_NUM_THREADS'] = os.environ['MKL_NUM_THREADS'] = '1'; import {first}"
+    Path("train.py").write_text(f"{start}{SCRIPT}train(net()); print(torch.get_num_threads())")
+    done = command("run", "train.py")
+    assert (done.stdout, "2 steps" in done.stderr) == ("1\n", True), done.stderr
