@@ -200,6 +200,8 @@ def _hint(error: json.JSONDecodeError) -> str:
         return " JSON has no comments."
     if after.startswith(("'", "“", "”")):
         return " Use straight double quotes."
+    if after.startswith("```"):
+        return " Remove the code fence."
     if after.startswith("<<<<<<<"):
         return " It holds an unresolved merge conflict."
     return ""

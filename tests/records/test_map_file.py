@@ -45,6 +45,7 @@ def test_a_map_as_people_save_it_loads_as_the_clean_one_does(edited):
         ("", "empty"),
         ('{"schema": 1,\n}', "map.json:2:1: not valid JSON"),
         ('{"schema": 1 // mine\n}', "no comments"),
+        ('```json\n{"schema": 1}\n```', "Remove the code fence"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("[]", "JSON object"),
         ("{}", '"schema" is missing'),
