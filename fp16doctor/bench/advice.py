@@ -39,6 +39,7 @@ def _spread(row: Timing) -> float:
 
 
 def recommend(results: Sequence[Timing], facts: Facts) -> Recommendation:
+    """The simplest mode that is clearly faster than FP32, or else FP32, with the reasons."""
     found = _best(results, facts)
     return dataclasses.replace(found, passed_over=_why_not_the_fastest(results, facts, found.mode))
 
@@ -90,7 +91,7 @@ def _best(results: Sequence[Timing], facts: Facts) -> Recommendation:
 
 
 def _winners(rows: list[Timing], fp32: dict[int, Timing]) -> list[Timing]:
-    """At the largest size where any mode is clearly faster, and not behind at a larger size."""
+    """The rows that clearly beat FP32 at the largest size where any does, unless they fall behind at a larger one."""
     behind = [row for row in rows if (row.step_ms or 0.0) >= (fp32[row.batch_size].step_ms or 0.0)]
     faster = [
         row

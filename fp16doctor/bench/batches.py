@@ -17,11 +17,12 @@ _TIMED_BATCHES = 4
 
 
 def takes_size(runner: StepRunner) -> bool:
+    """Whether the user's `batches()` has a `batch_size` argument."""
     return "batch_size" in inspect.signature(runner.workload.batches).parameters
 
 
 def size_of(batch: Any) -> int:
-    """The commonest first dimension."""
+    """A batch's size, taken to be the commonest first dimension of its tensors."""
     sizes = Counter(len(tensor) for tensor in tensors_in(batch) if tensor.dim())
     if not sizes:
         raise InputError("The batch has no tensor to resize. Give batches() a batch_size argument.")
@@ -29,6 +30,7 @@ def size_of(batch: Any) -> int:
 
 
 def resized(batch: Any, size: int) -> Any:
+    """The batch with its samples repeated or cut to `size`. Tensors of another first dimension stay as they are."""
     own = size_of(batch)
 
     def resize(tensor: Tensor) -> Tensor:

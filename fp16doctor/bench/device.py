@@ -20,11 +20,13 @@ _MATRIX_SIZES = {"cuda": 4096, "cpu": 384}
 
 
 def synchronise(device: torch.device) -> None:
+    """Wait until a GPU has done the work that is queued on it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def examine(device: torch.device, model: nn.Module) -> Facts:
+    """Measure the device's 16-bit products, and look for what could keep FP16 from paying."""
     fp32 = _matmul_seconds(device, torch.float32)
     return Facts(
         device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU ({platform.machine()})",
@@ -38,10 +40,12 @@ def examine(device: torch.device, model: nn.Module) -> Facts:
 
 
 def has_tf32(device: torch.device) -> bool:
+    """Whether the device is a card from Ampere on."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def wrong_answers(device: torch.device) -> tuple[str, ...]:
+    """A phrase for each FP16 op whose result on this device is far from FP64's."""
     generator = torch.Generator().manual_seed(0)
     cases: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], tuple[int, ...], tuple[int, ...]]] = {
         "matrix product": (torch.matmul, (128, 256), (256, 128)),
@@ -57,7 +61,7 @@ def wrong_answers(device: torch.device) -> tuple[str, ...]:
 
 
 def misaligned(model: nn.Module) -> tuple[Misalignment, ...]:
-    """In the layers with the most weights."""
+    """The sizes that are no multiple of 8 and so suit no tensor core, in the layers with the most weights."""
     found = []
     for name, module in model.named_modules():
         for dimension in ("in_features", "out_features", "in_channels", "out_channels"):
@@ -69,13 +73,14 @@ def misaligned(model: nn.Module) -> tuple[Misalignment, ...]:
 
 
 def build_problems() -> tuple[str, ...]:
+    """A sentence for each thing that this torch build lacks for fast FP16."""
     if torch.backends.cudnn.enabled and torch.backends.cudnn.is_available():
         return ()
     return ("cuDNN is missing or switched off, so convolutions and RNNs cannot use tensor cores.",)
 
 
 def _matmul_seconds(device: torch.device, dtype: torch.dtype) -> float:
-    """A layer's three products, forward and backward: a CPU's FP16 speed depends much on the operands' layout."""
+    """Time a layer's three products, forward and backward, since a CPU's FP16 speed depends on the operands' layout."""
     size = _MATRIX_SIZES[device.type]
     matrix, times = torch.ones(size, size, dtype=dtype, device=device) / size, []
     for _ in range(4):

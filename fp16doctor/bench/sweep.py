@@ -62,6 +62,7 @@ def bench(
     timeout: float,
     on_progress: OnProgress = quietly,
 ) -> Bench:
+    """Time each mode at each of `sizes` within `timeout` seconds, and recommend one. `given` adds the mode "map"."""
     if is_emulating():
         raise InputError("bench times the device's own kernels. Remove emulate_cuda from the model file.")
     if given is not None and given.mode == "inference":
@@ -128,7 +129,7 @@ class _Sweep:
             self.facts = dataclasses.replace(self.facts, loading_share=loading_ms / (loading_ms + min(cells[0].times)))
 
     def _fits(self, cell: _Cell, share: float, turn: float) -> bool:
-        """A step cannot be interrupted, so one that would overrun is never started."""
+        """Whether there is time for another turn. A step cannot be interrupted, so its time must be foreseen."""
         expected = self._expected_seconds(cell)
         if cell.times:
             return 2 * expected <= turn
@@ -163,7 +164,7 @@ class _Sweep:
                 raise error
 
     def _expected_seconds(self, cell: _Cell) -> float:
-        """From this mode at the last size, or else from FP32 and the speed of a bare product."""
+        """Estimate a step's time from this mode at the last size, or else from FP32 and the speed of a bare product."""
         timed = {(other.mode, other.size): min(other.times) / 1000 for other in self.cells if other.times}
         if known := [(size, seconds) for (mode, size), seconds in timed.items() if mode == cell.mode]:
             size, seconds = known[-1]

@@ -36,7 +36,7 @@ class TimedStep:
         self._cards = {device for device in devices if device.type == "cuda"}
 
     def run(self, batch: Any) -> float:
-        """In milliseconds."""
+        """Take one step, and return its time in milliseconds."""
         batch = fresh(batch)
         self._wait_for_cards()
         started = time.perf_counter()
@@ -52,7 +52,7 @@ class TimedStep:
         return elapsed
 
     def peak_bytes(self, batch: Any) -> int:
-        """Of a step after the first, when the optimizer's state exists. With several cards, on the fullest one."""
+        """Take one step, and return its peak memory, on the fullest card. Call it once the optimizer's state exists."""
         if self._cards:
             for card in self._cards:
                 torch.cuda.reset_peak_memory_stats(card)
@@ -71,7 +71,7 @@ class TimedStep:
 
 
 class ModeSwitcher:
-    """Puts the model back to its first weights after each mode's turn, as a mode that fails may leave NaN in them."""
+    """Sets one model up for each mode in turn. It restores the weights after each, since a failing mode leaves NaN."""
 
     def __init__(self, runner: StepRunner, given: PrecisionMap | None) -> None:
         self._runner, self._given = runner, given

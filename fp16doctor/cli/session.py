@@ -24,6 +24,7 @@ _DENIED = (
 
 
 def show(renderable: RenderableType) -> None:
+    """Print a result on stdout, with a ? for each character that its encoding lacks."""
     console = Console(highlight=False)
     with console.capture() as captured:
         console.print(renderable)
@@ -32,14 +33,17 @@ def show(renderable: RenderableType) -> None:
 
 
 def complain(message: str, label: str = "error") -> None:
+    """Print an error on stderr, after a red label."""
     Console(stderr=True, highlight=False).print(text(f"{label}: ", "bold red") + text(message), soft_wrap=True)
 
 
 def show_on_stderr(words: str) -> None:
+    """Print plain words on stderr."""
     Console(stderr=True, highlight=False).print(text(words), soft_wrap=True)
 
 
 def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
+    """Refuse, before any work, an output that cannot be written or would replace an input, an output or code."""
     taken = [Path(given).resolve() for given in inputs if given is not None]
     for path in filter(None, outputs):
         check_writable(path)

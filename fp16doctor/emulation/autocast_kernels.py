@@ -17,7 +17,7 @@ Rule = Callable[[Op, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def rules() -> dict[str, Rule]:
-    """By op, for the installed torch."""
+    """CUDA's autocast rule for each op that the installed torch has one for."""
     autocast: list[tuple[frozenset[str], Rule]] = [
         (cuda_policy.NARROWED, _narrowed),
         (cuda_policy.WIDENED, _widened),
@@ -31,7 +31,10 @@ def rules() -> dict[str, Rule]:
 
 
 def kernel(op: Op, rule: Rule | None, stock: Any) -> Callable[..., Any]:
-    """`rule` is None for an op that CUDA leaves alone, and `stock` for one that the CPU does."""
+    """Make an op's CPU autocast kernel, which follows CUDA's `rule` for an emulated dtype, and else calls `stock`.
+
+    `rule` is None if CUDA's autocast leaves the op alone, and `stock` is None if the CPU's does.
+    """
 
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
         is_ours = is_emulated(torch.get_autocast_dtype("cpu"))

@@ -117,7 +117,7 @@ class _Stream(contextlib.nullcontext[None]):
 
 
 class _Event(_Stream):
-    """Times by the host's clock."""
+    """Stands in for a CUDA event, and times by the host's clock."""
 
     time = 0.0
 
@@ -188,7 +188,7 @@ def _wrappers() -> list[tuple[Any, str, Callable[..., Any]]]:
 def _init_autocast(
     original: Original, autocast: Any, device_type: str, dtype: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    """In `autocast(x.device.type)` the CPU stands for the GPU, whose default is FP16 and not bfloat16."""
+    """Make FP16 the default dtype of `autocast(x.device.type)`, as it is on the GPU that the CPU stands for."""
     is_enabled = args[0] if args else kwargs.get("enabled", True)
     is_default = dtype is None and is_enabled and device_type == "cpu" and not torch.is_autocast_enabled("cpu")
     original(autocast, device_type, torch.float16 if is_default else dtype, *args, **kwargs)

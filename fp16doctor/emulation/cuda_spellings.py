@@ -22,6 +22,7 @@ _SAVED = "_fp16doctor_twin_states"
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
+    """Redirect autocast, GradScaler and `custom_fwd` from CUDA to the CPU, inside the block."""
     with (
         points.AUTOCAST_INIT.around(_init_autocast),
         points.AUTOCAST_ENTER.around(_enter_autocast),

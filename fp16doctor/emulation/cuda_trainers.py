@@ -28,6 +28,7 @@ _LIGHTNING = {
 
 @contextlib.contextmanager
 def patched() -> Iterator[None]:
+    """Patch each trainer library that is imported now or inside the block."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(once_imported("accelerate.accelerator", _accelerate))
         undo.enter_context(once_imported("transformers.modeling_utils", _transformers))
@@ -63,7 +64,7 @@ def _transformers(module: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _ultralytics(module: Any) -> contextlib.AbstractContextManager[None]:
-    """Its check of the card's FP16 arithmetic fails at once for weights on a CPU, and AMP is then left off."""
+    """Skip Ultralytics' check of the card's FP16 arithmetic, which fails for weights on a CPU and leaves AMP off."""
     return (
         replaced(module, "check_amp", lambda model: True) if hasattr(module, "check_amp") else contextlib.nullcontext()
     )

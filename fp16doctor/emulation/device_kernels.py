@@ -40,7 +40,7 @@ def replacements() -> list[tuple[str, str, Callable[[Op, Any], Kernel]]]:
 
 
 def _fp32_inside(op: Op, stock: Any) -> Kernel:
-    """Tensor cores read FP16, accumulate in FP32 and round once."""
+    """Compute in FP32 and round once, as tensor cores do."""
     name = op.overloadpacket.__name__
 
     def run(keys: private.KeySet, *args: Any, **kwargs: Any) -> Any:
@@ -64,7 +64,7 @@ def _fp32_inside(op: Op, stock: Any) -> Kernel:
 
 
 def _norm_with_fp32_statistics(op: Op, stock: Any) -> Kernel:
-    """Without FP32 weights, as in InstanceNorm, the CPU saves the mean and deviation for the backward pass in FP16."""
+    """Save a norm's mean and deviation in FP32. Without FP32 weights, as in InstanceNorm, the CPU would use FP16."""
 
     def run(keys: private.KeySet, *args: Any) -> Any:
         if not _is_half("", args):
@@ -100,7 +100,7 @@ def _fp32_bounds(op: Op, stock: Any) -> Kernel:
 
 
 def _checked_scalar(op: Op, stock: Any) -> Kernel:
-    """`torch.where(mask, half, -1e9)` makes its number a tensor this way. Only the CPU skips the range check."""
+    """Raise for a number out of the dtype's range, as CUDA does in `torch.where(mask, half, -1e9)`."""
 
     def run(keys: private.KeySet, number: Any, **kwargs: Any) -> Any:
         if kwargs.get("dtype") == torch.float16 and _is_too_large(number):
@@ -173,7 +173,7 @@ def _missing(op: Op, stock: Any) -> Kernel:
 
 
 def _unscale_without_bfloat16(op: Op, stock: Any) -> Kernel:
-    """GradScaler's kernel. CUDA's is built for FP16, FP32 and FP64 alone (AmpKernels.cu), and the CPU's for more."""
+    """Refuse bfloat16 in GradScaler's kernel. CUDA's is built for FP16, FP32 and FP64 alone (AmpKernels.cu)."""
 
     def run(keys: private.KeySet, gradients: list[Tensor], *rest: Tensor) -> Any:
         if any(gradient.dtype == torch.bfloat16 for gradient in gradients):

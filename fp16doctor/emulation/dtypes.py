@@ -9,11 +9,13 @@ _asked_for = [torch.float16]
 
 
 def is_emulated(dtype: torch.dtype) -> bool:
+    """Whether ops in this dtype should now behave as CUDA's do."""
     return dtype in _asked_for
 
 
 @contextlib.contextmanager
 def also_emulating(dtype: torch.dtype) -> Iterator[None]:
+    """Emulate this dtype too, inside the block."""
     _asked_for.append(dtype)
     try:
         yield

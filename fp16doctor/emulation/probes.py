@@ -61,7 +61,7 @@ PROBES: dict[str, Probe] = {
 
 
 def outcome(probe: Probe, device: torch.device) -> str:
-    """Its dtype and largest value under FP16 autocast, or that it raises."""
+    """Run a probe under FP16 autocast, and return its result's dtype and largest value as text, or "raises"."""
     try:
         with torch.autocast(device.type, torch.float16):
             result = probe(lambda *shape: torch.ones(shape, dtype=torch.float16, device=device)).detach()

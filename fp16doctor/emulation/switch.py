@@ -41,7 +41,7 @@ def cuda_numerics(device: str | None = None, dtype: torch.dtype = torch.float16)
 
 @contextlib.contextmanager
 def as_on_a_gpu(device: str | None, is_told: audience.Audience = audience.whole_script) -> Iterator[None]:
-    """For a whole script: CUDA's numerics, and if there is no GPU or `device` is "cpu", a pretended one."""
+    """Give a whole script CUDA's numerics, and pretend that there is a GPU if there is none or `device` is "cpu"."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(cuda_numerics("cpu" if device == "cpu" else None))
         if pretends_gpu(device):
@@ -51,7 +51,10 @@ def as_on_a_gpu(device: str | None, is_told: audience.Audience = audience.whole_
 
 
 def cuda_means_cpu(device: str | None = None) -> contextlib.AbstractContextManager[None]:
-    """The spellings alone, for importing a file: its `@autocast("cuda")` decorators are made at that moment."""
+    """Make a CUDA autocast or scaler act on the CPU, and replace no kernel.
+
+    It is for importing a file, since its `@autocast("cuda")` decorators are made at that moment.
+    """
     return _spellings if pretends_gpu(device) else contextlib.nullcontext()
 
 
@@ -61,19 +64,25 @@ def pretends_gpu(device: str | None) -> bool:
 
 
 def has_gpu() -> bool:
-    """`is_available` would start the driver, which then ignores a script's own CUDA_VISIBLE_DEVICES."""
+    """Whether there is a real CUDA device.
+
+    `is_available` would start the driver, which then ignores a script's own CUDA_VISIBLE_DEVICES.
+    """
     return torch.cuda.device_count() > 0
 
 
 def can_emulate() -> bool:
+    """Whether this torch lets a kernel be wrapped, as it does from 2.9."""
     return hasattr(torch.library, "get_kernel")
 
 
 def is_emulating() -> bool:
+    """Whether the CPU's kernels are replaced at this moment."""
     return _kernels.users > 0
 
 
 def describe(device: torch.device) -> str:
+    """Say in a phrase where a run's numerics come from."""
     if device.type == "cpu":
         return "CUDA emulated on the CPU"
     return f"native on {torch.cuda.get_device_name(device) if device.type == 'cuda' else device}"

@@ -15,6 +15,7 @@ StrPath = str | os.PathLike[str]
 
 
 def read_text(path: StrPath, most_bytes: int) -> str:
+    """A UTF-8 file's text. Raises InputError if it cannot be read, or is larger than `most_bytes`."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(most_bytes + 1)
@@ -28,6 +29,7 @@ def read_text(path: StrPath, most_bytes: int) -> str:
 
 
 def nesting(value: Any) -> int:
+    """How many levels of lists and dicts a value has. It does not recurse, so any depth is safe."""
     depth, level = 0, [value]
     while level := [node for node in level if isinstance(node, (dict, list))]:
         depth += 1
@@ -80,15 +82,17 @@ def kept_copy(path: Path, new_text: str) -> Path | None:
 
 
 def write_json(path: StrPath, value: Any) -> None:
+    """Write a value as strict JSON, whole or not at all."""
     write_text(path, json_text(value))
 
 
 def json_text(value: Any) -> str:
+    """A value as strict, indented JSON."""
     return json.dumps(plain(value), indent=2, ensure_ascii=False, allow_nan=False) + "\n"
 
 
 def plain(value: Any) -> Any:
-    """As strict JSON holds it: lists for tuples, and null for NaN and infinity."""
+    """The value as strict JSON can hold it, with lists for tuples, and None for NaN and infinity."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

@@ -49,6 +49,7 @@ def load(path: StrPath) -> PrecisionMap:
 
 
 def as_map(source: PrecisionMap | Tuning | dict[str, Any] | StrPath) -> PrecisionMap:
+    """A checked map from any form in which users give one: an object, a result of `tune`, a dict or a path."""
     if isinstance(source, Tuning):
         if source.map is None:
             raise InputError(f"tune found no map. {source.failure}")
@@ -59,6 +60,7 @@ def as_map(source: PrecisionMap | Tuning | dict[str, Any] | StrPath) -> Precisio
 
 
 def parse(data: Any) -> PrecisionMap:
+    """A map from its decoded JSON. Raises InputError, naming the key, if it is malformed."""
     if nesting(data) > MOST_NESTING:
         raise InputError(f"nested deeper than the limit of {MOST_NESTING} levels.")
     _check_schema(_object(data, "a precision map"))
@@ -82,6 +84,7 @@ def parse(data: Any) -> PrecisionMap:
 
 
 def parse_mode(value: Any) -> str:
+    """A mode's own name, from any spelling of it."""
     mode = str(value).strip().lower().replace("_", "-")
     if mode not in MODES:
         raise InputError(f"the mode is {value!r}, but must be one of {', '.join(MODES)}.{suggestion(mode, MODES)}")
@@ -89,6 +92,7 @@ def parse_mode(value: Any) -> str:
 
 
 def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
+    """The mode to run in: the option's, the map's, or autocast. The first two must agree."""
     mode = parse_mode(asked) if asked is not None else given.mode if given else "autocast"
     if given is not None and given.mode != mode:
         raise InputError(
@@ -98,12 +102,14 @@ def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
 
 
 def parse_dtype(value: Any) -> str:
+    """The name "fp16" or "bf16", from any spelling of it."""
     if _spelt(value) not in _DTYPES:
         raise InputError(f'the dtype is {value!r}, but must be "fp16" or "bf16".')
     return _DTYPES[_spelt(value)]
 
 
 def dtype_for(given: PrecisionMap | None, asked: str | None) -> str:
+    """The 16-bit format to run in: the option's, the map's, or FP16. The first two must agree."""
     dtype = parse_dtype(asked) if asked is not None else given.dtype if given else "fp16"
     if given is not None and given.dtype != dtype:
         raise InputError(
@@ -113,6 +119,7 @@ def dtype_for(given: PrecisionMap | None, asked: str | None) -> str:
 
 
 def parse_scaler(data: Any) -> ScalerSettings:
+    """The scaler's settings from a map's "scaler" object, with defaults for those left out."""
     _check_keys(_object(data, '"scaler"'), _SCALER_KEYS, '"scaler"')
     given: dict[str, Any] = {}
     for key, value in data.items():

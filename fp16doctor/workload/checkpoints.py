@@ -16,6 +16,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def with_weights(build: Callable[[], nn.Module], path: Path) -> Callable[[], nn.Module]:
+    """A function that builds the model and loads the checkpoint, which must fit it exactly."""
     if not path.is_file():
         raise InputError(f"There is no checkpoint {path}.")
 

@@ -28,6 +28,7 @@ _TASKS = {
 
 
 def load(target: str, options: HubOptions, is_inference: bool) -> Workload:
+    """The workload for `hf:NAME` or a folder. The config and the data are checked now, and the weights load later."""
     name = target.removeprefix("hf:")
     needed = {"transformers": "transformers"} | ({"peft": "lora"} if options.lora else {})
     for package, extra in (needed | ({"bitsandbytes": "lora"} if options.load_in_4bit else {})).items():
@@ -84,7 +85,7 @@ def _loss(model: nn.Module, batch: dict[str, Any]) -> Any:
 
 
 def _infer(model: Any, batch: dict[str, Any]) -> Any:
-    """Logits or hidden states, where the input is no padding. An encoder-decoder needs the labels as its input."""
+    """The logits or hidden states to compare, without the padding. An encoder-decoder needs its labels as input."""
     if not model.config.is_encoder_decoder:
         batch.pop("labels", None)
     output, mask = model(**batch), batch.get("attention_mask")
@@ -94,6 +95,7 @@ def _infer(model: Any, batch: dict[str, Any]) -> Any:
 
 
 def _task_of(config: Any, target: str, is_inference: bool) -> tuple[str, bool]:
+    """The model's task, and whether the checkpoint has a trained head for it."""
     from transformers.models.auto import modeling_auto
 
     offered = {}

@@ -26,6 +26,7 @@ _MOST_VALUES = 10**10
 
 
 def defined_in(module: ModuleType) -> dict[str, type[nn.Module]]:
+    """The nn.Module classes that the file defines itself, by name."""
     classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
     return {
         name: cls for name, cls in classes.items() if issubclass(cls, nn.Module) and cls.__module__ == module.__name__
@@ -33,6 +34,7 @@ def defined_in(module: ModuleType) -> dict[str, type[nn.Module]]:
 
 
 def load(module: ModuleType, source: str, class_name: str, shape_text: str | None, dtype_name: str | None) -> Workload:
+    """The workload for a class, or for a file's `build_model`, on random inputs of the given shape and dtype."""
     build = _choose(module, source, class_name)
     if not shape_text:
         raise InputError(f"{source} gives a model but no batches(). Pass --input-shape, such as 8,3,224,224.")

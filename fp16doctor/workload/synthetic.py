@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def images(count: int, channels: int, size: tuple[int, ...]) -> Tensor:
-    """Layers of smooth noise, the coarse ones strongest, with unit variance as after normalising."""
+    """A batch of pictures: layers of smooth noise, the coarse ones strongest, normalised to unit variance."""
     picture = torch.zeros(count, channels, *size)
     for cells in (2, 4, 8, 16, 32, 64):
         grid = torch.randn(count, 1, cells, cells) + 0.5 * torch.randn(count, channels, cells, cells)
@@ -17,7 +17,7 @@ def images(count: int, channels: int, size: tuple[int, ...]) -> Tensor:
 
 
 def voice(seconds: float, rate: int) -> Tensor:
-    """Harmonics of a wandering pitch, whose strengths change from syllable to syllable."""
+    """A sound like speech: harmonics of a wandering pitch, whose strengths change from syllable to syllable."""
     length, harmonics = int(seconds * rate), torch.arange(1, 25)[:, None]
 
     def wander(rows: int, times_a_second: int) -> Tensor:
