@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -25,6 +26,9 @@ from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import is_plain, storage_key
 from fp16doctor.torch_support.trees import tensors_in
+
+# The first token fills the cache, the second reads it, and the third reads what the second has added.
+_NEW_TOKENS = 3
 
 Hook = Callable[[str, Any], None]
 
@@ -55,8 +59,12 @@ def of_generation(prompts: dict[str, Tensor]) -> Call:
     """A few steps of generation with a KV cache. Every later run is led along the tokens that the first one chose."""
     chosen: list[Tensor] = []
 
-    def generate(model: Any, given: dict[str, Tensor]) -> Tensor:
-        tokens, logits = generation.generate(model, given, next(iter(chosen), None))
+    def generate(model: Any, given: dict[str, Any]) -> Tensor:
+        counts = itertools.count(1)
+        stop: Any = {
+            "stopping_criteria": [lambda rows, _: rows.new_full([len(rows)], next(counts) >= _NEW_TOKENS).bool()]
+        }
+        tokens, logits = generation.generate(model, given | stop, next(iter(chosen), None))
         chosen[:] = [tokens]
         return logits
 

@@ -28,12 +28,13 @@ def overflow(plan: Plan) -> Obstacle | None:
 
 def changed_function(plan: Plan, error: float) -> Obstacle:
     """For a fold that changes the outputs in FP32."""
+    fold = plan.fold
     changes = [
-        (share * abs(2.0 ** -evaluated(exponent, plan.fold.exponents) - 1), site)
-        for (exponent, site), share in plan.trace.epsilons.items()
+        (share * abs(2.0 ** -evaluated(exponent, fold.exponents) * fold.epsilons.get(eps, eps) / eps - 1), site)
+        for (exponent, site, eps), share in plan.trace.epsilons.items()
     ]
     change, pin = max(changes, key=lambda one: one[0], default=(0.0, None))
-    _, site, size, _ = max(plan.peaks(), key=lambda one: one[2].peak * (one[3] < one[2].peak))
+    _, site, size, _ = max(plan.peaks(), key=lambda one: (one[3] < one[2].peak, one[2].peak))
     why = (
         "since the eps in this op does not shrink with it" if change > FP16.spacing else "for a reason that no op shows"
     )

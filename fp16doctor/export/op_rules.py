@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp16doctor.export.trace import ZERO, Cause, Exponent, Trace, combined
+from fp16doctor.export.trace import ZERO, Cause, Exponent, Guard, Trace, combined
 from fp16doctor.records.profile import Site
 from fp16doctor.torch_support.trees import tensors_in
 
@@ -86,10 +86,11 @@ class Application:
 
     def note_eps(self, exponent: Exponent | None, eps: float, totals: Tensor) -> None:
         """`totals` are the values with the eps in them. One that is all eps comes from a row of zeros, and stays so."""
-        if exponent and totals.numel():
+        if exponent is not None and totals.numel():
             shares = eps / totals.float().abs()
             shares = shares[shares < 0.999]
-            self._trace.add_epsilon((exponent, self.site), shares.square().mean().sqrt().item() if len(shares) else 1.0)
+            share = shares.square().mean().sqrt().item() if len(shares) else 1.0
+            self._trace.add_epsilon(Guard(exponent, self.site, eps), share)
 
 
 Rule = Callable[[Application], Results]
@@ -134,7 +135,7 @@ def _cast(op: Application) -> Results:
 @_rule("add sub rsub clamp clamp_min")
 def _sum_or_floor(op: Application) -> Results:
     for name, other in (("other", "self"), ("self", "other"), ("min", "self")):
-        if (eps := op.small_constant(name)) is not None and (exponent := op.product((1, other))):
+        if (eps := op.small_constant(name)) is not None and (exponent := op.product((1, other))) is not None:
             op.note_eps(exponent := op.equal(exponent, *op.read("max")), eps, op.results[0])
             return [exponent]
     return _linear(op)

@@ -1,11 +1,13 @@
 """Chooses the fold: traces the calls, solves for the exponents, and weighs headroom against what an eps changes."""
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM, MASK_MAGNITUDE
 from fp16doctor.export import solver, unreached
+from fp16doctor.export.batches import Sample
 from fp16doctor.export.calls import Call
 from fp16doctor.export.trace import Cause, Exponent, Magnitude, Trace, combined, evaluated, joined, of_weight
 from fp16doctor.export.tracer import magnitude_of
@@ -18,8 +20,16 @@ from fp16doctor.replay.progress import OnProgress
 
 # The most that a fold may change the outputs in FP32. It changes nothing but the share of each eps.
 FP32_TOLERANCE = 0.01
-# Each headroom that is tried, in order, and the FP32 error that it is worth.
-_BARGAINS = ((DEFAULT_HEADROOM, 0.001), (2.0, 0.005), (1.25, FP32_TOLERANCE), (1.0, FP32_TOLERANCE))
+# What is tried, in order: a headroom, whether an eps in the config may change, and the FP32 error that this is worth.
+_BARGAINS = (
+    (DEFAULT_HEADROOM, False, 0.001),
+    (2.0, False, 0.003),
+    (DEFAULT_HEADROOM, True, 0.001),
+    (2.0, False, FP32_TOLERANCE),
+    (1.25, False, FP32_TOLERANCE),
+    (1.0, False, FP32_TOLERANCE),
+    (1.0, True, FP32_TOLERANCE),
+)
 
 
 @dataclass(frozen=True)
@@ -41,71 +51,84 @@ class Plan:
                 yield exponent, site, size, size.peak * 2.0**octaves
 
 
-def plan(trials: Trials, seen: Sequence[Call], read_outside: Collection[str], on_progress: OnProgress) -> Plan:
-    """Solve for the `seen` calls. Any other call that the result does not suit is added to them."""
-    weights, widened, traces = Weights(trials.model), trials.widened_places(), dict[Call, Trace]()
+def plan(sample: Sample, config_eps: Collection[float], on_progress: OnProgress) -> Plan:
+    """Solve for the calls that are `seen`. Any other call that the result does not suit is added to them."""
+    trials, seen, weights = sample.trials, sample.seen, Weights(sample.trials.model)
+    traces = _traces(trials, weights, on_progress)
+    on_progress("Solving", 0, None)
+    sizes = {name: magnitude_of(tensor.data) for group in weights.tied for name, tensor in group.items()}
+    while True:
+        trace = joined(traces[call] for call in seen)
+        unreached.constrain(trace, trials.model, weights)
+        _add_weights(trace, weights, sizes, sample.read_outside)
+        fold = _best_fold(trials, seen, trace, weights, config_eps)
+        unseen = [call for call in traces if call not in seen]
+        if (unsuited := next((call for call in unseen if not _suits(fold, traces[call], trace)), None)) is None:
+            idle = unreached.constrain(joined(traces.values()), trials.model, weights)
+            return Plan(fold, unseen, joined([trace, *map(traces.__getitem__, unseen)]), idle)
+        seen = [call for call in traces if call in seen or call is unsuited]
+
+
+def _traces(trials: Trials, weights: Weights, on_progress: OnProgress) -> dict[Call, Trace]:
+    widened, traces = trials.widened_places(), {}
     trials.rewind()
     for done, call in enumerate(trials.calls):
         on_progress("Tracing", done, len(trials.calls))
         traces[call] = trials.traced(call, weights, widened)
     trials.rewind()
-    on_progress("Solving", 0, None)
-    sizes = [{name: magnitude_of(tensor.data) for name, tensor in group.items()} for group in weights.tied]
-    while True:
-        trace = joined(traces[call] for call in seen)
-        offsets = _add_weights(trace, trials, weights, sizes, read_outside)
-        fold = _best_fold(trials, seen, trace, Fold(weights, (), offsets))
-        unseen = [call for call in traces if call not in seen]
-        if not (unsuited := [call for call in unseen if not _suits(fold, traces[call], trace)]):
-            idle = unreached.constrain(joined(traces.values()), trials.model, weights)
-            return Plan(fold, unseen, joined([trace, *map(traces.__getitem__, unseen)]), idle)
-        seen = [call for call in traces if call in seen or call is unsuited[0]]
+    return traces
 
 
-def _add_weights(
-    trace: Trace, trials: Trials, weights: Weights, sizes: list[dict[str, Magnitude]], read_outside: Collection[str]
-) -> dict[int, float]:
-    """Add the weights' own sizes and equations to the trace. Gives the offset of each gain that has one."""
-    unreached.constrain(trace, trials.model, weights)
+def _add_weights(trace: Trace, weights: Weights, sizes: dict[str, Magnitude], read_outside: Collection[str]) -> None:
+    """Add the weights' own sizes and equations to the trace."""
     offsets, ways = dict(trace.reads), Counter(number for number, _ in trace.reads)
-    for number, group in enumerate(sizes):
-        for name, size in group.items():
-            site, offset = Site(module=name), abs(offsets.get(number, 0.0))
-            if name in read_outside:
-                trace.require_zero(of_weight(number), Cause(site, "code outside the model reads this weight"))
-            if ways[number] != 1:
-                trace.require_zero(of_weight(number), Cause(site, "this weight is used in two ways, or in none"))
-            # A tiny bias is no reason to raise its layer. A tiny gain shows in the values that it multiplies.
-            least = max(offset, FP16.spacing * (weights.tied[number][name].dim() < 2))
-            trace.add_value((of_weight(number), site), size._replace(above=max(size.above + offset, least)))
-    return {number: offset for number, offset in offsets.items() if offset}
+    for name, number in weights.numbers.items():
+        site, size, offset = Site(module=name), sizes[name], abs(offsets.get(number, 0.0))
+        if name in read_outside:
+            trace.require_zero(of_weight(number), Cause(site, "code outside the model reads this weight"))
+        if ways[number] != 1:
+            why = "this weight is used both with a constant added and without" if ways[number] else "no batch reads it"
+            trace.require_zero(of_weight(number), Cause(site, why))
+        # A tiny bias is no reason to raise its layer. A tiny gain shows in the values that it multiplies.
+        least = FP16.spacing * (weights.tied[number][name].dim() < 2)
+        trace.add_value((of_weight(number), site), size._replace(above=max(size.above + offset, least)))
 
 
-def _best_fold(trials: Trials, seen: Sequence[Call], trace: Trace, blank: Fold) -> Fold:
-    """The one with the most headroom that is worth its error. If none is, the last."""
-    in_range, eps = solver.limits(solver.ceilings(trace, 1.0)), solver.limits(solver.eps_limits(trace))
-    # As c + w nears zero, w nears -c, where FP16 has few digits left for it.
-    digits = [(combined((-1, of_weight(number))), 0.0) for number in blank.offsets]
-    floors, errors = solver.limits([*solver.floors(trace), *digits]), dict[tuple[int, ...], float]()
-    for headroom, tolerance in _BARGAINS:
-        wishes = [in_range, solver.limits(solver.ceilings(trace, headroom)), eps, floors]
-        fold = Fold(blank.weights, solver.solve(len(blank.weights), trace.equations, wishes), blank.offsets)
-        if solver.are_met(eps, fold.exponents):
-            break
-        if fold.exponents not in errors:
-            errors[fold.exponents] = trials.judged(trials.errors(trials.folded(fold, seen), seen))
-        if errors[fold.exponents] <= tolerance:
+def _best_fold(trials: Trials, seen: Sequence[Call], trace: Trace, weights: Weights, eps: Collection[float]) -> Fold:
+    """The first of the bargains that is worth its error. If none is, the last."""
+    solved = functools.cache(functools.partial(_solved, trace, weights))
+    errors: dict[tuple[int, ...], float] = {}
+    for headroom, may_change_config, tolerance in _BARGAINS:
+        fold, is_exact = solved(headroom, tuple(sorted(eps)) * may_change_config)
+        if not is_exact and fold.exponents not in errors:
+            errors[fold.exponents] = trials.judged(trials.folded(fold, seen), seen)
+        if is_exact or errors[fold.exponents] <= tolerance:
             break
     return fold
 
 
+def _solved(trace: Trace, weights: Weights, headroom: float, free_eps: tuple[float, ...]) -> tuple[Fold, bool]:
+    """A fold, and whether every eps stays negligible under it."""
+    unknowns = {eps: number for number, eps in enumerate(free_eps, start=len(weights))}
+    offsets = {number: offset for number, offset in trace.reads if offset}
+    # As c + w nears zero, w nears -c, where FP16 has few digits left for it.
+    digits = [(combined((-1, of_weight(number))), 0.0) for number in offsets]
+    in_range, with_room = (solver.limits(solver.ceilings(trace, times)) for times in (1.0, headroom))
+    negligible, floors = (
+        solver.limits(solver.eps_limits(trace, unknowns)),
+        solver.limits([*solver.floors(trace), *digits]),
+    )
+    found = solver.solve(len(weights) + len(unknowns), trace.equations, [in_range, with_room, negligible, floors])
+    epsilons = {eps: eps * 2.0 ** found[number] for eps, number in unknowns.items() if found[number]}
+    return Fold(weights, found, offsets, epsilons), solver.are_met(negligible, found)
+
+
 def _suits(fold: Fold, new: Trace, solved: Trace) -> bool:
     """Whether the fold meets a call's equations, and lets nothing overflow there that the solver had not given up."""
-    if any(evaluated(exponent, fold.exponents) for exponent in new.equations):
-        return False
-    return all(_fits(fold, key, size) or key[1] in new.squashed or not _fits(fold, key, solved.values.get(key))
-               for key, size in new.values.items() if key[0])  # fmt: skip
 
+    def overflows(trace: Trace, key: tuple[Exponent, Site]) -> bool:
+        return key in trace.values and trace.values[key].peak * 2.0 ** evaluated(key[0], fold.exponents) > FP16.largest
 
-def _fits(fold: Fold, key: tuple[Exponent, Site], size: Magnitude | None) -> bool:
-    return size is None or size.peak * 2.0 ** evaluated(key[0], fold.exponents) <= FP16.largest
+    beyond = (key for key in new.values if key[0] and key[1] not in new.squashed and overflows(new, key))
+    is_consistent = not any(evaluated(exponent, fold.exponents) for exponent in new.equations)
+    return is_consistent and all(overflows(solved, key) for key in beyond)

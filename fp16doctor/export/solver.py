@@ -1,12 +1,12 @@
 """Solves a trace's equations for whole exponents that keep its values in range, with SciPy's `milp`."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from scipy import optimize, sparse
 
-from fp16doctor.export.trace import Cause, Exponent, Trace, combined, evaluated
+from fp16doctor.export.trace import Cause, Exponent, Trace, combined, evaluated, of_weight
 from fp16doctor.formats import FP16
 
 # No weight needs to move further than FP16's whole range.
@@ -45,9 +45,13 @@ def floors(trace: Trace) -> Iterator[tuple[Exponent, float]]:
         yield combined((-1, exponent)), room if size.peak < _TINY else max(room, 0.0)
 
 
-def eps_limits(trace: Trace) -> Iterator[tuple[Exponent, float]]:
-    """At exponent e, a sum whose eps has the share s changes by s * (2 ** -e - 1)."""
-    for (exponent, _), share in trace.epsilons.items():
+def eps_limits(trace: Trace, unknowns: Mapping[float, int]) -> Iterator[tuple[Exponent, float]]:
+    """At exponent e, a sum whose eps has the share s changes by s * (2 ** -e - 1).
+
+    `unknowns` gives the number of the unknown for each eps that can take a factor of its own.
+    """
+    for (exponent, _, eps), share in trace.epsilons.items():
+        exponent = combined((1, exponent), (-1, of_weight(unknowns[eps]))) if eps in unknowns else exponent
         if share:
             yield combined((-1, exponent)), math.log2(1 + _EPS_TOLERANCE / share)
         if share > _EPS_TOLERANCE:

@@ -57,6 +57,14 @@ class Magnitude(NamedTuple):
         return max(self.above, self.below)
 
 
+class Guard(NamedTuple):
+    """An eps that is added to a value with this exponent."""
+
+    exponent: Exponent
+    site: Site
+    eps: float
+
+
 @dataclass
 class Trace:
     """The equations and measurements of one call or of several."""
@@ -65,8 +73,8 @@ class Trace:
     equations: dict[Exponent, Cause] = field(default_factory=dict)
     # The values that the model holds in FP16 once it is halved.
     values: dict[tuple[Exponent, Site], Magnitude] = field(default_factory=dict)
-    # For each sum with an eps in it, the eps's share. No factor reaches the eps, so shrinking the rest raises that.
-    epsilons: dict[tuple[Exponent, Site], float] = field(default_factory=dict)
+    # For each sum with an eps in it, the eps's share. No weight's factor reaches the eps, so shrinking raises that.
+    epsilons: dict[Guard, float] = field(default_factory=dict)
     # Each weight that was read, with the constant that was first added to it: 1 for a gain in `1 + w`, and mostly 0.
     reads: set[tuple[int, float]] = field(default_factory=set)
     # For each module that ran, the exponents of all tensors that its own code had in hand.
@@ -83,7 +91,7 @@ class Trace:
         sizes = max(old.above, new.above), max(old.below, new.below), min(old.typical, new.typical)
         self.values[key] = Magnitude(*sizes, old.time)
 
-    def add_epsilon(self, key: tuple[Exponent, Site], share: float) -> None:
+    def add_epsilon(self, key: Guard, share: float) -> None:
         self.epsilons[key] = max(share, self.epsilons.get(key, 0.0))
 
 
@@ -95,8 +103,8 @@ def joined(traces: Iterable[Trace]) -> Trace:
         whole.squashed |= trace.squashed
         for key, magnitude in trace.values.items():
             whole.add_value(key, magnitude)
-        for key, share in trace.epsilons.items():
-            whole.add_epsilon(key, share)
+        for guard, share in trace.epsilons.items():
+            whole.add_epsilon(guard, share)
         for module, exponents in trace.in_hand.items():
             whole.in_hand[module] |= exponents
     return whole

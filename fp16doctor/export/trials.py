@@ -99,9 +99,9 @@ class Trials:
         with self._in_fp32(), FoldedReads(fold):
             return {call: _sampled(call, self._made(call, self.model, widen)) for call in calls}
 
-    def halved(self, model: nn.Module) -> Outcomes:
+    def halved(self, model: nn.Module, recorder: OpRecorder | None = None) -> Outcomes:
         """All calls, made on a model that is in FP16."""
-        with OpRecorder(self._runner.tracker):
+        with recorder or OpRecorder(self._runner.tracker):
             return {call: _sampled(call, self._made(call, model, narrow)) for call in self.calls}
 
     def errors(self, outcomes: Outcomes, calls: Sequence[Call]) -> Errors:
@@ -119,8 +119,9 @@ class Trials:
         typical = max((error / size if size else math.inf for error, size in medians), default=0.0)
         return Errors(whole.worst_output_error(), spread.worst_output_error(), typical)
 
-    def judged(self, errors: Errors) -> float:
+    def judged(self, outcomes: Outcomes, calls: Sequence[Call]) -> float:
         """The error that counts. Where rounding can flip a choice, as a router's, that is the typical one."""
+        errors = self.errors(outcomes, calls)
         return min(errors.of_spread, errors.typical) if self._draws.saw_a_choice else errors.of_spread
 
     def _in_fp32(self) -> contextlib.ExitStack:

@@ -54,6 +54,8 @@ class Fold:
     weights: Weights
     exponents: tuple[int, ...]
     offsets: dict[int, float] = field(default_factory=dict)
+    # The new value of each eps that is changed in the model's config.
+    epsilons: dict[float, float] = field(default_factory=dict)
 
     def applied(self, number: int | None, values: Tensor) -> Tensor:
         """The new values of a weight, or of a view of it, in at least FP32."""
@@ -82,16 +84,17 @@ class Fold:
 
 
 class FoldedReads(OpRecorder):
-    """Gives each op the folded values of the weights that it reads, so that a fold is tried with no change or copy."""
+    """Gives each op the folded values of the weights and the eps that it reads, so a fold is tried with no copy."""
 
-    def __init__(self, fold: Fold) -> None:
+    def __init__(self, fold: Fold, only_eps: bool = False) -> None:
         super().__init__(ModuleTracker(IdentityDict()))
-        self._fold, self._numbers = fold, fold.weights.by_storage()
+        self._fold, self._numbers = fold, {} if only_eps else fold.weights.by_storage()
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         written = int(info.mutates and op.overloadpacket.__name__.endswith("_"))
         with private.without_modes():
             operands, kwargs = map_tensors(self._folded, (args[written:], kwargs))
+        operands = [self._fold.epsilons.get(one, one) if isinstance(one, float) else one for one in operands]
         return self.run(op, info, (*args[:written], *operands), kwargs)
 
     def _folded(self, tensor: Tensor) -> Tensor:

@@ -41,6 +41,8 @@ class Export:
     exponents: dict[str, int] = field(default_factory=dict)
     # For a gain that the code uses as `c + w`, that c. The factor then multiplies the sum.
     offsets: dict[str, float] = field(default_factory=dict)
+    # Each eps that was changed in the config, with its old value and its new one.
+    config: dict[str, tuple[float, float]] = field(default_factory=dict)
     evidence: Evidence | None = None
     obstacle: Obstacle | None = None
     # For each subfolder, or "" for the folder itself: the class whose `from_pretrained` reads it, if there is one.

@@ -71,7 +71,8 @@ def _source(site: Site) -> list[RenderableType]:
 def _summary(export: Export) -> str:
     if not export.exponents:
         return "No tensor needed a factor."
-    return f"Powers of two were folded into {counted(len(export.exponents), 'tensor')}."
+    also = " and the config's eps" * bool(export.config)
+    return f"Powers of two were folded into {counted(len(export.exponents), 'tensor')}{also}."
 
 
 def _groups(export: Export) -> list[tuple[str, str]]:
@@ -79,7 +80,8 @@ def _groups(export: Export) -> list[tuple[str, str]]:
     groups = defaultdict[tuple[int, float, str], list[str]](list)
     for name, exponent in export.exponents.items():
         groups[exponent, export.offsets.get(name, 0.0), re.sub(r"\b\d+\b", "*", name)].append(name)
-    return [
+    settings = [(f"{old:g} → {new:g}", f"{name}, in the config") for name, (old, new) in export.config.items()]
+    return settings + [
         (
             f"× 2^{exponent}" + (f" on {offset:g} + w" if offset else ""),
             f"{pattern} ({len(names)})" if names[1:] else names[0],
