@@ -1,6 +1,7 @@
 """Runs a command without a worker process. Where that would end, an exception unwinds the script instead."""
 
 import contextlib
+import linecache
 import pickle
 import sys
 import types
@@ -35,9 +36,24 @@ class Link:
         raise Ended
 
 
-def launch(job, arguments, allowed, services):
+@contextlib.contextmanager
+def standing_in(sources):
+    """With no overlay here, a test's own files are really changed for a while."""
+    before = {Path(file): Path(file).read_bytes() for file in sources}
+    assert all(path.is_relative_to(Path.cwd()) for path in before)
+    try:
+        for file, content in sources.items():
+            Path(file).write_bytes(content)
+        linecache.clearcache()
+        yield
+    finally:
+        for path, content in before.items():
+            path.write_bytes(content)
+
+
+def launch(job, arguments, allowed, services, sources=None):
     link = Link(services | {"files": types.SimpleNamespace(prune=lambda since: [])})
-    with as_it_was(), contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Ended):
+    with standing_in(sources or {}), as_it_was(), contextlib.redirect_stdout(sys.stderr), contextlib.suppress(Ended):
         link.finish(lambda: pickle.loads(pickle.dumps(job))(link))
     if link.error is not None:
         raise link.error

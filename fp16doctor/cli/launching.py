@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import typer
@@ -75,6 +77,19 @@ def launched(job: Callable[[Link], Result], request: Request, **services: Any) -
     words = launcher.command(request.launched_with) if result.run.script else None
     run = dataclasses.replace(result.run, caveats=caveats, launcher=words)
     return cast(Result, dataclasses.replace(result, run=run))
+
+
+def quietly(job: Callable[[Link], Any], request: Request, sources: Mapping[str, bytes]) -> Any:
+    """Do the job with `sources` in place of those files, and with none of the program's output shown."""
+    credentials.remember(request.arguments)
+    # What passes through to the disk cannot be stood in for.
+    allowed = [
+        path
+        for path in request.allow_writes
+        if not any(Path(one).is_relative_to(Path(path).expanduser().resolve()) for one in sources)
+    ]
+    unshown = SimpleNamespace(update=lambda *_: None, show=lambda _: None)
+    return supervisor.launch(job, request.arguments, allowed, {"progress": unshown}, sources)[0]
 
 
 def launcher_settings() -> dict[str, str]:

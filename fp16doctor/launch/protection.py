@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from fp16doctor.errors import InputError
 from fp16doctor.launch import overlay, pruning
 from fp16doctor.launch.overlay.changes import Overlay
 from fp16doctor.launch.overlay.programs import PROGRAMS
@@ -72,6 +73,13 @@ class Protection:
             source = f'#!/bin/sh\nPYTHONPATH={shlex.quote(str(self._boot))} exec {words} "$@"\n'
             (self._boot / name).write_text(source, encoding="utf-8")
             (self._boot / name).chmod(0o700)
+
+    def stand_in(self, file: str, content: bytes) -> None:
+        """Have the script see this content in place of a file's own. The file itself is never written to."""
+        files = Overlay(*self._settings)
+        if not files.is_held(held := files.copy_to_change(files.find(file))):
+            raise InputError(f"{file} lies in a cache or under --allow-writes, where no patch can be tried.")
+        Path(held).write_bytes(content)
 
     def _holds_nothing_else(self, cache: Path) -> bool:
         """A variable such as HF_HUB_CACHE=models may name a folder that has the user's own work in it too."""

@@ -22,7 +22,11 @@ _POLL_SECONDS = 0.1
 
 
 def launch(
-    job: Callable[[Link], Result], arguments: Sequence[str], allowed: Sequence[str], services: Mapping[str, Any]
+    job: Callable[[Link], Result],
+    arguments: Sequence[str],
+    allowed: Sequence[str],
+    services: Mapping[str, Any],
+    sources: Mapping[str, bytes] | None = None,
 ) -> tuple[Result, list[str]]:
     """Give the job's result, and the paths whose changes were held back. The job's exception is raised here.
 
@@ -31,6 +35,7 @@ def launch(
         arguments: The script's own. Any secret among them is kept out of what comes back.
         allowed: Paths that the job may really write to.
         services: Objects that the job may call, by name. "files" is its Protection.
+        sources: For a trial of a patch: what the job sees in place of these files. It then has no terminal.
     """
     undo = contextlib.ExitStack()
     try:
@@ -38,7 +43,9 @@ def launch(
         undo.enter_context(_janitor(protection.folder))
         undo.callback(protection.remove)
         protection.prepare()
-        pipe, worker = _start(protection.environment())
+        for file, content in (sources or {}).items():
+            protection.stand_in(file, content)
+        pipe, worker = _start(protection.environment(), has_terminal=sources is None)
         undo.callback(pipe.close)
         with contextlib.ExitStack() as running:
             running.callback(_end, worker, protection)
@@ -71,13 +78,16 @@ def _clean_up_once_alone(folder: str) -> None:
     remove_folder(folder)
 
 
-def _start(environment: dict[str, str]) -> tuple[Any, subprocess.Popen[bytes]]:
+def _start(environment: dict[str, str], has_terminal: bool) -> tuple[Any, subprocess.Popen[bytes]]:
     """The worker shares our terminal, so that a script's prompts work. Its stdout goes to stderr."""
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         getattr(os, "set_handle_inheritable", os.set_inheritable)(theirs.fileno(), True)
         command = _python_calling(main, theirs.fileno())
-        return ours, subprocess.Popen(command, env=environment, stdout=_STDERR, close_fds=False)
+        stream, output = (None, _STDERR) if has_terminal else (subprocess.DEVNULL, subprocess.DEVNULL)
+        return ours, subprocess.Popen(
+            command, env=environment, stdin=stream, stdout=output, stderr=stream, close_fds=False
+        )
 
 
 def _serve(pipe: Any, worker: subprocess.Popen[bytes], services: Mapping[str, Any]) -> Any:

@@ -34,6 +34,13 @@ class Overlay(View):
         _require_access(entry.actual)
         return self._copy_in(entry, keeps_content)
 
+    def copy_to_change(self, entry: Entry) -> str:
+        """An empty file that stands for this one, read-only or not. If its changes pass through, the file itself."""
+        if self.passes(entry.actual):
+            return entry.actual
+        real.chmod(copy := self._copy_in(entry, False), 0o644)
+        return copy
+
     def file_to_restamp(self, entry: Entry) -> str:
         """The path whose mode, owner or times to change."""
         actual = os.path.normpath(entry.actual)
