@@ -1,11 +1,12 @@
 """A step with no gradients: the model's outputs are all that is judged."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.errors import InputError
@@ -17,12 +18,28 @@ from fp16doctor.replay import generation
 from fp16doctor.replay.batches import fresh
 from fp16doctor.replay.step import StepSnapshot
 from fp16doctor.replay.step_runner import StepRunner
+from fp16doctor.runtime import roles
+from fp16doctor.runtime.enforcement import Enforcement
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow
 from fp16doctor.torch_support.trees import map_tensors, measurable_in
 
 # Generating costs a forward pass a token, so only one batch in this many does.
 _GENERATION_INTERVAL = 4
+
+
+class _Depth:
+    """Hooks that narrow the arguments of each call that comes from outside the model."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+
+    def enter(self, _: nn.Module, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        return map_tensors(functools.partial(narrow, dtype=HALF.dtype), (args, kwargs)) if self._depth == 1 else None
+
+    def leave(self, *_: Any) -> None:
+        self._depth -= 1
 
 
 class InferenceRunner(StepRunner):
@@ -48,6 +65,18 @@ class InferenceRunner(StepRunner):
             if self._logits is None or snapshot.generated is None
             else generation.compare(self._logits, snapshot.generated[1])
         )
+
+    @contextlib.contextmanager
+    def _enforcing(self, precision_map: PrecisionMap) -> Iterator[Enforcement]:
+        """A map casts each layer's input, which `model.half()` does not. Its caller casts only the model's own."""
+        with super()._enforcing(precision_map) as enforcement, contextlib.ExitStack() as undo:
+            depth = _Depth()
+            for module in enforcement.names if self.is_plain and precision_map.mode == "inference" else ():
+                if roles.role_of(module) is not None:
+                    roles.assign(module, None)
+                undo.enter_context(module.register_forward_pre_hook(depth.enter, with_kwargs=True))
+                undo.enter_context(module.register_forward_hook(depth.leave, always_call=True))
+            yield enforcement
 
     def _rewind(self, snapshot: StepSnapshot, precision_map: PrecisionMap | None) -> Callable[[], Tensor]:
         snapshot.state.restore()

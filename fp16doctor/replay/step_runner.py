@@ -92,6 +92,8 @@ class StepRunner:
         self.non_finite_in_fp32: set[Site] = set()
         # Parameters that the step itself writes to, such as a codebook, and where it does.
         self.self_updating: dict[Tensor, Site] = {}
+        # Whether FP16 runs stand for the user's own plain code, and not for `apply` with an empty map.
+        self.is_plain = False
         self._outputs = OutputSampler(self.tracker)
 
     def save_state(self) -> ModelState:
