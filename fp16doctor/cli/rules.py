@@ -47,6 +47,8 @@ def _explained(rule: Rule) -> RenderableType:
         BLANK,
         labelled(text("Fix:", "green"), text(manual.advice(rule))),
     ]
+    if rule.edits:
+        body.append(labelled(text("fp16doctor fix tries to:", "green"), text(manual.edits(rule))))
     if rule.example:
         for label, snippet in (("Fails:", rule.example.failing), ("Use instead:", rule.example.corrected)):
             body += [BLANK, text(label, "dim"), indented(text(snippet.strip()), 4)]

@@ -79,6 +79,7 @@ def finding(rule: Rule, signal: Signal, mode: str = "autocast") -> Finding:
         fix=fill(worded(fix_for(rule, signal, mode)), signal),
         step=signal.step,
         values=signal.values,
+        edits=rule.edits if source else (),
     )
 
 

@@ -3,6 +3,7 @@
 import textwrap
 
 from fp16doctor.diagnosis.rule import PLACEHOLDER, Rule
+from fp16doctor.records.fixing import EDITS
 from fp16doctor.records.signals import SIGNALS
 
 _INTRODUCTION = """\
@@ -24,6 +25,10 @@ def advice(rule: Rule) -> str:
     return PLACEHOLDER.sub(r"[\1]", flowed(rule.fix))
 
 
+def edits(rule: Rule) -> str:
+    return "; ".join(EDITS[name] for name in rule.edits) + "."
+
+
 def markdown(rules: list[Rule]) -> str:
     index = [f"| [{rule.code}](#{rule.code.lower()}) | {rule.severity} | {rule.title} |" for rule in rules]
     signals = [
@@ -40,6 +45,7 @@ def markdown(rules: list[Rule]) -> str:
 
 def _section(rule: Rule) -> str:
     prose = [f"`{rule.name}` ({rule.severity}): {rule.title}.", flowed(rule.explanation), f"**Fix:** {advice(rule)}"]
+    prose += [f"**`fp16doctor fix` tries to:** {edits(rule)}"] * bool(rule.edits)
     lines = [f"## {rule.code}", *(textwrap.fill(paragraph, 120, break_on_hyphens=False) for paragraph in prose)]
     if rule.example:
         failing, corrected = rule.example.failing.strip(), rule.example.corrected.strip()

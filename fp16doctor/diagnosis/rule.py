@@ -74,6 +74,8 @@ class Rule:
     verdict: str = "broken"
     # It speaks only when no other built-in rule does.
     fallback: bool = False
+    # What `fix` tries, in this order.
+    edits: tuple[str, ...] = ()
     built_in: bool = False
 
     def holds(self, signal: Signal) -> bool:

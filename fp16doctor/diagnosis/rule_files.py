@@ -11,6 +11,7 @@ from fp16doctor.analysis import thresholds
 from fp16doctor.diagnosis.rule import PLACEHOLDER, SITE_VALUES, Condition, Example, Rule, format_values
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.records.files import StrPath, nesting, read_text
+from fp16doctor.records.fixing import EDITS
 from fp16doctor.records.report import SEVERITIES
 from fp16doctor.records.signals import SIGNALS
 
@@ -82,7 +83,12 @@ def check_table(table: Any, keys: dict[str, Any], required: Iterable[str], where
 
 
 def _parse(data: dict[str, Any], built_in: bool) -> Rule:
-    check_table(data, _RULE_KEYS, ("code", "name", "severity", "when", "message", "fix"), "the rule")
+    check_table(
+        data,
+        _RULE_KEYS | ({"edits": list} if built_in else {}),
+        ("code", "name", "severity", "when", "message", "fix"),
+        "the rule",
+    )
     code = data["code"].strip().upper()
     if not re.fullmatch(r"[A-Z]+[0-9]+", code):
         raise InputError(f"the code {data['code']!r} must be letters and then digits, such as MY001.")
@@ -100,6 +106,7 @@ def _parse(data: dict[str, Any], built_in: bool) -> Rule:
         "severity": _one_of(data["severity"].lower(), SEVERITIES, "the severity"),
         "verdict": _one_of(data.get("verdict", "broken"), ("broken", "needs-scale", "broken-in-fp32"), "the verdict"),
         "when": when,
+        "edits": tuple(_one_of(edit, tuple(EDITS), "the edit") for edit in data.get("edits", ())),
         "example": Example(**data["example"]) if "example" in data else None,
     }
     return Rule(**(data | checked), built_in=built_in)

@@ -21,5 +21,10 @@ def reads_masks(op: str | None) -> bool:
     return any(word in str(op) for word in ("softmax", "attention", "logsumexp"))
 
 
+def is_product(op: str) -> bool:
+    """Whether it is a matrix product, or a fused op that is made of some."""
+    return op in PRODUCTS or is_fused_attention(op) or "rnn" in op
+
+
 def is_fused_attention(op: str | None) -> bool:
     return str(op).startswith("_scaled_dot_product")

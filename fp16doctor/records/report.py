@@ -34,6 +34,8 @@ class Finding:
     fix: str
     step: int
     values: dict[str, Any] = field(default_factory=dict)
+    # What `fix` can try for it.
+    edits: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,132 @@
+"""What `fix` learns about a program's source, and what it finds."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fp16doctor.records.report import Finding, Report
+
+# The edits that a rule may name.
+EDITS = {
+    "widen": "compute the expression in FP32",
+    "narrow": "cast an FP32 operand to the dtype of what it meets",
+    "scale-first": "scale an operand before a product or a sum, and not the result after it",
+    "raise-eps": "raise an eps to one that FP16 can hold",
+    "finfo-mask": "take a mask's constant from torch.finfo",
+    "use-logits": "use the form of a loss that takes logits",
+    "scale-gradient": "multiply what a custom backward returns by the incoming gradient",
+    "fp32-weights": "leave weights in FP32",
+    "add-scaler": "train through a GradScaler",
+    "one-scaler": "make the GradScaler once",
+    "larger-scale": "start the GradScaler at a larger scale",
+    "scale-loss": "send the loss backward through scaler.scale",
+    "unscale-first": "call unscale_ once, before the gradients are used",
+    "scaler-step": "step the optimizer through the scaler",
+    "update-scaler": "call scaler.update() after every step, taken or not",
+    "hold-schedule": "step the scheduler only when the optimizer has stepped",
+    "fresh-casts": "keep autocast from reusing its FP16 copies of old weights",
+    "no-nan-check": "switch off anomaly detection's check for NaN",
+}
+
+
+class Kind(enum.Enum):
+    """What an expression's value is."""
+
+    HALF = "a 16-bit tensor"
+    FLOAT = "a wider floating-point tensor"
+    TENSOR = "any other tensor"
+    NUMBER = "a Python number"
+    DTYPE = "a torch.dtype"
+    LAYER = "one of torch's own modules, with no children"
+    MODULE = "any other module"
+    FUNCTION = "a Python function from outside torch"
+    OPTIMIZER = "an optimizer"
+    SCALER = "a GradScaler"
+    OTHER = "anything else"
+
+
+class Line(NamedTuple):
+    """A line of a file, counted from 1."""
+
+    file: str
+    number: int
+
+
+@dataclass
+class Seen:
+    """What one expression gave, over all the times that it ran."""
+
+    kinds: set[Kind] = field(default_factory=set)
+    # The ATen ops that it ran itself, without those of its operands.
+    ops: set[str] = field(default_factory=set)
+    under_autocast: bool = False
+    # The lines that its function was called from, innermost first.
+    callers: tuple[Line, ...] = ()
+    # The rest describes its latest value.
+    type_name: str = ""
+    number: float | None = None
+    is_zero_dim: bool = False
+    # For a module, the names of its own weights. `has_half_weights` also counts its children's, and a trainable tensor.
+    weights: tuple[str, ...] = ()
+    is_leaf: bool = False
+    has_half_weights: bool = False
+
+
+class Product(NamedTuple):
+    """A line on which a forward pass computed a matrix product, and whether one of torch's layers did it."""
+
+    line: Line
+    is_in_a_layer: bool
+    is_half: bool
+
+
+@dataclass
+class Observation:
+    """A run in FP16: each probed expression by its number, and where the products were."""
+
+    values: dict[int, Seen] = field(default_factory=dict)
+    products: set[Product] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class Fp32Results:
+    """Samples of a few FP32 steps, as NumPy arrays by name. A step's gradients are in one array."""
+
+    arrays: dict[str, Any]
+
+
+class Cure(NamedTuple):
+    """A finding, and what the patch does about it, as a sentence."""
+
+    finding: Finding
+    reason: str
+
+
+class Outcome(enum.StrEnum):
+    """How `fix` ended."""
+
+    NOTHING_TO_DO = "nothing to do"
+    CURED = "cured"
+    UPSTREAM = "cured upstream"
+    PARTLY_CURED = "partly cured"
+    NO_PATCH = "no patch"
+    NOT_REPEATED = "not repeated"
+
+
+@dataclass(frozen=True)
+class Fix:
+    """The result of `fix`. `after` is the scan of the patched program, or `before` if there is no patch."""
+
+    outcome: Outcome
+    before: Report
+    after: Report
+    # How many patched programs were scanned.
+    trials: int = 0
+    cures: tuple[Cure, ...] = ()
+    # Each changed file's bytes, before and after, by its real path.
+    files: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)
+    # The relative change of the FP32 results. None if the two programs could not be compared.
+    fp32_change: float | None = None
+    changes_the_loop: bool = False
+    # Why the last candidate for the fault that remains was turned down.
+    obstacle: str | None = None
