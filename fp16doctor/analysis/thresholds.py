@@ -138,3 +138,8 @@ FLUSHED_MOMENT_SHARE = 0.5
 NEEDS_PREPARE_SHARE = 0.5
 # An eps below this is zero in FP16.
 FLUSHING_EPS = FP16.flushes_to_zero
+
+# A patch that changes FP32's results by less than this has only reordered roundings.
+FP32_UNCHANGED = 1e-5
+# A larger eps may change them by this much, which is about what FP16's own rounding does to a gradient.
+FP32_CHANGE_ALLOWED = 0.01

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fp16doctor
-from fp16doctor.cli import bench, check_gpu, export, init, rules, run, scan, tune, watch
+from fp16doctor.cli import bench, check_gpu, export, fix, init, rules, run, scan, tune, watch
 
 app = typer.Typer(
     help="Find what breaks FP16 training in PyTorch, and keep just that part in FP32.",
@@ -17,6 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(scan.scan)
+app.command()(fix.fix)
 app.command()(tune.tune)
 app.command()(export.export)
 app.command()(bench.bench)

@@ -1,4 +1,4 @@
-"""The last scan or watch in this folder, which a bare `tune` repeats."""
+"""The last scan or watch in this folder, which `fix` and a bare `tune` repeat."""
 
 import contextlib
 import dataclasses
@@ -6,14 +6,15 @@ import hashlib
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import read_text, write_text
 from fp16doctor.records.profile import Run
+from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 
-_NAME, _FAULT = "last_scan.json", "fault.pt"
+_NAME, _FAULT, _FILES = "last_scan.json", "fault.pt", "scanned_files.json"
 _SCHEMA = 1
 _MOST_BYTES = 2**22
 
@@ -43,6 +44,7 @@ def remember(request: Request, *without: str) -> None:
         with contextlib.suppress(OSError, InputError):
             saved = {"schema": _SCHEMA, **options.pop("loading"), **options}
             write_text(folder / _NAME, json.dumps(saved, indent=2) + "\n", is_private=True)
+            (folder / _FILES).unlink(missing_ok=True)
             if request.fault_file is None:
                 (folder / _FAULT).unlink(missing_ok=True)
 
@@ -77,3 +79,50 @@ def recall() -> dict[str, Any]:
     if not isinstance(saved, dict) or saved.get("schema") != _SCHEMA:
         raise InputError(f"Cannot read {file}. Name the model file, or scan again.")
     return saved
+
+
+def file_of(request: Request) -> str | None:
+    """The real path of the Python file that the request names, if it names one."""
+    names = (request.target, request.target.rpartition(":")[0])
+    return next((os.path.realpath(name) for name in names if not request.is_module and Path(name).is_file()), None)
+
+
+class Scanned(NamedTuple):
+    """How the last scan ended. `hashes` are of its target and of each file that it blames."""
+
+    verdict: str
+    steps: int
+    seconds: float
+    hashes: dict[str, str | None]
+
+
+def remember_files(report: Report) -> None:
+    with contextlib.suppress(OSError, InputError):
+        files = [file_of(_request(recall())), *(one.file for one in report.findings)]
+        hashes = {os.path.realpath(file): _hash_of(file) for file in files if file}
+        scanned = Scanned(report.verdict, report.run.steps, report.run.seconds, hashes)
+        write_text(state_folder() / _FILES, json.dumps(scanned._asdict(), indent=2) + "\n")
+
+
+def unchanged_scan() -> tuple[Request, Scanned]:
+    """Raises InputError if no scan has finished, or one of its files has changed since."""
+    try:
+        scanned = Scanned(**json.loads(read_text(state_folder() / _FILES, _MOST_BYTES)))
+        changed = [file for file, old in scanned.hashes.items() if _hash_of(file) != old]
+    except (InputError, ValueError, TypeError, AttributeError):
+        raise InputError("No scan has finished in this folder. Run `fp16doctor scan train.py` first.") from None
+    if changed:
+        raise InputError(f"{os.path.relpath(changed[0])} has changed since the scan. Scan again.")
+    return _request(recall()), scanned
+
+
+def _request(saved: dict[str, Any]) -> Request:
+    own = {field.name for field in dataclasses.fields(Request)}
+    options: dict[str, Any] = {
+        name: tuple(one) if isinstance(one, list) else one for name, one in saved.items() if name in own
+    }
+    return Request(**options, loading={name: one for name, one in saved.items() if name not in {"schema", *own}})
+
+
+def _hash_of(file: str) -> str | None:
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if Path(file).is_file() else None

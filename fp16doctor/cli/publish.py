@@ -5,6 +5,7 @@ from pathlib import Path
 import typer
 from rich.console import Console
 
+from fp16doctor.cli import last_scan
 from fp16doctor.cli.options import Format
 from fp16doctor.cli.session import show
 from fp16doctor.records.files import write_json, write_text
@@ -15,6 +16,7 @@ from fp16doctor.reporting.terminal.report import render
 
 
 def publish(report: Report, style: Format, json: Path | None, html: Path | None) -> None:
+    last_scan.remember_files(report)
     if json:
         write_json(json, report.to_dict())
     if html:

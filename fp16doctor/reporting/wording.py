@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from fp16doctor.formats import FORMATS
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
@@ -38,9 +38,11 @@ def place_label(finding: Finding) -> str:
 
 
 def short_path(file: str) -> str:
-    """A library's file, from its package's name on."""
+    """A library's file from its package's name on, and the user's from the current folder."""
     parts = PurePath(file).parts
-    return str(PurePath(*parts[parts.index("site-packages") + 1 :])) if "site-packages" in parts else file
+    if "site-packages" in parts:
+        return str(PurePath(*parts[parts.index("site-packages") + 1 :]))
+    return str(PurePath(file).relative_to(Path.cwd())) if PurePath(file).is_relative_to(Path.cwd()) else file
 
 
 def circumstances(run: Run) -> str:
@@ -153,7 +155,7 @@ def held_back(paths: list[str]) -> str:
     return f"Held back, so your files are as they were: changes to {', '.join(paths[:_MOST_PATHS])}{more}."
 
 
-def next_step(report: Report) -> tuple[str, str | None]:
+def next_step(report: Report, offers_fix: bool = True) -> tuple[str, str | None]:
     """Advice, and the command that follows it."""
     if report.verdict == "inconclusive":
         return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
@@ -175,6 +177,15 @@ def next_step(report: Report) -> tuple[str, str | None]:
     if report.verdict == "needs-scale":
         return "Write a map with the right scaler settings:", "fp16doctor tune"
     return "Find the fewest modules to keep in FP32:", "fp16doctor tune"
+
+
+def on_its_own(run: Run) -> tuple[str, str]:
+    """How to go on with a program that is cured in its source."""
+    if run.script is None:
+        return "To see the whole report:", _scan_command(run)
+    if _amp_flag(run):
+        return "Train it in FP16:", f"{_program(run)} run --amp {run.script}"
+    return "It needs nothing else:", f"{run.launcher or 'python'} {run.script}"
 
 
 def how_to_use(run: Run, path: str) -> tuple[str, str]:

@@ -12,7 +12,8 @@ import torch
 
 _OURS, _TORCH = Path(__file__).parents[1], Path(torch.__file__).parent
 # These run in the middle of the user's code; the rest of the package only calls it.
-_INSIDE_A_STEP = ("torch_support", "emulation", "recording", "runtime", "loop", "listeners", "replay/attention.py")
+_INSIDE_A_STEP = ["torch_support", "emulation", "recording", "runtime", "loop", "listeners"]
+_INSIDE_A_STEP += ["replay/attention.py", "fix/probes.py"]
 _SEEN_THROUGH = [_TORCH, Path(contextlib.__file__), *(_OURS / name for name in _INSIDE_A_STEP)]
 # The user's line below this one is `scaler.update()`, which has no part in what is replayed.
 _REPLAY = _OURS / "runtime" / "catch" / "replay.py"
@@ -46,9 +47,9 @@ def is_users(frame: FrameType) -> bool:
     return _role(frame.f_code.co_filename) == "user"
 
 
-def users_frames() -> Iterator[FrameType]:
-    """From the innermost outwards, as far as our own code that started them."""
-    frame: FrameType | None = sys._getframe(1)
+def users_frames(start: FrameType | None = None) -> Iterator[FrameType]:
+    """From the innermost or from `start` outwards, as far as our own code that started them."""
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and (role := _role(frame.f_code.co_filename)) != "ours":
         if role == "user":
             yield frame

@@ -14,7 +14,7 @@ def is_fault(outcome: Any) -> bool:
     """Whether this rank's outcome is bad news whatever the others' are."""
     if isinstance(outcome, Report):
         return outcome.exit_status() == 1 or outcome.run.late_step is not None
-    return isinstance(outcome, BaseException) or outcome.failure is not None
+    return isinstance(outcome, BaseException) or getattr(outcome, "failure", None) is not None
 
 
 def merged(outcomes: Sequence[tuple[int, Any]], left_out: Sequence[int | None]) -> Any:
@@ -25,6 +25,9 @@ def merged(outcomes: Sequence[tuple[int, Any]], left_out: Sequence[int | None]) 
         raise next(one for _, one in ordered if isinstance(one, BaseException))
     if isinstance(results[0][1], Proof):
         return _proof([one for _, one in results])
+    if not isinstance(results[0][1], (Report, Tuning)):
+        # The ranks run the same code, so the first speaks for all.
+        return results[0][1]
     result = _report(results) if isinstance(results[0][1], Report) else _tuning([one for _, one in results])
     named = [f"Rank {rank}" if rank is not None else "A rank" for rank in left_out]
     caveats = [f"{one} was still waiting for the others when they stopped, and was not examined." for one in named]

@@ -1,0 +1,64 @@
+"""The patches to try for one finding, best first."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fp16doctor.fix import edits
+from fp16doctor.fix.edits.candidate import Effect, Fault
+from fp16doctor.fix.patch import is_installed, lines_added
+from fp16doctor.fix.survey import Survey
+from fp16doctor.records.fixing import Line
+from fp16doctor.records.report import Finding
+
+# Of the lines that lead to a fault, its own included, how many are tried among the user's, and in libraries.
+_MOST_PLACES = 2
+
+
+class Proposal(NamedTuple):
+    """New bytes for the file of `place`, which is the line that the edit is made around."""
+
+    place: Line
+    source: bytes
+    lines_added: int
+    reason: str
+    effect: Effect
+
+
+def line_of(finding: Finding) -> Line | None:
+    return Line(os.path.realpath(finding.file), finding.line) if finding.file and finding.line else None
+
+
+def proposals(finding: Finding, survey: Survey) -> Iterator[Proposal]:
+    """Those in the user's own files come first: at the fault's line, or at a call that led to it."""
+    if (own := line_of(finding)) is None or not finding.edits:
+        return
+    places = [one for one in dict.fromkeys([own, *survey.callers(own)]) if Path(one.file).is_file()]
+    for in_a_library in (False, True):
+        chosen = [one for one in places if is_installed(one.file) == in_a_library][:_MOST_PLACES]
+        found = (one for place in chosen for one in _at(place, finding, survey, place != own))
+        yield from _distinct(sorted(found, key=_preference))
+
+
+def _preference(proposal: Proposal) -> tuple[int, int]:
+    """Otherwise they keep the order of the rule's edits, each of which gives its smallest first."""
+    return proposal.effect, proposal.lines_added if proposal.effect is Effect.WIDENS_PRODUCTS else 0
+
+
+def _at(place: Line, finding: Finding, survey: Survey, is_a_caller: bool) -> Iterator[Proposal]:
+    code = survey.code(place.file)
+    if (statement := code.statement_on(place.number)) is None:
+        return
+    fault = Fault(finding, code, place.number, statement, is_a_caller)
+    for change, reason, effect in (one for name in finding.edits for one in edits.BY_NAME[name](fault)):
+        if (source := change.result()) != code.source:
+            yield Proposal(place, source, lines_added(code.source, source), reason, effect)
+
+
+def _distinct(found: Iterable[Proposal]) -> Iterator[Proposal]:
+    seen = set()
+    for proposal in found:
+        if proposal.source not in seen:
+            seen.add(proposal.source)
+            yield proposal

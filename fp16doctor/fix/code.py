@@ -1,0 +1,230 @@
+"""One source file as a LibCST tree, with what each of its expressions gave when it ran."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
+
+import libcst as cst
+from libcst import metadata
+from libcst.helpers import get_full_name_for_node
+
+from fp16doctor.errors import InputError
+from fp16doctor.records.fixing import Kind, Seen
+from fp16doctor.records.op_kinds import is_product
+
+Node = TypeVar("Node", bound=cst.CSTNode)
+Scope = cst.FunctionDef | cst.Module
+
+_FLOATS = {Kind.HALF, Kind.FLOAT}
+_READS = (cst.Name, cst.Attribute, cst.Subscript)
+_COMPUTES = (cst.Call, cst.BinaryOperation, cst.UnaryOperation, cst.Comparison, cst.IfExp)
+# No call may stand inside these, or it would change their meaning.
+_NOT_PROBED = (cst.Annotation, cst.Decorator, cst.Import, cst.ImportFrom, cst.MatchPattern, cst.Parameters)
+_NOT_PROBED += (cst.Global, cst.Nonlocal, cst.Del, cst.TypeAlias, cst.FormattedString)  # type: ignore[assignment]
+# What lies inside these runs later, or not at all.
+_DEFERRING = (cst.IfExp, cst.BooleanOperation, cst.Lambda, cst.BaseComp, cst.SimpleStatementSuite)
+
+
+def walk(node: cst.CSTNode, skipped: tuple[type, ...] = ()) -> Iterator[cst.CSTNode]:
+    """The node and all inside it in the order of the source, apart from the insides of `skipped` types."""
+    yield node
+    for child in node.children:
+        if not isinstance(child, skipped):
+            yield from walk(child, skipped)
+
+
+def called_name(node: cst.CSTNode) -> str:
+    """The last name of what a call calls: "step" for `scaler.step(optimizer)`. Empty for any other node."""
+    function = node.func if isinstance(node, cst.Call) else None
+    name = function.attr if isinstance(function, cst.Attribute) else function
+    return name.value if isinstance(name, cst.Name) else ""
+
+
+def receiver(node: cst.CSTNode) -> cst.BaseExpression | None:
+    """The `x` of `x.method(...)`."""
+    return node.func.value if isinstance(node, cst.Call) and isinstance(node.func, cst.Attribute) else None
+
+
+def is_simple(node: cst.CSTNode | None) -> bool:
+    """Whether it is a name or a chain of attributes, which can be written a second time at no cost."""
+    return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and is_simple(node.value))
+
+
+class Code:
+    """A parsed file. `expressions` are those that get a probe, and `learn` takes in what the probes saw."""
+
+    def __init__(self, file: str, source: bytes) -> None:
+        self.file, self.source = file, source
+        try:
+            self.module = cst.parse_module(source)
+        except (cst.ParserSyntaxError, SyntaxError, UnicodeError) as error:
+            raise InputError(f"LibCST cannot read {file}: {str(error).splitlines()[0]}") from None
+        if self.module.bytes != source:
+            raise InputError(f"LibCST would not write {file} back as it is.")
+        wrapper = metadata.MetadataWrapper(self.module, unsafe_skip_copy=True)
+        self._positions = wrapper.resolve(metadata.PositionProvider)
+        self._parents = wrapper.resolve(metadata.ParentNodeProvider)
+        self._contexts = wrapper.resolve(metadata.ExpressionContextProvider)
+        self.expressions = [
+            node
+            for node in walk(self.module, _NOT_PROBED)
+            if isinstance(node, cst.BaseExpression) and (isinstance(node, _COMPUTES) or self._is_read(node))
+        ]
+        self._seen: dict[cst.CSTNode, Seen] = {}
+
+    def learn(self, values: Mapping[int, Seen], first: int) -> None:
+        """`values` are by probe number, and this file's numbers start at `first`."""
+        numbered = enumerate(self.expressions, first)
+        self._seen = {node: values[number] for number, node in numbered if number in values}
+
+    def _is_read(self, node: cst.CSTNode) -> bool:
+        parent = self._parents[node]
+        is_label = node is getattr(parent, "keyword", None) or node is getattr(parent, "attr", None)
+        return isinstance(node, _READS) and self._contexts.get(node) is metadata.ExpressionContext.LOAD and not is_label
+
+    # Where things are.
+
+    def text(self, node: cst.CSTNode) -> str:
+        return " ".join(self.module.code_for_node(node).split())
+
+    def lines(self, node: cst.CSTNode) -> range:
+        return range(self._positions[node].start.line, self._positions[node].end.line + 1)
+
+    def order(self, node: cst.CSTNode) -> tuple[int, int]:
+        return self._positions[node].start.line, self._positions[node].start.column
+
+    def parent(self, node: cst.CSTNode) -> cst.CSTNode:
+        return self._parents[node]
+
+    def lineage(self, node: cst.CSTNode) -> Iterator[cst.CSTNode]:
+        """The node, its parent, and so on up to the module."""
+        yield node
+        while node in self._parents:
+            yield (node := self._parents[node])
+
+    def statement(self, node: cst.CSTNode) -> cst.BaseStatement:
+        """The innermost statement around the node that stands by itself in a block."""
+        blocks = (cst.IndentedBlock, cst.Module)
+        statements = (one for one in self.lineage(node) if isinstance(one, cst.BaseStatement))
+        return next(one for one in statements if isinstance(self._parents[one], blocks))
+
+    def scope(self, node: cst.CSTNode) -> Scope:
+        return next(one for one in self.lineage(self._parents[node]) if isinstance(one, Scope))
+
+    def on_line(self, line: int) -> list[cst.BaseExpression]:
+        """The expressions that take up some of this line, outermost first."""
+        return [node for node in self.expressions if line in self.lines(node)]
+
+    def statement_on(self, line: int) -> cst.BaseStatement | None:
+        small = (one for one in walk(self.module) if isinstance(one, cst.BaseSmallStatement))
+        return next(map(self.statement, [*self.on_line(line), *(s for s in small if line in self.lines(s))]), None)
+
+    def within(self, scope: cst.CSTNode, kind: type[Node]) -> list[Node]:
+        """The nodes of a type in a scope or a statement, without those of inner functions and classes."""
+        return [node for node in walk(scope, (cst.FunctionDef, cst.ClassDef)) if isinstance(node, kind)]
+
+    def expressions_in(self, scope: cst.CSTNode) -> list[cst.BaseExpression]:
+        return self.within(scope, cst.BaseExpression)  # type: ignore[type-abstract]
+
+    def can_move_up(self, node: cst.CSTNode) -> bool:
+        """Whether the expression can be computed on a line of its own, just before its statement."""
+        statement = self.statement(node)
+        around = list(self.lineage(node))
+        inside = around[1 : around.index(statement)]
+        return isinstance(statement, cst.SimpleStatementLine) and not any(isinstance(one, _DEFERRING) for one in inside)
+
+    # Names.
+
+    def stores(self, scope: Scope, name: str) -> list[cst.Name]:
+        """Each place in the scope that binds this name, parameters included."""
+        names = (node for node in self.within(scope, cst.Name) if node.value == name)
+        return [node for node in names if self._contexts.get(node) is metadata.ExpressionContext.STORE]
+
+    def last_store(self, name: cst.Name) -> cst.Name | None:
+        """The binding that comes last in the source before this use."""
+        use = self.statement(name)
+        before = [one for one in self.stores(self.scope(name), name.value) if self.order(one) < self.order(use)]
+        return before[-1] if before else None
+
+    def definition(self, name: cst.CSTNode) -> cst.BaseExpression | None:
+        """The expression whose value a name surely holds where it is read, if there is one."""
+        store = self.last_store(name) if isinstance(name, cst.Name) else None
+        if store is None or self._parents[self.statement(store)] not in self.lineage(name):
+            return None
+        assignment = next((one for one in self.lineage(store) if isinstance(one, (cst.Assign, cst.AnnAssign))), None)
+        if assignment is None or not self.can_move_up(assignment):
+            return None
+        holder, value = self._parents[store], assignment.value
+        if isinstance(holder, (cst.AssignTarget, cst.AnnAssign)):
+            return value
+        names = getattr(self._parents[holder], "elements", ())
+        is_pairwise = isinstance(value, cst.Tuple) and len(value.elements) == len(names)
+        return value.elements[names.index(holder)].value if isinstance(value, cst.Tuple) and is_pairwise else None
+
+    def functional(self) -> str:
+        """What this file calls `torch.nn.functional`."""
+        for statement in self.within(self.module, cst.BaseSmallStatement):  # type: ignore[type-abstract]
+            if isinstance(statement, (cst.Import, cst.ImportFrom)) and isinstance(statement.names, Sequence):
+                package = getattr(statement, "module", None)
+                prefix = f"{get_full_name_for_node(package)}." if package else ""
+                for alias in statement.names:
+                    if prefix + alias.evaluated_name == "torch.nn.functional":
+                        return alias.evaluated_alias or alias.evaluated_name
+        return "torch.nn.functional"
+
+    # What the expressions gave.
+
+    def seen(self, node: cst.CSTNode | None) -> Seen:
+        """With no kinds in it if the expression never gave a value."""
+        return self._seen.get(node) or Seen()  # type: ignore[arg-type]
+
+    def is_a(self, node: cst.CSTNode | None, *kinds: Kind) -> bool:
+        """Whether it ran, and always gave one of these."""
+        return bool(self.seen(node).kinds) and self.seen(node).kinds <= set(kinds)
+
+    def is_float(self, node: cst.CSTNode | None) -> bool:
+        return self.is_a(node, *_FLOATS)
+
+    def is_half(self, node: cst.CSTNode | None) -> bool:
+        return self.is_float(node) and Kind.HALF in self.seen(node).kinds
+
+    def number(self, node: cst.CSTNode) -> float | None:
+        if isinstance(node, (cst.Float, cst.Integer)):
+            return node.evaluated_value
+        return self.seen(node).number if self.is_a(node, Kind.NUMBER) else None
+
+    def is_product(self, node: cst.CSTNode) -> bool:
+        return isinstance(node, _COMPUTES) and any(map(is_product, self.seen(node).ops))
+
+    def callee_is(self, node: cst.CSTNode, *kinds: Kind) -> bool:
+        return isinstance(node, cst.Call) and not self.seen(node.func).kinds.isdisjoint(kinds)
+
+    def is_opaque(self, node: cst.CSTNode) -> bool:
+        """Whether it calls a module or a function whose ops cannot be told from here."""
+        return self.callee_is(node, Kind.MODULE, Kind.FUNCTION)
+
+    def under_autocast(self, node: cst.CSTNode) -> bool:
+        return any(self.seen(one).under_autocast for one in walk(node))
+
+    def operands(self, node: cst.CSTNode) -> list[cst.BaseExpression]:
+        """The expressions that it computes with, through lists, a method's object and the arguments of a call."""
+        given: list[cst.BaseExpression | None] = []
+        if isinstance(node, cst.Call):
+            given = [receiver(node), *(argument.value for argument in node.args if not argument.star)]
+        elif isinstance(node, cst.BinaryOperation):
+            given = [node.left, node.right]
+        elif isinstance(node, cst.Comparison):
+            given = [node.left, *(one.comparator for one in node.comparisons)]
+        elif isinstance(node, cst.UnaryOperation):
+            given = [node.expression]
+        elif isinstance(node, cst.IfExp):
+            given = [node.body, node.orelse]
+        elif isinstance(node, (cst.List, cst.Tuple)):
+            given = [element.value for element in node.elements if isinstance(element, cst.Element)]
+        elif isinstance(node, (cst.Subscript, cst.Attribute)):
+            given = [node.value]
+        nested = ([one] if not isinstance(one, (cst.List, cst.Tuple)) else self.operands(one) for one in given if one)
+        return [operand for operands in nested for operand in operands]
+
+    def tensors(self, node: cst.CSTNode) -> list[cst.BaseExpression]:
+        """Its floating-point operands."""
+        return list(filter(self.is_float, self.operands(node)))

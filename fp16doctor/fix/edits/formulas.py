@@ -1,0 +1,144 @@
+"""Edits that change how a value is worked out, so that it fits in FP16."""
+
+import math
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fp16doctor.fix.change import Change, atom, bare, expression, fitted
+from fp16doctor.fix.code import Code, called_name, is_simple, receiver, walk
+from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
+from fp16doctor.fix.edits.narrowing import halves_at_hand
+from fp16doctor.formats import FP16
+from fp16doctor.records.fixing import Kind
+
+# The smallest comes first, as it changes the FP32 result least. The largest still counts when it is added to 1.
+_EPSILONS = ("1e-6", "1e-4", "1e-3")
+_OF_LOGITS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
+
+
+def scale_first(fault: Fault) -> Iterator[Candidate]:
+    """`q @ k / n` becomes `(q / n) @ k`, also where the division is on a later line."""
+    code = fault.code
+    for product in filter(code.is_product, fault.targets):
+        reads = [one for one in code.within(fault.scope, cst.Name) if code.definition(one) is product]
+        value = reads[0] if len(reads) == 1 else product
+        scaling, operands = code.parent(value), code.tensors(product)
+        if not isinstance(scaling, cst.BinaryOperation) or not operands or code.callee_is(product, Kind.LAYER):
+            continue
+        is_left, is_division = scaling.left is value, isinstance(scaling.operator, cst.Divide)
+        factor = scaling.right if is_left else scaling.left
+        if code.number(factor) is None or not (isinstance(scaling.operator, cst.Multiply) or (is_division and is_left)):
+            continue
+        yield _with_factor_moved(code, scaling, factor, operands[0])
+
+
+def _with_factor_moved(
+    code: Code, scaling: cst.BinaryOperation, factor: cst.BaseExpression, to: cst.BaseExpression
+) -> Candidate:
+    is_last = scaling.right is factor
+
+    def scaled(new: cst.BaseExpression) -> cst.BaseExpression:
+        result = cst.BinaryOperation(atom(new), scaling.operator, factor if is_last else atom(factor))
+        return result if isinstance(code.parent(to), cst.Arg) else atom(result)
+
+    change = Change(code)
+    change.rewrite(to, scaled)
+    change.rewrite(scaling, lambda new: fitted(code, scaling, new.left if is_last else new.right))
+    return Candidate(change, "Scale an operand before the product, which then fits in FP16.")
+
+
+def raise_eps(fault: Fault) -> Iterator[Candidate]:
+    """A literal is replaced, and a variable becomes `max(variable, eps)`."""
+    code = fault.code
+    for eps in _EPSILONS:
+        change, small = Change(code), []
+        for node in _numbers(fault):
+            if 0 < (value := code.number(node) or 0) < float(eps) and (isinstance(node, cst.Float) or is_simple(node)):
+                literal = next((one for one in (node, code.definition(node)) if isinstance(one, cst.Float)), None)
+                text = eps if literal is not None else f"max({code.text(node)}, {eps})"
+                change.rewrite(literal or node, lambda _, text=text: expression(text))  # type: ignore[misc]
+                small.append(value)
+        if small:
+            yield Candidate(
+                change, f"Raise the eps from {small[0]:g} to {eps}, which FP16 can hold.", Effect.CHANGES_FP32
+            )
+
+
+def finfo_mask(fault: Fault) -> Iterator[Candidate]:
+    """A finite constant that is too large for FP16 becomes the limit of the masked tensor's dtype."""
+    code, change = fault.code, Change(fault.code)
+    large = [one for one in _numbers(fault) if FP16.largest < abs(code.number(one) or 0) < math.inf]
+    own = (one for target in fault.targets for one in code.tensors(target) if is_simple(one) and code.is_half(one))
+    for like in [*own, *halves_at_hand(code, fault.statement)][:1]:
+        for node in (one for one in large if code.parent(one) not in large):
+            limit = f"torch.finfo({code.text(like)}.dtype).{'max' if (code.number(node) or 0) > 0 else 'min'}"
+            change.rewrite(node, lambda _, limit=limit: expression(limit))  # type: ignore[misc]
+        yield Candidate(change, "Take the mask's constant from the tensor's dtype.")
+
+
+def _numbers(fault: Fault) -> list[cst.CSTNode]:
+    """The Python numbers on the fault's line."""
+    on_line = (one for one in walk(fault.statement) if fault.line in fault.code.lines(one))
+    return [one for one in on_line if fault.code.number(one) is not None]
+
+
+def use_logits(fault: Fault) -> Iterator[Candidate]:
+    """For `binary_cross_entropy` or `log` of a sigmoid or a softmax that is in the same function."""
+    code = fault.code
+    for call in (one for one in fault.targets if isinstance(one, cst.Call) and code.tensors(one)):
+        probability, change = code.tensors(call)[0], Change(code)
+        squash = code.definition(probability) or probability
+        if not isinstance(squash, cst.Call) or called_name(squash) not in _OF_LOGITS or not code.tensors(squash):
+            continue
+        logits = _logits_of(change, squash, is_in_place=squash is probability)
+        if logits is not None and _takes_logits(change, call, squash, logits):
+            yield Candidate(change, "Use the form that takes logits, so that no probability is rounded to 0 or 1.")
+
+
+def _logits_of(change: Change, squash: cst.Call, is_in_place: bool) -> cst.BaseExpression | None:
+    """What to write for them where the probability is read. On an earlier line they may first need a name."""
+    code, logits = change.code, change.code.tensors(squash)[0]
+    if is_in_place or (
+        isinstance(logits, cst.Name) and code.stores(code.scope(logits), logits.value)[-1:] == [code.last_store(logits)]
+    ):
+        return bare(logits)
+    return cst.Name(change.move_up(logits, "logits")) if code.can_move_up(logits) else None
+
+
+def _takes_logits(change: Change, call: cst.Call, squash: cst.Call, logits: cst.BaseExpression) -> bool:
+    """Rewrite the call to its form for logits, if it has one."""
+    code, probability = change.code, change.code.tensors(call)[0]
+    if called_name(call) == "log":
+        others = [one for one in squash.args if one.value is not code.tensors(squash)[0]]
+        function = expression(f"{code.functional()}.{_OF_LOGITS[called_name(squash)]}")
+        change.rewrite(call, lambda _: cst.Call(function, [cst.Arg(logits), *others]))
+        return True
+    names = {"binary_cross_entropy": "binary_cross_entropy_with_logits", "BCELoss": "BCEWithLogitsLoss"}
+    # A criterion is renamed where it is made, if nothing else calls it.
+    makers = [one for one in walk(code.module) if called_name(one) == "BCELoss"]
+    users = [
+        one for one in code.expressions if isinstance(one, cst.Call) and code.seen(one.func).type_name == "BCELoss"
+    ]
+    renamed = makers[0] if users == [call] and len(makers) == 1 else call
+    if not isinstance(renamed, cst.Call) or called_name(renamed) not in names or receiver(renamed) is None:
+        return False
+    change.rewrite(renamed.func, lambda new: new.with_changes(attr=cst.Name(names[new.attr.value])))
+    change.rewrite(probability, lambda _: logits)
+    return called_name(squash) == "sigmoid"
+
+
+def scale_gradient(fault: Fault) -> Iterator[Candidate]:
+    """For a custom backward that ignores the gradient it is given, which holds the loss scale."""
+    code, function = fault.code, fault.scope
+    if (
+        not isinstance(function, cst.FunctionDef)
+        or function.name.value != "backward"
+        or len(function.params.params) != 2
+    ):
+        return
+    change, given = Change(code), function.params.params[1].name
+    for value in filter(None, (one.value for one in code.within(function, cst.Return))):
+        for node in filter(code.is_float, code.operands(value) if isinstance(value, cst.Tuple) else [value]):
+            change.rewrite(node, lambda new: expression("{value} * {given}", value=atom(new), given=given))
+    yield Candidate(change, "Multiply by the incoming gradient, which holds the loss scale.", Effect.CHANGES_FP32)

@@ -1,0 +1,133 @@
+"""Edits that put a training loop's calls in the right order."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fp16doctor.fix.change import Change, bare, expression, with_keyword
+from fp16doctor.fix.code import Code, called_name, is_simple, receiver
+from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
+from fp16doctor.records.fixing import Kind
+
+
+def loop_edit(change: Change, reason: str) -> Candidate:
+    return Candidate(change, reason, Effect.CHANGES_THE_LOOP)
+
+
+def scaler_in(fault: Fault) -> str | None:
+    """What the fault's function calls its GradScaler."""
+    nodes = fault.code.expressions_in(fault.scope)
+    return next((fault.code.text(one) for one in nodes if is_simple(one) and fault.code.is_a(one, Kind.SCALER)), None)
+
+
+def send_through(change: Change, backward: cst.Call, scaler: str) -> None:
+    """`loss.backward()` becomes `scaler.scale(loss).backward()`."""
+    template = f"{scaler}.scale({{loss}})"
+    change.rewrite(backward.func, lambda new: new.with_changes(value=expression(template, loss=bare(new.value))))
+
+
+def step_through(change: Change, step: cst.Call, scaler: str) -> None:
+    """`optimizer.step()` becomes `scaler.step(optimizer)`."""
+    change.rewrite(step, lambda new: expression(f"{scaler}.step({{optimizer}})", optimizer=new.func.value))
+
+
+def scale_loss(fault: Fault) -> Iterator[Candidate]:
+    scaler, change = scaler_in(fault), Change(fault.code)
+    for backward in fault.here(fault.calls("backward")) if scaler else ():
+        if called_name(receiver(backward) or backward) != "scale":
+            send_through(change, backward, str(scaler))
+            yield loop_edit(change, "Send this loss backward through the scaler, as the others are.")
+
+
+def scaler_step(fault: Fault) -> Iterator[Candidate]:
+    scaler, change = scaler_in(fault), Change(fault.code)
+    steps = [one for one in fault.calls("step", Kind.OPTIMIZER) if not one.args]
+    if scaler is None or not steps:
+        return
+    for step in fault.here(steps) or steps:
+        step_through(change, step, scaler)
+    if not fault.calls("update", Kind.SCALER):
+        change.insert_after(steps[-1], f"{scaler}.update()")
+    yield loop_edit(change, "Step through the scaler, which unscales the gradients and skips a step that overflowed.")
+
+
+def unscale_first(fault: Fault) -> Iterator[Candidate]:
+    """Unscale before the fault's statement, or where gradients accumulate, move that statement down to the step."""
+    code, reason = fault.code, "Unscale the gradients before they are used."
+    steps = [
+        one for one in fault.calls("step", Kind.SCALER) if one.args and code.order(one) > code.order(fault.statement)
+    ]
+    for step in steps[:2]:
+        line = f"{code.text(receiver(step) or step)}.unscale_({code.text(step.args[0].value)})"
+        existing = [one for one in fault.calls("unscale_", Kind.SCALER) if code.text(one) == line]
+        use = _beside(code, fault.statement, step)
+        if code.parent(use) is code.parent(code.statement(step)) or fault.here(existing) == []:
+            change = Change(code)
+            for unscale in existing:
+                change.remove(unscale)
+            change.insert_before(use, line)
+            yield loop_edit(change, reason)
+        if code.parent(use) is not code.parent(code.statement(step)):
+            yield _moved_to_step(code, line, use, step, existing)
+
+
+def _moved_to_step(
+    code: Code, line: str, use: cst.BaseStatement, step: cst.Call, existing: list[cst.Call]
+) -> Candidate:
+    change, block = Change(code), code.parent(use).body  # type: ignore[attr-defined]
+    unscales = [code.statement(one) for one in existing]
+    # If the fault is the call of `unscale_` itself, what uses the gradients comes after it.
+    users = block[block.index(use) + 1 : block.index(_beside(code, step, use))] if use in unscales else [use]
+    for unscale in unscales:
+        change.remove(unscale)
+    for new in (line, *map(change.remove, users)):
+        change.insert_before(step, new)
+    return loop_edit(change, "Unscale and use the gradients once, when all of them have accumulated.")
+
+
+def _beside(code: Code, node: cst.CSTNode, other: cst.CSTNode) -> cst.BaseStatement:
+    """The statement around `node` whose block also holds `other`, at any depth."""
+    blocks = [one for one in code.lineage(other) if isinstance(one, (cst.IndentedBlock, cst.Module))]
+    return next(one for one in code.lineage(node) if isinstance(one, cst.BaseStatement) and code.parent(one) in blocks)
+
+
+def update_scaler(fault: Fault) -> Iterator[Candidate]:
+    code, scaler, change = fault.code, scaler_in(fault), Change(fault.code)
+    jumps = code.within(fault.statement, (cst.Continue, cst.Break, cst.Return))  # type: ignore[arg-type, var-annotated]
+    steps = fault.calls("step", Kind.SCALER)
+    if scaler and jumps and isinstance(fault.statement, cst.SimpleStatementLine):
+        change.insert_before(fault.statement, f"{scaler}.update()")
+    elif scaler and steps and not fault.calls("update", Kind.SCALER):
+        change.insert_after(steps[-1], f"{scaler}.update()")
+    yield loop_edit(change, "Call update() at the end of every step, so that the scaler can begin the next.")
+
+
+def hold_schedule(fault: Fault) -> Iterator[Candidate]:
+    code, scaler, change = fault.code, scaler_in(fault), Change(fault.code)
+    updates = [one for one in fault.calls("update", Kind.SCALER) if code.order(one) < code.order(fault.statement)]
+    for update in updates[-1:]:
+        name = change.new_name(update, "scale_before")
+        change.insert_before(update, f"{name} = {scaler}.get_scale()")
+        change.indent_under(fault.statement, f"if {scaler}.get_scale() >= {name}:")
+        yield loop_edit(change, "Step the scheduler only if the scale did not fall, as it does after a skipped step.")
+
+
+def fresh_casts(fault: Fault) -> Iterator[Candidate]:
+    """Switch off the cache of the block on the fault's line, or else clear it wherever weights have changed."""
+    code, change = fault.code, Change(fault.code)
+    if blocks := fault.here(fault.calls("autocast")):
+        change.rewrite(blocks[0], lambda new: with_keyword(new, "cache_enabled", "False"))
+    elif isinstance(fault.statement, cst.With):
+        for step in (*fault.calls("step", Kind.OPTIMIZER), *fault.calls("step", Kind.SCALER)):
+            if fault.statement in code.lineage(step):
+                change.insert_after(step, "torch.clear_autocast_cache()")
+    else:
+        change.insert_after(fault.statement, "torch.clear_autocast_cache()")
+    yield loop_edit(change, "Keep autocast from reusing the FP16 copies that it made before the weights changed.")
+
+
+def no_nan_check(fault: Fault) -> Iterator[Candidate]:
+    change = Change(fault.code)
+    for call in fault.here([*fault.calls("set_detect_anomaly"), *fault.calls("detect_anomaly")]):
+        change.rewrite(call, lambda new: with_keyword(new, "check_nan", "False"))
+        yield loop_edit(change, "Let the scaler, and not anomaly detection, deal with a step that overflows.")

@@ -1,0 +1,122 @@
+"""Edits that cast FP32 values back to half precision, where what follows needs that."""
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from fp16doctor.fix.change import Change, atom
+from fp16doctor.fix.code import Code, is_simple, walk
+from fp16doctor.fix.edits.candidate import Candidate, Fault
+from fp16doctor.fix.edits.region import Region, Unwritable, is_cast
+from fp16doctor.records.fixing import Kind
+
+
+def narrow(fault: Fault) -> Iterator[Candidate]:
+    """For an op that raises because its operands are of two dtypes."""
+    code, change, reason = fault.code, Change(fault.code), "Cast the operand to the dtype of what it meets."
+    for assignment in code.within(fault.statement, cst.Assign):
+        target = assignment.targets[0].target
+        if isinstance(target, cst.Subscript) and is_simple(target.value) and code.is_float(assignment.value):
+            change.append(assignment.value, f".to({code.text(target.value)}.dtype)")
+            yield Candidate(change, reason)
+            return
+    for node in fault.targets:
+        for operand in code.tensors(node):
+            if code.is_a(operand, Kind.FLOAT) and (like := _what_it_meets(code, node)) is not None:
+                change.append(operand, f".to({like}.dtype)")
+    yield Candidate(change, reason)
+
+
+def _what_it_meets(code: Code, node: cst.BaseExpression) -> str | None:
+    """The source of a 16-bit tensor that is at hand: a weight of the module that is called, or another operand."""
+    if isinstance(node, cst.Call) and code.seen(node.func).has_half_weights:
+        weights, module = code.seen(node.func).weights, code.text(atom(node.func))
+        return f"{module}.{weights[0]}" if weights else f"next({module}.parameters())"
+    own = (one for one in walk(node) if is_simple(one) and code.is_half(one))
+    return next(map(code.text, [*own, *halves_at_hand(code, node)]), None)
+
+
+def halves_at_hand(code: Code, use: cst.CSTNode) -> list[cst.BaseExpression]:
+    """Named 16-bit tensors that have surely been read by the time of `use`, and not been bound again since."""
+    scope, blocks, statement = code.scope(use), set(code.lineage(use)), code.statement(use)
+    found = []
+    for node in code.expressions_in(scope):
+        if not (is_simple(node) and code.is_half(node) and code.can_move_up(node)):
+            continue
+        read_in = code.statement(node)
+        stores = code.stores(scope, node.value) if isinstance(node, cst.Name) else []
+        is_bound_again = any(code.order(read_in) <= code.order(one) < code.order(statement) for one in stores)
+        if code.parent(read_in) in blocks and code.order(read_in) <= code.order(statement) and not is_bound_again:
+            found.append(node)
+    return found
+
+
+class Exits:
+    """The places in a function at which a region's FP32 values go on to code that had 16-bit ones."""
+
+    def __init__(self, region: Region, fault: Fault) -> None:
+        self._region, self._code, self._scope = region, region.code, fault.scope
+        self._saved_dtype: str | None = None
+
+    def narrow(self, with_returns: bool) -> bool:
+        """Cast what goes into products and calls, and perhaps what is returned. Gives whether there was any."""
+        code = self._code
+        readers = filter(self._needs_half, code.expressions_in(self._scope))
+        exits = [operand for node in readers for operand in code.tensors(node)]
+        for value in filter(None, (one.value for one in code.within(self._scope, cst.Return) if with_returns)):
+            exits += code.operands(value) if isinstance(value, (cst.Tuple, cst.List)) else [value]
+        exits = [one for one in exits if code.is_half(one) and self._is_wide(one)]
+        for node in exits:
+            self._region.change.append(node, f".to({self._dtype_at(node)})")
+        return bool(exits)
+
+    def _needs_half(self, node: cst.BaseExpression) -> bool:
+        code = self._code
+        has_weights = isinstance(node, cst.Call) and code.seen(node.func).has_half_weights
+        is_product = code.is_product(node) and not code.under_autocast(node)
+        return node not in self._region.nodes and (is_product or has_weights or code.is_opaque(node))
+
+    def _is_wide(self, node: cst.CSTNode) -> bool:
+        """Whether an expression that gave 16 bits gives FP32 once the region is written."""
+        code, region = self._code, self._region
+        if node in region.nodes or node in region.widened:
+            return True
+        if isinstance(node, cst.Name):
+            return self._holds_a_wide_value(node)
+        if (
+            not isinstance(node, cst.BaseExpression)
+            or self._needs_half(node)
+            or code.is_product(node)
+            or is_cast(code, node)
+        ):
+            return False
+        operands = code.tensors(node)
+        deciding = [one for one in operands if not code.seen(one).is_zero_dim] or operands
+        return any(self._is_wide(one) for one in deciding if code.is_half(one))
+
+    def _holds_a_wide_value(self, name: cst.Name) -> bool:
+        code, store = self._code, self._code.last_store(name)
+        rebound = self._region.rebound.get(name.value)
+        if rebound is not None and code.order(rebound) <= code.order(name):
+            is_kept = store is None or code.order(store) < code.order(rebound)
+            if is_kept or isinstance(code.parent(store), cst.AugAssign):  # type: ignore[arg-type]
+                return True
+        assignments = (one for one in code.lineage(store or name) if isinstance(one, cst.Assign) and store)
+        value = code.definition(name) or next((one.value for one in assignments), None)
+        return value is not None and self._is_wide(value)
+
+    def _dtype_at(self, use: cst.CSTNode) -> str:
+        """The source of the dtype that the function had. If no tensor keeps it, a new first line does."""
+        code, region = self._code, self._region
+        for node in halves_at_hand(code, use):
+            is_inline_cast = node in region.widened and code.text(node) not in region.rebound
+            if code.text(node) not in region.rebound and (is_inline_cast or not self._is_wide(node)):
+                return f"{code.text(node)}.dtype"
+        if self._saved_dtype is None:
+            first = min((*region.widened, *region.nodes), key=code.order)
+            at_hand = halves_at_hand(code, first)
+            if not at_hand or code.parent(code.statement(first)) not in code.lineage(use):
+                raise Unwritable
+            self._saved_dtype = region.change.new_name(first, "dtype")
+            region.change.insert_before(first, f"{self._saved_dtype} = {code.text(at_hand[0])}.dtype", is_first=True)
+        return self._saved_dtype

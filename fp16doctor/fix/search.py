@@ -1,0 +1,180 @@
+"""Tries patches for one fault after another, and keeps only those that it has proved."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from fp16doctor.analysis.thresholds import FP32_CHANGE_ALLOWED
+from fp16doctor.errors import InputError
+from fp16doctor.fix import proof
+from fp16doctor.fix.candidates import Proposal, line_of, proposals
+from fp16doctor.fix.edits.candidate import Effect
+from fp16doctor.fix.patch import Patch, is_installed
+from fp16doctor.fix.survey import Survey
+from fp16doctor.records.fixing import Cure, Fix, Line, Outcome
+from fp16doctor.records.quantities import percent
+from fp16doctor.records.report import Finding, Report
+
+MOST_LINES_FOR_A_FAULT = 10
+# One edit may call for another, or let the program run on to a fault that it never reached.
+_LONGEST_CHAIN = 8
+
+
+@dataclass(frozen=True)
+class State:
+    """A patched program and its scan. `places` are the unpatched lines at which faults were found and edits made."""
+
+    patch: Patch
+    report: Report
+    cures: tuple[Cure, ...] = ()
+    places: tuple[Line, ...] = ()
+    effects: frozenset[Effect] = frozenset()
+    # How many more lines the fault that is being cured may take.
+    lines_left: int = 0
+    fp32_change: float | None = None
+
+    def place_of(self, finding: Finding) -> Line | None:
+        line = line_of(finding)
+        return line and self.patch.old_line(line)
+
+    @property
+    def faults(self) -> dict[tuple[str, Line | None], Finding]:
+        """The first error or warning of each rule at each unpatched line, worst first."""
+        faults: dict[tuple[str, Line | None], Finding] = {}
+        for finding in (one for one in self.report.findings if one.severity != "note"):
+            faults.setdefault((finding.code, self.place_of(finding)), finding)
+        return faults
+
+    def new_faults(self, earlier: "State") -> list[Finding]:
+        known = earlier.faults
+        return [finding for key, finding in self.faults.items() if key not in known]
+
+
+class Search:
+    """Finds a patch for `program`, with at most `most_trials` scans. `tell` is given a line for each of them."""
+
+    def __init__(
+        self, program: proof.Program, target: str | None, most_trials: int, tell: Callable[[str], None]
+    ) -> None:
+        self._program, self._target, self._most_trials, self._tell = program, target, most_trials, tell
+        self._fp32 = proof.Fp32Comparison(program)
+        self._surveys: dict[tuple[bytes, ...], Survey] = {}
+        self._trials, self._obstacle = 0, ""
+
+    def run(self) -> Fix:
+        self._tell("Scanning the program as it is…")
+        self._start = state = State(Patch(), self._program.scan({}))
+        tried = set()
+        while key := next((one for one in state.faults if one not in tried), None):
+            tried.add(key)
+            state = self._cured(state, state.faults[key], state, _LONGEST_CHAIN) or state
+        return Fix(
+            _outcome(self._start, state),
+            self._start.report,
+            state.report,
+            self._trials,
+            state.cures,
+            state.patch.files,
+            state.fp32_change,
+            Effect.CHANGES_THE_LOOP in state.effects,
+            self._obstacle or None,
+        )
+
+    def _cured(self, state: State, fault: Finding, base: State, edits_left: int) -> State | None:
+        """A proved program without this fault, and with none that `base` lacks. None if there is none to be found."""
+        second_best: list[State] = []
+        for trial in self._trials_for(state, fault, is_first=state is base):
+            if not self._looks_finished(trial, base):
+                second_best.append(trial)
+            elif (done := self._finished(trial, base, edits_left)) is not None:
+                return done
+        second_best.sort(key=lambda one: (len(one.new_faults(base)), len(one.faults)))
+        return next(filter(None, (self._finished(one, base, edits_left) for one in second_best)), None)
+
+    def _looks_finished(self, trial: State, base: State) -> bool:
+        """False if the function still has such a fault, or what is left has no edit. A larger one may do better."""
+        functions = {proof.function_at(trial.patch, place) for place in trial.places[-2:]}
+        alike = (one for one in trial.faults.values() if one.code == trial.cures[-1].finding.code)
+        moved_to = (trial.place_of(one) for one in (*trial.new_faults(base), *alike))
+        has_moved = any(place and proof.function_at(trial.patch, place) in functions for place in moved_to)
+        return not has_moved and all(one.edits for one in list(trial.faults.values())[:1])
+
+    def _finished(self, trial: State, base: State, edits_left: int) -> State | None:
+        if not (new := trial.new_faults(base)):
+            return self._proved(trial)
+        self._obstacle = f"it leads to {new[0].code}: {new[0].title}"
+        return self._cured(trial, new[0], base, edits_left - 1) if edits_left > 1 else None
+
+    def _trials_for(self, state: State, fault: Finding, is_first: bool) -> Iterator[State]:
+        """The scanned programs in which the fault is gone."""
+        # A cast that the last edit has made necessary shares that edit's lines.
+        lines_left = state.lines_left if not is_first and "narrow" in fault.edits else MOST_LINES_FOR_A_FAULT
+        for proposal in self._proposals(state, fault):
+            if self._trials >= self._most_trials:
+                self._obstacle = f"the limit of {self._most_trials} trials was reached, which --trials raises"
+                return
+            if proposal.lines_added <= lines_left and (trial := self._scanned(state, fault, proposal)) is not None:
+                yield dataclasses.replace(trial, lines_left=lines_left - proposal.lines_added)
+
+    def _proposals(self, state: State, fault: Finding) -> Iterator[Proposal]:
+        try:
+            yield from proposals(fault, self._survey(state)) if self._trials < self._most_trials else ()
+        except InputError as error:
+            self._obstacle = str(error).rstrip(".")
+
+    def _scanned(self, state: State, fault: Finding, proposal: Proposal) -> State | None:
+        self._trials += 1
+        self._tell(f"Trial {self._trials}, for {fault.code} at {fault.file}:{fault.line}: {proposal.reason}")
+        patch, place = state.patch.with_source(proposal.place.file, proposal.source), state.place_of(fault)
+        try:
+            report = self._program.scan(patch.sources)
+        except proof.FAILURES:
+            self._obstacle = "the patched program raises"
+            return None
+        cure = Cure(dataclasses.replace(fault, line=place and place.number), proposal.reason)
+        places = (*state.places, *filter(None, (place, state.patch.old_line(proposal.place))))
+        trial = State(patch, report, (*state.cures, cure), places, state.effects | {proposal.effect})
+        if (fault.code, place) in trial.faults:
+            self._obstacle = "the fault is still there"
+        elif report.verdict == "inconclusive" or report.run.needs_amp > self._start.report.run.needs_amp:
+            self._obstacle = "the patched program takes no step in FP16"
+        else:
+            return trial
+        return None
+
+    def _proved(self, trial: State) -> State | None:
+        self._tell("Comparing it with the original…")
+        with contextlib.suppress(*proof.FAILURES):
+            self._obstacle = "the patched program raises"
+            products = self._survey(self._start).products(), self._survey(trial).products()
+            if (line := proof.widened_elsewhere(*products, trial.patch, trial.places)) is not None:
+                self._obstacle = f"it would move the products at {line.file}:{line.number} to FP32 as well"
+                return None
+            change = self._fp32.change(trial.patch)
+            if change is None and Effect.CHANGES_FP32 in trial.effects:
+                self._obstacle = (
+                    "it changes the FP32 result, and the program does not repeat well enough to say how much"
+                )
+            elif (change or 0) > FP32_CHANGE_ALLOWED and trial.effects != {Effect.CHANGES_THE_LOOP}:
+                self._obstacle = f"it changes the FP32 result by {percent(min(change or 0, 10))}"
+            else:
+                self._obstacle = ""
+                return dataclasses.replace(trial, fp32_change=change)
+        return None
+
+    def _survey(self, state: State) -> Survey:
+        key = tuple(state.patch.sources.values())
+        if key not in self._surveys:
+            lines = filter(None, (line_of(one) for one in state.faults.values() if one.edits))
+            likely = [self._target, *(line.file for line in lines if not is_installed(line.file))]
+            self._surveys[key] = Survey(state.patch, self._program.observe, filter(None, likely))
+        return self._surveys[key]
+
+
+def _outcome(start: State, end: State) -> Outcome:
+    if not end.cures:
+        return Outcome.NO_PATCH if start.faults or start.report.verdict == "inconclusive" else Outcome.NOTHING_TO_DO
+    if any(one.severity == "error" for one in end.faults.values()):
+        return Outcome.PARTLY_CURED
+    return Outcome.UPSTREAM if any(map(is_installed, end.patch.files)) else Outcome.CURED
