@@ -26,7 +26,7 @@ from fp16doctor.records.tuning import Proof, Tuning
 if TYPE_CHECKING:
     from fp16doctor.listeners.following import Listen
     from fp16doctor.loop.loop import Loop
-    from fp16doctor.replay.step_runner import Settings
+    from fp16doctor.replay.step_runner import Settings, StepRunner
     from fp16doctor.workload.sources import Source
     from fp16doctor.workload.workload import Workload
 
@@ -56,7 +56,15 @@ def _scan_workload(
 
     workload = dataclasses.replace(workload, caveats=workload.caveats + (NOT_RUN,) * workload.is_captured)
     on_progress = link.service("progress").update
-    return scanning.scan(workload, _settings(request, workload), given, mode, selection, on_progress)
+    settings = _settings(request, workload)
+    return scanning.scan(workload, settings, given, mode, selection, on_progress, try_export=_try_export)
+
+
+def _try_export(runner: "StepRunner", steps: set[int]) -> bool:
+    """SciPy is imported only once a scan has found a fault in inference."""
+    from fp16doctor.export.exporter import would_work
+
+    return would_work(runner, steps)
 
 
 def _listen_to_scan(
@@ -81,7 +89,7 @@ def _listen_to_scan(
             crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
         if crash is not None:
             progress.show(users_traceback(crash))
-        return ScriptScan(listener, script, selection, progress.update).report(crash, started)
+        return ScriptScan(listener, script, selection, progress.update, _try_export).report(crash, started)
 
     return conclude
 
@@ -131,7 +139,29 @@ def export(request: Request, folder: str, link: Link) -> Export:
         raise InputError(f"--load-in-4bit quantises the model. {QUANTISED}")
     # The proof takes as many steps again.
     longer = dataclasses.replace(request, steps=2 * request.steps)
-    return _with_workload(longer, longer.steps, partial(_export_workload, request, folder), link)
+    work = partial(_export_workload, request, folder)
+    if not _is_script(request):
+        return _with_workload(longer, longer.steps, work, link)
+    _settings(request)
+    return _follow(request, partial(_listen_to_export, longer, work), link)
+
+
+def _listen_to_export(request: Request, work: Work[Export], loop: "Loop", link: Services) -> Conclude[Export]:
+    from fp16doctor.listeners.capture.kept_range import keep_range
+    from fp16doctor.loop import events
+
+    caveats: set[str] = set()
+
+    def on_optimizer(call: events.NewOptimizer) -> Any:
+        caveats.add("The script trains. These are the weights that it starts from, not those that it ends with.")
+        return call.proceed()
+
+    def with_caveats(link: Services, workload: "Workload", mode: str) -> Export:
+        return work(link, dataclasses.replace(workload, caveats=(*workload.caveats, *caveats)), mode)
+
+    keep_range(loop)
+    loop.on(events.NewOptimizer, on_optimizer)
+    return _listen_to_record(request, request.steps, with_caveats, loop, link)
 
 
 def _export_workload(request: Request, folder: str, link: Services, workload: "Workload", _: str) -> Export:

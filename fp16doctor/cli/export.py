@@ -16,7 +16,7 @@ from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched
 from fp16doctor.cli.session import check_outputs, outcomes, show
-from fp16doctor.cli.source_options import with_source_options
+from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.errors import InputError
 from fp16doctor.records.export import Export
 from fp16doctor.records.files import write_json
@@ -36,8 +36,7 @@ def export(
     is_script: options.IsScript = False,
     allow_writes: options.AllowWrites = None,
     steps: Annotated[
-        int | None,
-        Option(min=1, metavar="N", help="Batches for the solver, 8 by default. The proof takes as many more."),
+        int | None, options.count("Batches for the solver, 8 by default. The proof takes as many more.")
     ] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Set before the model is built. 0 by default.")] = None,
     json: options.Json = None,
@@ -53,7 +52,7 @@ def export(
         check_outputs([json], [request.target, request.loading["data"], request.loading["checkpoint"], out])
         folder = _checked_folder(out, request.target, json)
         with _draft_of(folder) as draft:
-            job = partial(jobs.export, request, str(draft))
+            job = partial(jobs.export, reading_ahead(request, 2 * request.steps), str(draft))
             allowed = Request(arguments=request.arguments, allow_writes=(*request.allow_writes, str(draft)))
             result: Export = launched(job, allowed)  # type: ignore[type-var]
             if result.obstacle is None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from fp16doctor.analysis.thresholds import OUTPUT_TOLERANCE
-from fp16doctor.errors import InputError, UserCodeError
+from fp16doctor.errors import UserCodeError
 from fp16doctor.export import batches, configs, folder, networks, obstacles, planning
 from fp16doctor.export.planning import FP32_TOLERANCE, Plan
 from fp16doctor.export.trials import Errors, Outcomes
@@ -39,7 +39,8 @@ def export(workload: Workload, settings: Settings, out: Path, on_progress: OnPro
 
 def would_work(runner: StepRunner, steps: Collection[int]) -> bool:
     """Whether some fold cures these steps of an inference scan. Nothing is written, and the weights are put back."""
-    with contextlib.suppress(InputError):
+    # This is only a hint, and no failure of it may cost the user their report.
+    with contextlib.suppress(Exception):
         networks.check_weights(model := networks.bare(runner.model))
         chosen = [one for step, one in enumerate(itertools.islice(runner.batches(), max(steps) + 1)) if step in steps]
         sample = batches.sample(runner, model, chosen, quietly)
@@ -66,8 +67,6 @@ class _Job:
         networks.check_weights(self._model)
         # The limits go into the model card, and the notes only into the report.
         self._limits, self._notes = list[str](), list[str]()
-        if runner.workload.is_captured and any(weight.grad is not None for weight in self._model.parameters()):
-            self._notes.append("The script trains. These are the weights that it starts from, not those it ends with.")
         sample = batches.sample(runner, self._model, itertools.islice(runner.batches(), most_batches), on_progress)
         self._trials = sample.trials
         self._limits += ["The model's generate() raised, so no KV cache was tested."] * sample.has_failed_to_generate

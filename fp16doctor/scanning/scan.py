@@ -35,6 +35,9 @@ from fp16doctor.runtime.hardware import has_bf16
 from fp16doctor.runtime.names import named_modules_for
 from fp16doctor.workload.workload import Workload
 
+# Says whether `export` would cure the batches with these numbers.
+TryExport = Callable[[StepRunner, set[int]], bool]
+
 
 def scan(
     workload: Workload,
@@ -44,22 +47,39 @@ def scan(
     selection: Selection,
     on_progress: OnProgress = quietly,
     amend: Callable[[Profile], Profile] = lambda found: found,
+    try_export: TryExport | None = None,
 ) -> Report:
     """Where plain FP16 is broken, the same steps are then tried in bfloat16. `amend` adds what was seen elsewhere."""
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings, mode) as runner:
         start = runner.save_state()
         found = _measured(runner, settings, given, mode, on_progress)
-        report = diagnose(amend(found), selection)
+        report, own = diagnose(amend(found), selection), diagnose(found, selection)
         is_plain_fp16 = given is None and settings.dtype == "fp16" and report.run.mode in ("autocast", "inference")
-        is_broken = report.verdict == "broken" == diagnose(found, selection).verdict
-        if not is_broken or not is_plain_fp16 or not has_bf16(runner.device):
+        if not is_plain_fp16 or not {report.verdict, own.verdict} <= {"broken", "at-risk"}:
             return report
-        start.restore()
-        started = time.perf_counter()
-        in_bf16 = _verdict_in_bf16(runner, settings, mode, selection, on_progress)
-    run = dataclasses.replace(report.run, seconds=round(report.run.seconds + time.perf_counter() - started, 2))
+        started, in_bf16, can_export = time.perf_counter(), None, None
+        if report.verdict == "broken" == own.verdict and has_bf16(runner.device):
+            start.restore()
+            in_bf16 = _verdict_in_bf16(runner, settings, mode, selection, on_progress)
+        if try_export is not None and not runner.has_gradients:
+            start.restore()
+            can_export = _would_export(runner, report, own, try_export, on_progress)
+    seconds = round(report.run.seconds + time.perf_counter() - started, 2)
+    run = dataclasses.replace(report.run, seconds=seconds, can_export=can_export)
     return dataclasses.replace(report, run=run, bfloat16=in_bf16)
+
+
+def _would_export(
+    runner: StepRunner, report: Report, replayed: Report, try_export: TryExport, on_progress: OnProgress
+) -> bool:
+    """`replayed` numbers its steps as the runner's batches, where a script's `report` has the script's own numbers."""
+    is_outside = any(one.module is None and one.severity == "error" for one in report.findings)
+    # Without `infer`, an export covers the model's own calls, and none of the code around them.
+    if is_outside and runner.workload.infer is None:
+        return False
+    on_progress("Trying an export", 0, None)
+    return try_export(runner, {one.step for one in replayed.findings if one.severity != "note"} or {0})
 
 
 def _verdict_in_bf16(

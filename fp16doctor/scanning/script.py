@@ -45,7 +45,15 @@ _OF_A_STOCK_LOOP = ("half-parameters", "bfloat16-parameters", "small-update", "o
 class ScriptScan:
     """Concludes a scan, once `listener`'s loop is closed."""
 
-    def __init__(self, listener: ScanListener, script: Script, selection: Selection, on_progress: OnProgress) -> None:
+    def __init__(
+        self,
+        listener: ScanListener,
+        script: Script,
+        selection: Selection,
+        on_progress: OnProgress,
+        try_export: scanning.TryExport,
+    ) -> None:
+        self._try_export = try_export
         self._listener, self._script, self._selection, self._on_progress = listener, script, selection, on_progress
         self._request, self._given = listener.request, listener.precision.given
         self._is_inference = listener.inference.is_on
@@ -260,7 +268,14 @@ class ScriptScan:
         workload, settings = of_script(workload, self._script), self._settings(len(tapes))
         try:
             return scanning.scan(
-                workload, settings, self._given, mode, self._selection, self._on_progress, with_the_real_run
+                workload,
+                settings,
+                self._given,
+                mode,
+                self._selection,
+                self._on_progress,
+                with_the_real_run,
+                self._try_export,
             )
         except InputError as error:
             return self._without_comparison(f"when it is replayed, {str(error).replace('loss()', 'it').rstrip('.')}")
