@@ -65,8 +65,9 @@ def _likes(name: str, model: nn.Module, weights: Weights) -> Iterator[str]:
     collection, prefix = model.get_submodule(path), f"{path}." * bool(path)
     key, dot, rest = name.removeprefix(prefix).partition(".")
     for other, member in (*collection.named_children(), *collection.named_parameters(recurse=False)):
-        if type(member) is type(getattr(collection, key)) and f"{prefix}{other}{dot}{rest}" in weights.numbers:
-            yield f"{prefix}{other}{dot}{rest}"
+        like = f"{prefix}{other}{dot}{rest}"
+        if other != key and type(member) is type(getattr(collection, key)) and like in weights.numbers:
+            yield like
 
 
 def _ancestors(name: str) -> Iterator[str]:
