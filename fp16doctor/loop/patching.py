@@ -15,7 +15,7 @@ class Point:
     """A function or method that several parties may step into. It is patched once, while any of them does."""
 
     def __init__(self, owner: Any, name: str) -> None:
-        self._owner, self._name = owner, name
+        self._owner, self.name = owner, name
         self._arounds: list[Around] = []
         self._patch = SharedPatch(self._patched)
         # The function as it was found, and that inside every `around`.
@@ -38,8 +38,8 @@ class Point:
         self._call = functools.reduce(lambda inner, one: functools.partial(one, inner), self._arounds, self._original)
 
     def _patched(self) -> contextlib.AbstractContextManager[None]:
-        stock = getattr(self._owner, self._name)
-        static: Any = inspect.getattr_static(self._owner, self._name, None)
+        stock = getattr(self._owner, self.name)
+        static: Any = inspect.getattr_static(self._owner, self.name, None)
         # `Function.apply` is a class method, written in Python or in C according to torch's version.
         is_class_method = isinstance(static, (classmethod, types.ClassMethodDescriptorType))
 
@@ -51,7 +51,7 @@ class Point:
             return self._call(*args, **kwargs)
 
         self._original = self._call = unbound if is_class_method else stock
-        return replaced(self._owner, self._name, classmethod(wrapper) if is_class_method else wrapper)
+        return replaced(self._owner, self.name, classmethod(wrapper) if is_class_method else wrapper)
 
 
 def wrapped(owner: Any, name: str, around: Around) -> contextlib.AbstractContextManager[None]:

@@ -18,6 +18,7 @@ MODULE_CALL = Point(nn.Module, "__call__")
 MODULE_CONVERSION = Point(*private.MODULE_CONVERSION)
 WEIGHT_SWAP = Point(*private.WEIGHT_SWAP)
 MODULE_PICKLING = Point(nn.Module, "__reduce_ex__")
+MODULE_LOADING = Point(nn.Module, "load_state_dict")
 CUSTOM_FUNCTION = Point(torch.autograd.Function, "apply")
 CHECKPOINT = Point(checkpoint, "checkpoint")
 AUTOCAST_INIT = Point(torch.autocast, "__init__")
@@ -57,7 +58,11 @@ TENSOR_CLONE = Point(Tensor, "clone")
 TENSOR_DEEPCOPY = Point(Tensor, "__deepcopy__")
 # How one is updated.
 INTERPOLATION = tuple(Point(*place) for place in ((Tensor, "lerp_"), (Tensor, "lerp"), (torch, "lerp"), *private.LERPS))
-AVERAGING = [INTERPOLATION[0], *(Point(Tensor, name) for name in ("mul_", "add_"))]
+AVERAGING = (
+    *INTERPOLATION,
+    *(Point(Tensor, name) for name in ("add_", "mul_", "__imul__", "mul", "__mul__", "__rmul__", "sub", "__sub__")),
+    *(Point(*place) for place in private.LIST_ARITHMETIC),
+)
 _SET_AUTOCAST = Point(torch, "set_autocast_enabled")
 
 _method = functools.cache(Point)

@@ -3,10 +3,11 @@
 An EMA starts as a clone or a deep copy of the weights, so it is FP16 too, and an update of one part in 10,000 is
 rounded away. While a half-weight mode is in force, such a copy is a `WeightCopy`. It holds FP16 values like any other
 tensor, but arithmetic on it is done in FP32, and the digits that FP16 drops are kept for the next update.
-An average that began otherwise, as one from a checkpoint does, is known when a weight is added to it in place.
+An average that began otherwise, as one from a checkpoint does, is known when it first meets a weight in arithmetic.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -92,22 +93,45 @@ def _copy(original: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwar
     copy = original(tensor, *args, **kwargs)
     if torch.compiler.is_compiling() or type(copy) is not Tensor or copy.dtype != torch.float16:
         return copy
-    if is_plain(tensor) and any(weights.holds(tensor) for weights in _open):
+    if is_plain(tensor) and _is_weight(tensor):
         copy.__class__ = WeightCopy
     return copy
 
 
-def _update(original: Callable[..., Tensor], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """Do for a plain FP16 tensor, from when a weight is first averaged into it, what a `WeightCopy` does for itself."""
-    is_candidate = type(tensor) in (Tensor, nn.Parameter) and tensor.dtype == torch.float16
-    if is_candidate and not torch.compiler.is_compiling() and is_plain(tensor):
-        given = [one for one in (*args, *kwargs.values()) if is_plain(one)]
-        is_average = storage_key(tensor) in _unrounded or any(held.holds(one) for held in _open for one in given)
-        if is_average and all(one.shape == tensor.shape or not one.dim() for one in given):
-            with private.without_subclasses():
-                if _is_averaging((tensor, *args), kwargs):
-                    return _in_fp32(original, (tensor, *args), kwargs, in_place=True)
-    return original(tensor, *args, **kwargs)
+def _arithmetic(in_place: bool, original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    """Do for plain FP16 tensors, from when they first meet a weight, what a `WeightCopy` does for itself."""
+    if torch.compiler.is_compiling() or not args:
+        return original(*args, **kwargs)
+    is_list = isinstance(args[0], (list, tuple))
+    is_half = any(map(_is_plain_half, args[0])) if is_list else _is_plain_half(args[0])
+    # In a forward pass, a product with a weight is an activation.
+    if is_half and (in_place or torch.get_autocast_dtype("cpu") != torch.float16):
+        with private.without_subclasses():
+            if _continues_an_average(args, kwargs, in_place) and _is_averaging(args, kwargs):
+                # A list of several dtypes gives plain results, so its tensors are noted here.
+                for tensor in filter(_is_plain_half, args[0] if is_list and not in_place else ()):
+                    if not _is_weight(tensor) and storage_key(tensor) not in _unrounded:
+                        _unrounded[storage_key(tensor)] = tensor.detach().float()
+                return _in_fp32(original, args, kwargs, in_place)
+    return original(*args, **kwargs)
+
+
+def _continues_an_average(args: Any, kwargs: dict[str, Any], in_place: bool) -> bool:
+    """Whether an op reads a weight, or works on a tensor that has done so before, and broadcasts nothing."""
+    subjects = list(filter(is_plain, tensors_in(args[0])))
+    others = list(filter(is_plain, tensors_in((args[1:], kwargs))))
+    if isinstance(args[0], Tensor) and any(one.dim() and one.shape != args[0].shape for one in others):
+        return False
+    is_known = any(storage_key(one) in _unrounded for one in subjects)
+    return is_known or any(map(_is_weight, others if in_place else subjects + others))
+
+
+def _is_plain_half(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.dtype == torch.float16 and is_plain(value)
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return any(weights.holds(tensor) for weights in _open)
 
 
 @contextlib.contextmanager
@@ -116,7 +140,7 @@ def _copies_noticed() -> Iterator[None]:
         for point in (points.TENSOR_CLONE, points.TENSOR_DEEPCOPY):
             undo.enter_context(point.around(_copy))
         for point in points.AVERAGING:
-            undo.enter_context(point.around(_update))
+            undo.enter_context(point.around(functools.partial(_arithmetic, point.name in _IN_PLACE)))
         yield
 
 

@@ -36,6 +36,8 @@ WEIGHT_SWAP = (torch.nn.utils.stateless, "_reparametrize_module")
 DDP_JOIN_END = (nn.parallel.DistributedDataParallel, "_sync_final_model")
 # Interpolation between two lists of tensors.
 LERPS = ((torch, "_foreach_lerp_"), (torch, "_foreach_lerp"))
+# The other ops on lists of tensors that a moving average is written with.
+LIST_ARITHMETIC = tuple((torch, f"_foreach_{name}") for name in ("add_", "mul_", "sub_", "sub"))
 # How `Module.to` reads its arguments.
 parse_to = torch._C._nn._parse_to
 

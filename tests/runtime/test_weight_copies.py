@@ -26,6 +26,11 @@ def rebind(average, weight):
     average.data = DECAY * average.data + (1 - DECAY) * weight.data
 
 
+def subtract_in_lists(average, weight):
+    averages, weights = [torch.ones(1), average], [torch.ones(1), weight]
+    torch._foreach_sub_(averages, torch._foreach_sub(averages, weights), alpha=1 - DECAY)
+
+
 UPDATES = {
     "lerp": lambda average, weight: average.lerp_(weight, 1 - DECAY),
     "mul, add": lambda average, weight: average.data.mul_(DECAY).add_(weight.data, alpha=1 - DECAY),
@@ -33,6 +38,8 @@ UPDATES = {
     "copy": lambda average, weight: average.copy_(average * DECAY + weight * (1 - DECAY)),
     "foreach": lambda average, weight: torch._foreach_lerp_([average], [weight], 1 - DECAY),
     "rebind": rebind,
+    "operators in place": lambda average, weight: average.__imul__(DECAY).__iadd__((1 - DECAY) * weight),
+    "foreach, with FP32": subtract_in_lists,
 }
 
 
@@ -61,7 +68,7 @@ def test_an_average_of_copied_weights_does_not_stall(apply, made, updated):
     assert_follows_fp64(model, precision, weights, averages, lambda: list(map(UPDATES[updated], averages, weights)))
 
 
-@pytest.mark.parametrize("updated", ["lerp", "mul, add"])
+@pytest.mark.parametrize("updated", UPDATES)
 def test_an_average_from_a_checkpoint_does_not_stall(apply, updated):
     model = zoo.mlp()
     precision = apply(model, MASTER)
