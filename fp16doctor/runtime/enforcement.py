@@ -19,7 +19,7 @@ from fp16doctor.runtime.hardware import main_device
 from fp16doctor.runtime.inference_weights import InferenceWeights
 from fp16doctor.runtime.names import first_names, named_modules_for, weighted_children
 from fp16doctor.runtime.rescale_entries import factors_by_module
-from fp16doctor.runtime.stored_range import modules_past_fp16
+from fp16doctor.runtime.stored_range import checking_loads, modules_past_fp16
 from fp16doctor.torch_support.wrappers import is_wrapper
 
 
@@ -27,7 +27,7 @@ class Enforcement:
     """Gives each module of a model the role that a map asks for, until `remove()`."""
 
     def __init__(self, model: nn.Module, precision_map: PrecisionMap, is_trial: bool = False) -> None:
-        """After a trial, `remove()` must give back every digit of the weights."""
+        """With `is_trial`, `remove()` gives back every digit of the weights, and their range is not checked."""
         prepare_for_compiling()
         self.named = named_modules_for(model, precision_map)
         self.names = first_names([(name, module) for name, module in self.named if not is_wrapper(module)])
@@ -36,12 +36,13 @@ class Enforcement:
         self.weights: HalfWeights | None = None
         self.on_change: Callable[[], None] | None = None
         self._inference: InferenceWeights | None = None
-        self._guards: contextlib.ExitStack | None = None
+        # What keeps torch patched for this map.
+        self.patches, self._marks_guards = contextlib.ExitStack(), False
         # Moving a model keeps its parameter objects, so these always know the device.
         self._parameters = list(model.parameters())
         self._past_fp16: IdentitySet[nn.Module] = IdentitySet()
         # A trial must show what FP16 does to such values, so that `tune` gives their module an entry.
-        if precision_map.half_weights and precision_map.dtype == "fp16" and not is_trial:
+        if checks_range := precision_map.half_weights and precision_map.dtype == "fp16" and not is_trial:
             listed = self._fp32_modules_under(precision_map)
             halved = IdentityDict(pair for pair in self.names.items() if pair[0] not in listed)
             self._past_fp16 = modules_past_fp16(halved, precision_map.mode)
@@ -53,6 +54,8 @@ class Enforcement:
             # A gradient that needs a factor would flush in an FP16 `.grad`.
             rescaled = IdentitySet(module for module, own in factors.items() if own.keys() & {"gradient", "enclosing"})
             self.weights = HalfWeights([module for module in self.names if module not in kept], rescaled)
+        if checks_range:
+            self.patches.enter_context(checking_loads(self.names))
         self.change(precision_map)
 
     @property
@@ -61,9 +64,9 @@ class Enforcement:
 
     def change(self, precision_map: PrecisionMap) -> None:
         self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)
-        if self._guards is None and not precision_map.half_weights and (self.fp32_modules or self.map.loss == "fp32"):
-            self._guards = contextlib.ExitStack()
-            self._guards.enter_context(guards.marking)
+        if not self._marks_guards and (precision_map.half_weights or self.fp32_modules or self.map.loss == "fp32"):
+            self._marks_guards = True
+            self.patches.enter_context(guards.marking_without_autocast if self.map.half_weights else guards.marking)
         children = (child for module in self.fp32_modules for child in module.children())
         pinned = (child for child in children if child not in self.fp32_modules)
         inside_fp32 = IdentitySet(inner for child in pinned for inner in child.modules())
@@ -105,8 +108,7 @@ class Enforcement:
 
     def remove(self) -> None:
         self.on_change = None
-        if self._guards is not None:
-            self._guards.close()
+        self.patches.close()
         for module in self.names:
             roles.assign(module, None)
             roles.set_factors(module, None)

@@ -19,7 +19,7 @@ from fp16doctor.runtime.half_buffers import has_widened_buffer, noting_writes
 from fp16doctor.runtime.swaps import call_widened, weights_widened
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.tensors import narrow, widen
-from fp16doctor.torch_support.trees import map_tensors
+from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 # The one that torch was built for. Asking whether it is present would start its driver, and break a later fork.
 _ACCELERATOR = torch.accelerator.current_accelerator()
@@ -32,13 +32,23 @@ _this_thread = threading.local()
 
 def fp32_region(device: str) -> torch.autocast:
     """A block of FP32 code, inside which `fp16` modules switch autocast back on."""
-    # Giving every argument sets it apart from a guard of the user's.
-    return torch.autocast(device, guards.REGION, enabled=False, cache_enabled=torch.is_autocast_cache_enabled())
+    return _marked(device, guards.REGION)
 
 
 def half_region() -> torch.autocast:
-    """With FP16 weights there is no autocast, so the CPU's slot serves for every device."""
-    return torch.autocast("cpu", dtype=torch.float16, enabled=False)
+    """A block of code with FP16 weights. There is no autocast, so the CPU's slot serves for every device."""
+    return _marked("cpu", torch.float16)
+
+
+def _marked(device: str, mark: torch.dtype) -> torch.autocast:
+    # Giving every argument sets it apart from a guard of the user's.
+    return torch.autocast(device, mark, enabled=False, cache_enabled=torch.is_autocast_cache_enabled())
+
+
+def _is_guarded(arguments: Arguments) -> bool:
+    """Whether the user's own guard is open, and hands FP32 to a module that has 16-bit weights."""
+    is_open = any(torch.get_autocast_dtype(device) == guards.GUARD for device in _DEVICES)
+    return is_open and any(tensor.dtype == torch.float32 for tensor in tensors_in(arguments))
 
 
 def is_mixed() -> bool:
@@ -48,10 +58,12 @@ def is_mixed() -> bool:
 
 
 def run_unchanged(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """For a module with no role."""
     return call(module, *arguments[0], **arguments[1])
 
 
 def run_fp32(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
+    """For an `fp32` entry. It acts under autocast to `half`, and inside another FP32 region or a guard."""
     for device in _DEVICES:
         enabled, dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         if dtype == (half if enabled else guards.REGION):
@@ -64,6 +76,7 @@ def run_fp32(call: Call, module: nn.Module, arguments: Arguments, half: torch.dt
 
 
 def run_fp16(call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16) -> Any:
+    """For a module that FP32 code calls. It switches autocast back on, unless the user's guard is open."""
     for device in _DEVICES:
         mark = None if torch.is_autocast_enabled(device) else torch.get_autocast_dtype(device)
         if mark == guards.GUARD:
@@ -77,13 +90,14 @@ def run_fp16(call: Call, module: nn.Module, arguments: Arguments, half: torch.dt
 
 
 def run_fp32_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    """A module that was promoted mid-run keeps its FP16 storage, as DDP and the optimizer know it."""
-    with fp32_region("cpu"):
+    """FP32 among 16-bit weights. A module that was promoted mid-run keeps the FP16 storage that DDP knows."""
+    with contextlib.nullcontext() if _is_guarded(arguments) else fp32_region("cpu"):
         return call_widened(call, module, arguments)
 
 
 def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    if torch.get_autocast_dtype("cpu") == torch.float16:
+    """For a module with no weights of its own, among FP16 ones. Code outside the model gets FP32 back."""
+    if torch.get_autocast_dtype("cpu") == torch.float16 or _is_guarded(arguments):
         return call(module, *arguments[0], **arguments[1])
     with half_region():
         result = call(module, *arguments[0], **arguments[1])
@@ -91,6 +105,9 @@ def run_half(call: Call, module: nn.Module, arguments: Arguments) -> Any:
 
 
 def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    """For a module with FP16 weights, whose arguments are narrowed to match."""
+    if _is_guarded(arguments):
+        return call_widened(call, module, arguments)
     # A norm's statistics stay in FP32, and its kernel then wants FP32 weights beside its FP16 input.
     has_fp32_statistics = getattr(getattr(module, "running_mean", None), "dtype", None) == torch.float32
     has_buffers = not torch.compiler.is_compiling() and private.own_buffers(module)
@@ -112,14 +129,17 @@ def run_narrowing(
 
     With `from_fp32`, the code outside the model is FP32 code, though it opens no region to say so.
     """
+    (args, kwargs), marked = arguments, torch.get_autocast_dtype("cpu")
+    is_from_fp32 = marked in (guards.REGION, guards.GUARD) or (from_fp32 and marked != torch.float16)
+    # Generation makes thousands of calls a second, nearly all with one tensor that needs nothing.
+    if not (is_from_fp32 or kwargs) and len(args) == 1 and getattr(args[0], "dtype", None) in (half, torch.int64):
+        return call(module, *args)
+    if _is_guarded(arguments):
+        return call_widened(call, module, arguments)
     convert = functools.partial(narrow, dtype=half)
-    marked = torch.get_autocast_dtype("cpu")
-    if marked in (guards.REGION, guards.GUARD) or (from_fp32 and marked != torch.float16):
+    if is_from_fp32:
         with half_region():
             return map_tensors(widen, call_converted(call, module, arguments, convert))
-    # Generation makes thousands of calls a second, nearly all with one tensor that needs nothing.
-    if not arguments[1] and len(arguments[0]) == 1 and getattr(arguments[0][0], "dtype", None) in (half, torch.int64):
-        return call(module, *arguments[0])
     return call_converted(call, module, arguments, convert)
 
 
@@ -152,7 +172,7 @@ def on_replica_thread(half: torch.dtype) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
             if not torch.is_autocast_enabled("cpu"):
                 # The CPU's dtype says whether FP16 weights are running, and on this thread none are yet.
-                undo.enter_context(torch.autocast("cpu", torch.bfloat16, enabled=False))
+                undo.enter_context(_marked("cpu", torch.bfloat16))
             if half != torch.float16 and torch.is_autocast_enabled("cuda"):
                 undo.enter_context(torch.autocast("cuda", half))
             for device in _open_loss_regions[-1:]:

@@ -1,12 +1,20 @@
 """Finds the modules whose weights or buffers would turn to infinity if they were stored in FP16."""
 
+import contextlib
+import copy
+import itertools
 import logging
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
+from fp16doctor.errors import InputError
 from fp16doctor.formats import FP16
 from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.loop import points
 from fp16doctor.runtime.half_buffers import stays_fp32
 from fp16doctor.runtime.swaps import UNCALLED
 from fp16doctor.torch_support import private
@@ -33,6 +41,38 @@ def modules_past_fp16(names: IdentityDict[nn.Module, str], mode: str) -> Identit
         module for module in names if any(isinstance(part, UNCALLED) and part in found for part in module.children())
     ]
     return IdentitySet([*found, *users])
+
+
+def checking_loads(modules: Iterable[nn.Module]) -> contextlib.ExitStack:
+    """Until the result is closed, refuse to load a value into these modules that their FP16 tensors cannot hold."""
+    undo, token = contextlib.ExitStack(), object()
+    _checked.update((module, token) for module in modules)
+    undo.callback(lambda: [_checked.pop(module) for module, one in list(_checked.items()) if one is token])
+    undo.enter_context(_loads_checked)
+    return undo
+
+
+def _load(original: Callable[..., Any], model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    incoming = [
+        (module, key, name, state_dict[name])
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        if module in _checked
+        for key, stored in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        if stored.dtype == torch.float16 and has_values(state_dict.get(name := f"{prefix}.{key}".lstrip(".")))
+    ]
+    for module, key, name, given in itertools.compress(incoming, _may_overflow([one[3] for one in incoming])):
+        if (peak := _peak(module, given.detach(), key)) > FP16.largest:
+            raise InputError(
+                f"The checkpoint's {name} reaches {peak:,.0f}, and the map has stored it in FP16, which ends at "
+                f"{FP16.largest:,.0f}. Nothing was loaded. Load it before the map acts, or list its module as fp32."
+            )
+        state_dict = copy.copy(state_dict)
+        state_dict[name] = saturated(given, torch.float16)
+    return original(model, state_dict, *args, **kwargs)
+
+
+_checked = WeakIdKeyDictionary()
+_loads_checked = points.shared(lambda: points.MODULE_LOADING.around(_load))
 
 
 def saturated(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -92,6 +92,24 @@ def test_a_guard_holds_in_compiled_code_and_breaks_no_graph(apply):
     assert_only_the_head_is_rounded(model, region, torch.compile(model, fullgraph=True, backend="aot_eager"))
 
 
+@pytest.mark.parametrize("guard", ["cpu", "cuda"])
+@pytest.mark.parametrize("how", ["eagerly", "compiled", "in a checkpoint", "as a method", "with the script's AMP off"])
+@pytest.mark.parametrize("mode", ["master", "inference"])
+def test_a_guard_holds_among_fp16_weights(apply, mode, how, guard):
+    model = (CheckpointAroundGuard if how == "in a checkpoint" else Clock)(GUARDS[guard])
+    model.reentrant, exact = False, Clock().half().float()
+    apply(model, {"schema": 2, "mode": mode})
+    calls = {
+        "compiled": lambda t: torch.compile(model, fullgraph=True, backend="aot_eager")(t),
+        "as a method": lambda t: model.head(model.waves(t)),
+        "with the script's AMP off": GUARDS[guard]()(model.__call__),
+    }
+    got, wanted = calls.get(how, model)(given := times()), exact(exactly := times())
+    assert 1e-5 < zoo.relative_error(got.detach(), wanted.detach()) < 2e-3
+    torch.autograd.backward([got.sum(), wanted.sum()])
+    assert zoo.relative_error(given.grad, exactly.grad) < 2e-3
+
+
 def test_a_guard_holds_after_catch_promotes_its_module(apply):
     model = Clock()
     precision, model.gain = apply(model, {"scaler": {"init_scale": 1}}, catch=True), 1e6

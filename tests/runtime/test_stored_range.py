@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import fp16doctor
 from tests import zoo
 
 
@@ -85,3 +86,22 @@ def test_a_mask_costs_no_fp32_and_comes_back_as_it_was(apply, fill):
     assert zoo.relative_error(model(x).detach(), exact(x).detach()) < 3e-3
     precision.remove()
     assert torch.equal(model.mask, exact.mask)
+
+
+@pytest.mark.parametrize("mode", ["inference", "master"])
+def test_a_later_checkpoint_that_does_not_fit_is_refused_and_loads_nothing(apply, mode):
+    model, loud = nn.Sequential(nn.Linear(32, 32), nn.Tanh()), loud_layer().state_dict()
+    precision = apply(model, {"schema": 2, "mode": mode})
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(fp16doctor.InputError, match=r"0\.weight reaches 200,000"):
+        model.load_state_dict(loud)
+    assert all(torch.equal(before[name], tensor) for name, tensor in model.state_dict().items())
+    precision.remove()
+    model.half().load_state_dict(loud)
+
+
+def test_a_mask_in_a_later_checkpoint_stays_finite(apply):
+    model = Masked(-1.0)
+    apply(model, {"schema": 2, "mode": "inference"})
+    model.load_state_dict(Masked(-1e9).state_dict())
+    assert model.mask.min() == -65504

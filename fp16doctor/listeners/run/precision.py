@@ -71,6 +71,7 @@ class ScriptPrecision(Precision):
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.
         self._followers = WeakIdKeyDictionary()
+        self.followers_patches = contextlib.ExitStack()
         self._has_fp16_model = False
         # The parts of the models that have been let go.
         self._idle: list[_Part] = []
@@ -252,7 +253,7 @@ class ScriptPrecision(Precision):
             # A map for inference would halve a model that it was not made for.
             if own.mode != "inference" or _entries(own) or not _entries(self.given):
                 # The roles stay on the modules, so nothing here keeps the model alive.
-                Enforcement(model, own)
+                self.followers_patches.push(Enforcement(model, own).patches)
 
     @property
     def _shared(self) -> PrecisionMap:

@@ -84,6 +84,7 @@ def put_under(
     precision = ScriptPrecision(given, on_promote)
     loop.hold(also_emulating(FORMATS[precision.given.dtype].dtype))
     loop.hold(roles.keeping_classes())
+    loop.hold(precision.followers_patches)
     loop.on(events.Pickling, _without_ours)
     TrainersAutocast(loop)
     if amp:
