@@ -79,7 +79,9 @@ class Loop:
         """Tell `listener` of each event of this kind. Torch is patched only where somebody listens."""
         is_new = kind not in self._heard
         self._heard.add(kind)
-        self._hears_inner_calls |= kind is events.InnerCall
+        if kind is events.InnerCall:
+            self._hears_inner_calls = True
+            points.MODULE_CALL.bypass(None)
         if is_new and kind is events.StepBegins:
             self.hold(register_optimizer_step_pre_hook(self._begin_step))
         if is_new and kind is events.StepEnded:
@@ -122,6 +124,7 @@ class Loop:
         while self._swaps:
             self._swaps[-1].close()
         self._listeners.clear()
+        points.MODULE_CALL.bypass(None)
         self._undo.close()
 
     def _patch(self, point: Point, around: Function) -> None:
@@ -154,8 +157,7 @@ class Loop:
             self._running.discard(kind)
 
     def _call_module(self, original: Function, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        # Nearly all calls are inside a model, where seldom anyone listens.
-        if (self.is_in_model and not self._hears_inner_calls) or not self.is_on_its_thread():
+        if not self.is_on_its_thread():
             return original(module, *args, **kwargs)
         # In a backward pass, a checkpoint is running some part of a model again.
         if self.is_in_model or private.running_node() is not None:
@@ -165,10 +167,13 @@ class Loop:
         self.is_in_model = call.model is not None
         for block in self.blocks:
             block.calls_a_model |= self.is_in_model
+        # Nearly all calls are inside a model, where seldom anyone listens.
+        points.MODULE_CALL.bypass(self._call_module if self.is_in_model and not self._hears_inner_calls else None)
         try:
             return self._made(call)
         finally:
             self.is_in_model = False
+            points.MODULE_CALL.bypass(None)
 
     def _enter_block(self, original: Function, autocast: torch.autocast) -> Any:
         if not self.is_on_its_thread():

@@ -1,11 +1,11 @@
 """Process-wide changes to torch that last only while someone needs them."""
 
 import contextlib
-import functools
 import inspect
 import threading
 import types
 from collections.abc import Callable, Iterator
+from functools import partial, reduce, wraps
 from typing import Any
 
 Around = Callable[..., Any]
@@ -18,6 +18,9 @@ class Point:
         self._owner, self.name = owner, name
         self._arounds: list[Around] = []
         self._patch = SharedPatch(self._patched)
+        # The function inside every `around` but one, by that one. Compiled code needs the same object each time.
+        self._chains: dict[Around | None, Callable[..., Any]] = {}
+        self._bypassed: Around | None = None
         # The function as it was found, and that inside every `around`.
         self._original: Callable[..., Any]
         self._call: Callable[..., Any]
@@ -34,8 +37,17 @@ class Point:
                 self._arounds.remove(around)
                 self._chain()
 
+    def bypass(self, around: Around | None) -> None:
+        """Leave one `around` out of every call, until this is given None. Unlike leaving it, this is quick."""
+        self._bypassed = around
+        if around not in self._chains:
+            used = [one for one in self._arounds if one != around]
+            self._chains[around] = reduce(lambda call, one: partial(one, call), used, self._original)
+        self._call = self._chains[around]
+
     def _chain(self) -> None:
-        self._call = functools.reduce(lambda inner, one: functools.partial(one, inner), self._arounds, self._original)
+        self._chains = {}
+        self.bypass(self._bypassed)
 
     def _patched(self) -> contextlib.AbstractContextManager[None]:
         stock = getattr(self._owner, self.name)
@@ -46,7 +58,7 @@ class Point:
         def unbound(cls: type, /, *args: Any, **kwargs: Any) -> Any:
             return static.__get__(None, cls)(*args, **kwargs)
 
-        @functools.wraps(stock)
+        @wraps(stock)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             return self._call(*args, **kwargs)
 

@@ -16,8 +16,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def call_converted(call: Call, module: nn.Module, arguments: Arguments, convert: Callable[[Tensor], Tensor]) -> Any:
+    """Make the call with `convert` applied to its tensors, and pass its in-place changes back to the caller."""
+    compiling, (args, kwargs) = torch.compiler.is_compiling(), arguments
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and not compiling:
+        # Most layers take one tensor, and need no walk through containers.
+        given = _once_each(convert)(args[0])
+        result = call(module, given)
+        if given is not args[0]:
+            _copy_back_if_changed(args[0], given)
+        return result
     copies: list[tuple[Any, Any]] = []
-    compiling = torch.compiler.is_compiling()
     args, kwargs = map_tensors(convert if compiling else _once_each(convert), arguments, copies)
     containers = [(old, new, _contents(new)) for old, new in copies if not isinstance(new, (Tensor, tuple))]
     result = call(module, *args, **kwargs)

@@ -27,12 +27,12 @@ def rank() -> int:
 
 def is_fsdp2_unit(module: nn.Module) -> bool:
     """Whether `fully_shard` was called on it. By name, since importing FSDP takes seconds."""
-    return any(cls.__name__ == "FSDPModule" for cls in type(module).__mro__)
+    return "FSDPModule" in [cls.__name__ for cls in type(module).__mro__]
 
 
 def is_sharded_scaler(scaler: torch.amp.GradScaler) -> bool:
     """Whether it is a ShardedGradScaler, which takes FP16 gradients. By name, as `is_fsdp2_unit` is."""
-    return any(cls.__name__ == "ShardedGradScaler" for cls in type(scaler).__mro__)
+    return "ShardedGradScaler" in [cls.__name__ for cls in type(scaler).__mro__]
 
 
 def is_sharded(model: nn.Module) -> bool:

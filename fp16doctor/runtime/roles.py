@@ -49,6 +49,8 @@ _RUNNERS: dict[str | None, Runner] = {
 _IN_BF16 = {"fp32": "fp32-in-bf16", "fp16": "bf16"} | {one: f"{one}-to-bf16" for one in ("narrowing", "narrowing-fp32")}
 _HAS_ROLES = "_fp16doctor_has_roles"
 _OBSERVER = "_fp16doctor_observer"
+# While modules keep their classes, this is set on each that has any of the above.
+_IS_NOTED = "_fp16doctor_is_noted"
 # While modules keep their classes, this holds the set of those that have been given anything.
 _unchanged_classes: list[WeakIdKeyDictionary] = []
 
@@ -58,7 +60,7 @@ def keeping_classes() -> Iterator[None]:
     """Leave the class of each module that gets a role inside this. At the end, it gets its subclass after all."""
     prepare_for_compiling()
     with contextlib.ExitStack() as undo:
-        for key in (_KEY, _ENTRY, _FACTORS, _OBSERVER):
+        for key in (_KEY, _ENTRY, _FACTORS, _OBSERVER, _IS_NOTED):
             setattr(nn.Module, key, None)
             undo.callback(delattr, nn.Module, key)
         undo.enter_context(private.dynamo_follows_module_calls())
@@ -71,6 +73,7 @@ def keeping_classes() -> Iterator[None]:
             undo.close()
             for module in list(governed):
                 vars(module).pop(_OBSERVER, None)
+                vars(module).pop(_IS_NOTED, None)
                 if not vars(module).keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
                     _give_subclass(module)
 
@@ -137,11 +140,13 @@ def _set(module: nn.Module, key: str, value: object) -> None:
         if hasattr(cls, "get_base_layer"):
             _follow_merges()
         if _unchanged_classes:
-            _unchanged_classes[-1][module] = None
+            _unchanged_classes[-1][module], attributes[_IS_NOTED] = None, True
         else:
             _give_subclass(module)
         return
     attributes.pop(key, None)
+    if attributes.keys().isdisjoint((_KEY, _ENTRY, _FACTORS, _OBSERVER)):
+        attributes.pop(_IS_NOTED, None)
     # Beneath a class of FSDP's or of a parametrization's, ours stays, and does nothing.
     if _HAS_ROLES in vars(cls) and attributes.keys().isdisjoint((_KEY, _ENTRY, _FACTORS)):
         object.__setattr__(module, "__class__", cls.__bases__[0])
@@ -159,7 +164,9 @@ def _give_subclass(module: nn.Module) -> None:
 
 
 def _call_if_governed(call: Call, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Every module's call goes through this, so one with nothing to do must be quick."""
+    """Make a call under the module's role, if it has one. All modules' calls come here, so it must be quick."""
+    if module._fp16doctor_is_noted is None:
+        return call(module, *args, **kwargs)
     if module._fp16doctor_observer is not None:
         call = functools.partial(_observed, call)
     is_plain = module._fp16doctor_role is None and module._fp16doctor_entry is None

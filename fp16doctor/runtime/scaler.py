@@ -5,6 +5,7 @@ import ctypes
 import dataclasses
 import functools
 import logging
+import math
 import types
 import warnings
 from collections.abc import Callable
@@ -33,11 +34,10 @@ _FP16_WEIGHTS_HINT = (
 class Watcher(Protocol):
     """Hears of each loss and of the end of each step."""
 
-    def saw_loss(self, loss: Tensor, scaled: Tensor) -> None: ...
+    # A 0-dim tensor for each of the step's losses: zero if that is finite, and else NaN.
+    losses: list[Tensor]
 
-    def any_loss_failed(self) -> Tensor | None:
-        """A 0-dim flag, which the scaler reads from the device together with its own."""
-        ...
+    def saw_loss(self, loss: Tensor, scaled: Tensor) -> None: ...
 
     def end_step(self, skipped: bool, loss_failed: bool) -> bool:
         """Returns whether a skipped step had a cause other than the scale, and that is now cured."""
@@ -196,14 +196,12 @@ class Scaler(torch.amp.GradScaler):
     def _skipped(self, key: int, optimizer_state: dict[str, Any]) -> bool:
         if key not in self._skips:
             flags = list(optimizer_state["found_inf_per_device"].values())
-            loss_flag = None if self.watcher is None else self.watcher.any_loss_failed()
-            if loss_flag is None or len(flags) != 1:
-                self._skips[key] = any(flag.item() for flag in flags)
-                self._loss_failed |= loss_flag is not None and bool(loss_flag)
-            else:
-                # Two bits of one number, so that the host waits for the device only once.
-                loss_failed, skipped = divmod(int(flags[0].bool() + 2 * loss_flag.to(flags[0].device)), 2)
-                self._skips[key], self._loss_failed = bool(skipped), self._loss_failed or bool(loss_failed)
+            losses = [] if self.watcher is None else self.watcher.losses
+            # One number, so that in a healthy step the host waits for the device only once.
+            numbers = [*flags, *losses]
+            total = functools.reduce(lambda one, other: one + other.to(one.device), numbers).item() if numbers else 0
+            self._loss_failed |= math.isnan(total)
+            self._skips[key] = any(flag.item() for flag in flags) if math.isnan(total) else bool(total)
         return self._skips[key]
 
     def _maybe_opt_step(self, optimizer: Optimizer, optimizer_state: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

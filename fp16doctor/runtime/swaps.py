@@ -108,11 +108,8 @@ def slots_of(tables: list[dict[str, Any]]) -> list[Slot]:
 @contextlib.contextmanager
 def weights_widened(module: nn.Module) -> Iterator[None]:
     """Put FP32 copies in place of the module's own 16-bit weights and buffers."""
-    owners = [module, *(child for child in module.children() if isinstance(child, UNCALLED))]
-    weights = [
-        slot for owner in owners for slot in slots_of(private.weight_tables(owner)) if slot[2].dtype in HALF_DTYPES
-    ]
-    slots = weights + [slot for slot in slots_of([private.own_buffers(module)]) if slot[2].dtype in HALF_DTYPES]
+    weights, buffers = _half_slots(module)
+    slots = weights + buffers
     with swapped(slots, widen):
         if not slots or torch.compiler.is_compiling():
             yield
@@ -126,7 +123,20 @@ def weights_widened(module: nn.Module) -> Iterator[None]:
                     slots[index] = table, name, _updated(stored, table[name])
 
 
+def _half_slots(module: nn.Module) -> tuple[list[Slot], list[Slot]]:
+    """The module's own 16-bit weights, and its 16-bit buffers."""
+    tables = private.weight_tables(module)
+    for child in private.children(module).values():
+        tables += private.weight_tables(child) if isinstance(child, UNCALLED) else []
+    weights = [slot for slot in slots_of(tables) if slot[2].dtype in HALF_DTYPES]
+    return weights, [slot for slot in slots_of([private.own_buffers(module)]) if slot[2].dtype in HALF_DTYPES]
+
+
 def _widened(call: Call, module: nn.Module, arguments: Arguments) -> Any:
+    # Under autocast the weights are nearly always FP32 already.
+    weights, buffers = _half_slots(module)
+    if not weights and not buffers:
+        return call_converted(call, module, arguments, widen)
     with weights_widened(module):
         return call_converted(call, module, arguments, widen)
 

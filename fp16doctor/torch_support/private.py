@@ -322,6 +322,9 @@ def version(tensor: torch.Tensor) -> int:
 
 def pytree_parts(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """One level of a container that pytree knows: its items, and how to build another from new ones."""
+    # Every call's arguments come here, and pytree is slow to tell these from a named tuple.
+    if type(value) is tuple:
+        return list(value), tuple
     node = _pytree.SUPPORTED_NODES.get(kind := _pytree._get_node_type(value))
     if node is None:
         return None

@@ -74,7 +74,8 @@ class CallLog:
     def collect_compiled(self) -> None:
         if self._compiled_call is not None:
             module, args, kwargs = self._compiled_call
-            self.calls.append(LoggedCall(Call(module, _detached(args), _detached(kwargs), None, None)))
+            with private.without_modes():
+                self.calls.append(LoggedCall(Call(module, _detached(args), _detached(kwargs), None, None)))
             self._compiled_call, self._was_called = None, True
 
     def mend_what_comes_back(self) -> None:
@@ -117,12 +118,13 @@ class CallLog:
             self._log(module, args, kwargs)
 
     def _log(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        device = next(tensors_in((args, kwargs)), torch.empty(0)).device
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        if (handed_back := self._handed_back.get(id(module))) is not None:
-            with private.without_modes():
+        with private.without_modes():
+            first = next(tensors_in((args, kwargs)), None)
+            card = first.device.index if first is not None and first.device.type == "cuda" else None
+            generator = torch.default_generator if card is None else torch.cuda.default_generators[card]
+            if (handed_back := self._handed_back.get(id(module))) is not None:
                 handed_back.mend((args, kwargs))
-        args, kwargs = _detached((args, kwargs))
+            args, kwargs = _detached((args, kwargs))
         self._running.call = LoggedCall(
             Call(module, args, kwargs, generator, generator.get_state(), torch.is_grad_enabled())
         )
@@ -154,8 +156,7 @@ def judged_outputs(output: Any) -> list[Tensor]:
 
 def _detached(arguments: Any) -> Any:
     """New containers, which the call cannot empty, and tensors that keep no graph alive."""
-    with private.without_modes():
-        return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), arguments)
+    return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), arguments)
 
 
 def _callables(module: nn.Module) -> Iterator[nn.Module]:

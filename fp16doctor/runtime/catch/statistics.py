@@ -27,6 +27,9 @@ class RunningStatistics:
         self._earlier: list[Tensor] = []
 
     def save(self) -> None:
+        """Call this at the start of each step."""
+        if not self.places:
+            return
         live = [buffer for _, buffer in self._live()]
         self._earlier, self._latest = self._latest, self._earlier
         with torch.no_grad(), private.without_modes():

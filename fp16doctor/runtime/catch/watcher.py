@@ -1,6 +1,7 @@
 """Tells every Catcher whose model had a part in a step how that step went."""
 
 import functools
+import math
 
 from torch import Tensor
 
@@ -16,8 +17,8 @@ class StepWatcher:
 
     def __init__(self, scaler: Scaler, own: Catcher | None) -> None:
         self._scaler, self._own = scaler, own
-        # One 0-dim flag for each loss of the step.
-        self._losses_failed: list[Tensor] = []
+        # For each loss of the step: zero if it is finite, and else NaN.
+        self.losses: list[Tensor] = []
         # How many of them there were when scaled gradients were first taken with `autograd.grad`.
         self._losses_before_grad: int | None = None
 
@@ -26,22 +27,19 @@ class StepWatcher:
         if is_replaying() or not (concerned := self._concerned()):
             return
         with private.without_modes():
-            self._losses_failed.append(~loss.detach().isfinite().all())
+            zeros = loss.detach() * 0
+            self.losses.append(zeros.sum() if zeros.dim() else zeros)
         for catcher in concerned:
             catcher.saw_loss(loss, self._scaler)
         if scaled.requires_grad and self._losses_before_grad is None:
-            scaled.register_hook(functools.partial(self._before_backward, len(self._losses_failed)))
-
-    def any_loss_failed(self) -> Tensor | None:
-        flags = self._losses_failed
-        return functools.reduce(lambda one, other: one | other.to(one.device), flags) if flags else None
+            scaled.register_hook(functools.partial(self._before_backward, len(self.losses)))
 
     def end_step(self, skipped: bool, loss_failed: bool) -> bool:
-        flags, count = self._losses_failed, self._losses_before_grad
-        self._losses_failed, self._losses_before_grad = [], None
+        losses, count = self.losses, self._losses_before_grad
+        self.losses, self._losses_before_grad = [], None
         # At the lowest scale, nothing more can be put down to the scale.
         depends_on_scale = count is not None and self._scaler.get_scale() > self._scaler.settings.lowest_useful
-        failed = [bool(flag) for flag in flags[: count if depends_on_scale else None]] if loss_failed else []
+        failed = [math.isnan(one) for one in losses[: count if depends_on_scale else None]] if loss_failed else []
         end = StepEnd(self._scaler, skipped, failed, depends_on_scale)
         is_cured = False
         for catcher in self._concerned():
