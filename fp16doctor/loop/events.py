@@ -70,6 +70,7 @@ class Backward(Call[Any]):
 
     @property
     def outputs(self) -> Sequence[Any]:
+        """The tensors that the pass starts from."""
         return _as_sequence(self.argument(0, "tensors"))
 
     @property
@@ -87,6 +88,7 @@ class Grad(Call[Any]):
 
     @property
     def outputs(self) -> Sequence[Any]:
+        """The tensors that the pass starts from."""
         return _as_sequence(self.argument(0, "outputs"))
 
     @property

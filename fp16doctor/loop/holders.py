@@ -57,7 +57,7 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
 
 
 def _computes_a_loss(module: nn.Module, names: list[str]) -> bool:
-    """This must be known before its first call, so it is read from the names in and around the module."""
+    """Guess whether the module returns a loss, from the names in and around it, since it has not run yet."""
     caller = next((frame for frame in users_frames() if variables_of(frame).get("self") is not module), None)
     words = [type(module).__name__, *names, *_names_in(type(module).forward), _result_name(caller) if caller else ""]
     return _SPEAKS_OF_A_LOSS.search(" ".join(words)) is not None

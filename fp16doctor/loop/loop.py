@@ -114,7 +114,7 @@ class Loop:
         return kind in self._running
 
     def is_on_its_thread(self) -> bool:
-        """False on the threads of DataParallel and of data loaders, and while Dynamo traces."""
+        """Whether the loop's own thread is running, and not one of DataParallel's or a data loader's, or Dynamo."""
         return not torch.compiler.is_compiling() and threading.get_ident() == self._thread
 
     def close(self) -> None:

@@ -29,7 +29,10 @@ class Models:
         self.is_named_from: Callable[[nn.Module, nn.Module], bool] = lambda holder, network: False
 
     def of(self, module: nn.Module) -> nn.Module | None:
-        """None for a criterion, for a module that only holds a model, and while a model is being built."""
+        """The model that a called module belongs to.
+
+        None for a criterion, for a module that only holds a model, and while a model is being built.
+        """
         model = self._of(bare := without_wrappers(module))
         is_split = isinstance(wrapper := down_to_data_parallel(module), nn.DataParallel) and len(wrapper.device_ids) > 1
         if model is None and is_split and self.is_holder(bare):
@@ -58,7 +61,7 @@ class Models:
         return bool(self._holds.get(without_wrappers(module)))
 
     def prefix_of(self, model: nn.Module) -> str:
-        """A model goes by its class's name. The second of a class to be called is `Name#2`."""
+        """The model's name in a map, which is that of its class. The second of a class to be called is `Name#2`."""
         if model not in self._prefixes:
             name = type(model).__name__
             self._counts[name] += 1
@@ -87,7 +90,7 @@ class Models:
         return None if is_parametrization or next(owner.parameters(), None) is None else without_wrappers(owner)
 
     def _is_model(self, module: nn.Module, method: str) -> bool:
-        """False if `module`, whose `method` is being called, only holds a model, and has no part in its names."""
+        """Whether `module`, whose `method` is being called, is a model, and not a holder that has no part in names."""
         if module not in self._holds:
             set_up = holders.set_up_by_a_trainer(module)
             networks = set_up or (holders.under_a_loss(module) if method == "forward" else [])
@@ -100,7 +103,7 @@ class Models:
 
 
 def as_one_model(models: dict[str, nn.Module]) -> nn.Module:
-    """Several models go under their prefixes. A single one keeps its bare names."""
+    """One module for all these models, each under its prefix. A single model keeps its bare names."""
     return next(iter(models.values())) if len(models) == 1 else nn.ModuleDict(models)
 
 

@@ -23,6 +23,7 @@ class Anchor:
         self._copies: list[tuple[weakref.ref[nn.Module], IdentityDict[nn.Module, weakref.ref[nn.Module]]]] = []
 
     def update_copies(self) -> None:
+        """Give each copy's modules the roles that their originals have now."""
         # A copy that has been given a map of its own follows that one.
         self._copies = [(root, twins) for root, twins in self._copies if (copy := root()) is not None and not of(copy)]
         for _, twins in self._copies:
@@ -48,4 +49,5 @@ class Anchor:
 
 
 def of(model: nn.Module) -> Anchor | None:
+    """The model's anchor, if a Precision governs it."""
     return vars(model).get(KEY)

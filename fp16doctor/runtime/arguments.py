@@ -49,13 +49,16 @@ def prepare_for_compiling() -> None:
 
 
 def _copy_back_if_changed(original: Tensor, copy: Tensor) -> None:
-    """Dynamo cannot branch on a tensor's version, so it passes this call on whole to a stage that can."""
+    """Pass an in-place change of a converted argument back to the caller's tensor.
+
+    Dynamo cannot branch on a tensor's version, so it passes this call on whole to a stage that can.
+    """
     if private.version(copy):
         original.copy_(copy)
 
 
 def _once_each(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """`attention(x, x, x)` must still see one tensor three times."""
+    """Make `convert` give the same result for the same tensor, so that `attention(x, x, x)` still sees only one."""
     done: dict[int, Tensor] = {}
 
     def once(tensor: Tensor) -> Tensor:
@@ -84,7 +87,7 @@ def _has_changed(before: list[tuple[Any, Any]], after: list[tuple[Any, Any]]) ->
 
 
 def _differs(old: Any, new: Any) -> bool:
-    """Dynamo can tell only tensors apart by identity, and other things by their type or value."""
+    """Whether an item has been replaced. Dynamo can compare only tensors by identity, and the rest by type or value."""
     if not torch.compiler.is_compiling() or isinstance(old, Tensor):
         return old is not new
     return type(old) is not type(new) or (isinstance(old, (int, float, str)) and old != new)

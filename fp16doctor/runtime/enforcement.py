@@ -60,9 +60,11 @@ class Enforcement:
 
     @property
     def device(self) -> str:
+        """The type of the device that the model computes on."""
         return main_device(self._parameters).type
 
     def change(self, precision_map: PrecisionMap) -> None:
+        """Put another map of the same mode into force. The weights stay stored as they are."""
         self.map, self.fp32_modules = precision_map, self._fp32_modules_under(precision_map)
         if not self._marks_guards and (precision_map.half_weights or self.fp32_modules or self.map.loss == "fp32"):
             self._marks_guards = True
@@ -107,6 +109,7 @@ class Enforcement:
                 roles.assign(module, role)
 
     def remove(self) -> None:
+        """Take the roles off, and give the weights their old dtypes."""
         self.on_change = None
         self.patches.close()
         for module in self.names:

@@ -43,7 +43,7 @@ class _Converted:
 
 @contextlib.contextmanager
 def noting_writes(module: nn.Module) -> Iterator[None]:
-    """Around a module's call. An update that FP16 is too coarse for changes no value, and shows only here."""
+    """Mark each FP16 buffer that a module's call writes to. An update that FP16 rounds away shows only here."""
     table = private.own_buffers(module)
     before = {name: (buffer, private.version(buffer)) for name, buffer in table.items() if _is_half(buffer)}
     yield
@@ -58,11 +58,12 @@ def _is_half(buffer: Any) -> bool:
 
 
 def stays_fp32(module: nn.Module, buffer: Tensor) -> bool:
-    """A norm's kernel takes FP32 statistics, and a 0-dim tensor takes the dtype of what it meets."""
+    """Whether a buffer needs no conversion: a norm takes FP32 statistics, and a 0-dim tensor widens no result."""
     return not buffer.dim() or bool(getattr(module, "track_running_stats", False))
 
 
 def has_widened_buffer(module: nn.Module) -> bool:
+    """Whether one of the module's buffers has gone back to FP32, since it was seen to change."""
     buffers = (buffer for buffer in private.own_buffers(module).values() if buffer is not None)
     return any(buffer.dtype == torch.float32 and not stays_fp32(module, buffer) for buffer in buffers)
 
@@ -82,6 +83,7 @@ class HalfBuffers:
                     self._converted.append(_Converted(module, name, buffer, half, private.version(half)))
 
     def owners(self) -> Iterator[nn.Module]:
+        """The modules that have a converted buffer."""
         return (buffer.module for buffer in self._converted)
 
     def widen_those_that_change(self) -> None:
@@ -115,6 +117,7 @@ class HalfBuffers:
         }
 
     def load(self, stored: dict[str, Tensor], names: Mapping[nn.Module, str]) -> None:
+        """Put back the widened buffers that `to_stored` gave."""
         for buffer in [one for one in self._converted if _full_name(one, names) in stored]:
             self._converted.remove(buffer)
             self._widened.append(buffer)

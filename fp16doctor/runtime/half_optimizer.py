@@ -74,7 +74,7 @@ class HalfOptimizer(Optimizer):
         self.inner.zero_grad(set_to_none)
 
     def unscale_gradients(self, inverse_scale: Tensor) -> None:
-        """Unscaled, they would flush in FP16. Bfloat16 has the range at the same size; a master run can afford FP32."""
+        """Unscale each gradient into a dtype in which it cannot flush: FP32 with masters, and else bfloat16."""
         for weight in self._weights():
             if weight.grad is not None:
                 unscaled = _widened_copy(weight.grad) * inverse_scale.to(weight.device)
@@ -184,6 +184,7 @@ class HalfOptimizer(Optimizer):
 
 
 def prepared(optimizer: Optimizer, weights: HalfWeights | None, mode: str) -> Optimizer:
+    """The optimizer to step in this mode: a HalfOptimizer around it if the weights are FP16, and else itself."""
     if mode == "inference":
         raise InputError("This map is for inference. To train, tune in another mode.")
     # A trainer may set the same optimizer up twice.

@@ -15,6 +15,7 @@ from fp16doctor.torch_support.wrappers import is_wrapper
 
 
 def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
+    """Raise InputError if a wrapper has seen the weights' dtype already, or if some weights do not exist yet."""
     if is_sharded(model) or any(is_wrapper(part) or private.is_compiled_in_place(part) for part in model.modules()):
         raise InputError(f"Mode {mode!r} converts the weights, so call apply() before DDP, FSDP or torch.compile.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -24,7 +25,7 @@ def refuse_if_wrapped(model: nn.Module, mode: str) -> None:
 
 
 def with_tied_owners(fp32_modules: IdentitySet[nn.Module], modules: list[nn.Module]) -> IdentitySet[nn.Module]:
-    """A tied parameter stays FP32 if any owner does, and its other owners must then compute in FP32 too."""
+    """Add the modules that share a weight with these. That weight stays FP32, so they must compute in it too."""
     while True:
         kept = {weight for module in fp32_modules for weight in module.parameters(recurse=False)}
         others = (module for module in modules if module not in fp32_modules)
@@ -60,6 +61,7 @@ class HalfWeights:
         self._copies = CopiedWeights([weight for weight in halves if weight.dtype == torch.float16])
 
     def restore(self) -> None:
+        """Give the weights and buffers their old dtypes, with all the digits that are still known."""
         self._copies.close()
         for weight, dtype in self._dtypes.items():
             original = self.originals.pop(weight, None)

@@ -36,6 +36,7 @@ def missing_kernels(card: torch.device) -> str | None:
 
 
 def slow_fp16_reason(device: torch.device) -> str | None:
+    """Why FP16 gains no speed on this device, or None if it may."""
     if device.type == "cuda":
         name, capability = torch.cuda.get_device_name(device), torch.cuda.get_device_capability(device)
         # Tensor cores came with compute capability 7.0; the GTX 16 series has the number without the cores.
@@ -50,4 +51,5 @@ def slow_fp16_reason(device: torch.device) -> str | None:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """Whether the device computes in bfloat16 without emulating it."""
     return device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)

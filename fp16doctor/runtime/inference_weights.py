@@ -11,7 +11,7 @@ from fp16doctor.torch_support.tensors import has_values
 
 
 class InferenceWeights:
-    """Unless it `keeps_originals`, as a scan must, `restore` gives back the dtypes but not the rounded digits."""
+    """Converts the weights until `restore`. That gives back their digits only if it `keeps_originals`."""
 
     def __init__(
         self, modules: list[nn.Module], fp32_modules: IdentitySet[nn.Module], dtype: torch.dtype, keeps_originals: bool
@@ -32,12 +32,13 @@ class InferenceWeights:
             self._convert(weight, torch.float32)
 
     def restore(self) -> None:
+        """Give each converted tensor its old dtype."""
         for tensor, (dtype, original) in self._converted.items():
             tensor.data = tensor.data.to(dtype) if original is None else original.to(tensor.device)
         self._converted = {}
 
     def _convert_buffer(self, buffer: Tensor, dtype: torch.dtype) -> None:
-        """A mask stays finite, and is given back whole. A scan must see what `half()` would make of it."""
+        """Convert a buffer, and keep a mask finite. In a scan, it becomes just what `half()` would make of it."""
         original = buffer.data
         self._convert(buffer, dtype)
         is_checked = has_values(original) and original.dtype != dtype and not self._keeps_originals

@@ -17,7 +17,10 @@ Named = list[tuple[str, nn.Module]]
 
 
 def names_for(model: nn.Module, *entries: dict[str, str]) -> Named:
-    """The bare names, unless these entries of a map fit only the wrappers' names, or the one network in `model`."""
+    """Each module with its name, in the first way of naming that fits these entries of a map.
+
+    The bare names are tried first, then those of the wrappers, and then those of the one network in `model`.
+    """
     errors = []
     for named in _ways_to_name(model):
         try:

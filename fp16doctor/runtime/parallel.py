@@ -15,6 +15,7 @@ Message = TypeVar("Message")
 
 
 def is_distributed() -> bool:
+    """Whether this process is one of several ranks."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
@@ -36,6 +37,7 @@ def is_sharded_scaler(scaler: torch.amp.GradScaler) -> bool:
 
 
 def is_sharded(model: nn.Module) -> bool:
+    """Whether FSDP, in either version, holds any of the model's weights."""
     return any(
         is_fsdp2_unit(module) or getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()
     ) or any(map(private.is_fsdp1_shard, model.parameters()))

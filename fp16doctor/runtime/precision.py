@@ -144,6 +144,7 @@ class Precision:
 
     @property
     def scaler(self) -> torch.amp.GradScaler:
+        """The GradScaler for the training loop."""
         return self._scaler
 
     @property
@@ -184,9 +185,11 @@ class Precision:
         }
 
     def state_dict(self) -> dict[str, Any]:
+        """All that a resumed run needs: the scale, the map and catch's progress."""
         return {"schema": STATE_SCHEMA, "scaler": self._scaler.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Resume from `state_dict()`. A map that was given to `apply` holds over the saved one."""
         if "schema" not in state or "scaler" not in state:
             raise InputError("This is not from precision.state_dict(). A GradScaler's state goes to precision.scaler.")
         if state["schema"] > STATE_SCHEMA:
@@ -223,10 +226,12 @@ def _roots_under_accelerate(model: nn.Module) -> list[nn.Module]:
 
 
 def save_state_of(other: Precision, inside: Precision) -> None:
+    """Have the scaler of `inside` save the other's map and progress too, since a trainer saves only one scaler."""
     inside._saved.other = other._scaler.extra_state
 
 
 def on_remove(precision: Precision, undo: Callable[[], Any]) -> None:
+    """Call `undo` when the Precision is removed."""
     precision._undo.callback(undo)
 
 

@@ -125,7 +125,7 @@ def run_half_weights(call: Call, module: nn.Module, arguments: Arguments) -> Any
 def run_narrowing(
     call: Call, module: nn.Module, arguments: Arguments, half: torch.dtype = torch.float16, from_fp32: bool = False
 ) -> Any:
-    """For inference. Only FP32 code gets FP32 back, so the caller of a halved model gets what it always got.
+    """For a module with 16-bit weights in inference. Only FP32 code gets FP32 back, and not the model's caller.
 
     With `from_fp32`, the code outside the model is FP32 code, though it opens no region to say so.
     """
@@ -155,6 +155,7 @@ def fp32_loss_region(device: str) -> Iterator[None]:
 
 
 def is_on_replica_thread() -> bool:
+    """Whether this thread is running one of DataParallel's replicas."""
     return bool(getattr(_this_thread, "is_in_replica", False))
 
 

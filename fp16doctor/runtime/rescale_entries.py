@@ -42,6 +42,7 @@ def factors_by_module(entries: dict[str, dict[str, float]], named: Named) -> Ide
 
 
 def refusal(factors: dict[str, float], name: str, module: nn.Module, named: Named) -> str | None:
+    """Why these factors would change what the module computes, or None if they would not."""
     if type(module).forward is nn.Module.forward or isinstance(
         module, nn.modules.linear.NonDynamicallyQuantizableLinear
     ):

@@ -26,7 +26,7 @@ ATTRIBUTE = "_fp16doctor_factors"
 
 
 def run(factors: Factors, runner: Runner, call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    """`runner` is that of the module's role."""
+    """Make one call under a module's factors. `runner` is that of its role."""
     rescaled = functools.partial(_rescaled, factors, "needs_autocast" not in factors or is_mixed())
     if private.forward_hooks(module):
         # The user's hooks must see true values, and FSDP's must have gathered the weights.
@@ -47,7 +47,7 @@ def after_merging(adapters: Factors, own: Factors) -> Factors:
 
 
 def _rescaled(factors: Factors, widens: bool, call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    """Unless it `widens`, the module returns what it would with no entry."""
+    """Make the call with the factors in force. Unless it `widens`, it returns what it would with no entry."""
     if "output" in factors and widens:
         call = functools.partial(_with_smaller_output, factors["output"], call)
     if "gradient" in factors:

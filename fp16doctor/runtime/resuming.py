@@ -11,7 +11,7 @@ log = logging.getLogger("fp16doctor")
 
 
 def with_all_of(now: PrecisionMap, saved: PrecisionMap) -> PrecisionMap:
-    """For a run that was given no map."""
+    """Take in the checkpoint's whole map, for a run that was given none."""
     loss = "fp32" if "fp32" in (saved.loss, now.loss) else "fp16"
     modules, reasons = now.modules | saved.modules, now.reasons | saved.reasons
     # In a half-weight mode, factors decide how weights are stored, and cannot be added later.
@@ -20,7 +20,7 @@ def with_all_of(now: PrecisionMap, saved: PrecisionMap) -> PrecisionMap:
 
 
 def with_promotions_of(now: PrecisionMap, saved: PrecisionMap) -> PrecisionMap:
-    """The map that was given holds, since its user may have edited it. What catch had added is kept."""
+    """Take in only what catch had added. The map that was given holds, since its user may have edited it."""
     caught = {name: reason for name, reason in saved.reasons.items() if was_caught(reason)}
     # A promotion leaves the module's children in FP16, with entries of their own.
     pins = {

@@ -93,18 +93,22 @@ def observe(module: nn.Module, before: Callable[..., None], after: Callable[...,
 
 
 def role_of(module: nn.Module) -> str | None:
+    """The module's role, or None if it runs as its caller does."""
     return vars(module).get(_KEY)
 
 
 def is_governed(module: nn.Module) -> bool:
+    """Whether a map has given the module a role or factors."""
     return _KEY in vars(module) or _FACTORS in vars(module)
 
 
 def assign(module: nn.Module, role: str | None, dtype: str = "fp16") -> None:
+    """Give the module a role, in its form for this dtype. None takes its role away."""
     _set(module, _KEY, _IN_BF16.get(role or "", role) if dtype == "bf16" else role)
 
 
 def set_factors(module: nn.Module, factors: rescaling.Factors | None) -> None:
+    """Give the module the factors of a `rescale` entry. None takes them away."""
     _set(module, _FACTORS, factors)
 
 
@@ -119,10 +123,12 @@ class Entry:
 
 
 def set_entry(module: nn.Module, entry: Entry | None) -> None:
+    """Have each call of the module open this context. None ends that."""
     _set(module, _ENTRY, entry)
 
 
 def has_entry(module: nn.Module) -> bool:
+    """Whether each call of the module opens a context."""
     return _ENTRY in vars(module)
 
 
@@ -259,7 +265,7 @@ def _entry_context(module: nn.Module) -> Callable[[], Any] | None:
 
 
 def _under_entry(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`generate` calls parts of a model, such as its encoder, without a call to the model itself."""
+    """Open the model's Entry around `generate`, which calls parts of the model and not the model itself."""
 
     @functools.wraps(method)
     def entered(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -275,6 +281,6 @@ def reduced_as(cls: type, state: Any) -> tuple[Any, ...]:
 
 
 def rebuild(base: Any) -> nn.Module:
-    """Pickled models name this function, so it cannot move."""
+    """Make an empty module that can have a role, for unpickling. Pickled models name this, so it cannot move."""
     prepare_for_compiling()
     return object.__new__(_with_roles(base))

@@ -48,7 +48,7 @@ class Stateful(Protocol):
     """State that is saved and loaded with the scaler's."""
 
     def is_worth_saving(self) -> bool:
-        """If not, the scaler's state is just that of a stock one."""
+        """Whether to save `progress`. If not, the scaler's state is just that of a stock one."""
         ...
 
     def progress(self) -> dict[str, Any]: ...
@@ -57,7 +57,7 @@ class Stateful(Protocol):
 
 
 class Scaler(torch.amp.GradScaler):
-    """The scale lives on the host and follows `ScalerSettings.advance`. It waits for the device once a step."""
+    """A GradScaler whose scale lives on the host and follows `ScalerSettings`. It waits for the device once a step."""
 
     # Saved inside this scaler's state, which every trainer already stores. These defaults are on the class,
     # for scalers that were pickled without them.
@@ -122,6 +122,7 @@ class Scaler(torch.amp.GradScaler):
 
     @property
     def state(self) -> ScaleState:
+        """The scale, and the counts that move it."""
         return self._state
 
     def jump_to(self, scale: float) -> None:
@@ -172,7 +173,7 @@ class Scaler(torch.amp.GradScaler):
         return super().__getstate__() | {"watcher": None, "extra_state": None}
 
     def _warn_if_stuck(self, skipped: bool) -> None:
-        """A stock scaler would go on down, and might find a scale that works."""
+        """Warn if steps keep being skipped at `min_scale`, below which a stock scaler might find one that works."""
         is_at_floor = skipped and NO_FLOOR < self.settings.min_scale >= self._state.scale
         self._skips_at_floor = self._skips_at_floor + 1 if is_at_floor else 0
         if self._skips_at_floor == HOPELESS_SKIPS:

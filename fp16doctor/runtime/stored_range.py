@@ -82,7 +82,7 @@ def saturated(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _converted(module: nn.Module, mode: str) -> list[tuple[str, Tensor]]:
-    """In training, a norm's statistics and 0-dim buffers stay FP32 anyway."""
+    """The module's own tensors that this mode would store in FP16, by name."""
     buffers = [
         (key, buffer)
         for key, buffer in private.own_buffers(module).items()
@@ -93,7 +93,7 @@ def _converted(module: nn.Module, mode: str) -> list[tuple[str, Tensor]]:
 
 
 def _may_overflow(tensors: list[Tensor]) -> list[bool]:
-    """With one read from the device, and no copy of any tensor."""
+    """For each tensor, whether it may hold a value past FP16's range. This takes one read from the device."""
     ends = [torch.stack(min_and_max(tensor.detach())).float().to(tensors[0].device) for tensor in tensors]
     return (~(torch.stack(ends).abs().amax(1) <= FP16.largest)).tolist() if ends else []
 

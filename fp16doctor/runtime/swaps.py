@@ -39,7 +39,7 @@ def inside_hooks(run: Runner, call: Call, module: nn.Module, arguments: Argument
 
 
 def call_widened(call: Call, module: nn.Module, arguments: Arguments) -> Any:
-    """With FP32 arguments and weights."""
+    """Make the call with FP32 arguments and weights."""
     if is_fsdp2_unit(module):
         # FSDP's own hooks gather the weights in FP16 and narrow the arguments.
         return inside_hooks(_widened, call, module, arguments)
@@ -68,7 +68,7 @@ def widening_layers(is_on: Callable[[], bool] = lambda: True) -> contextlib.Abst
 
 
 def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManager[None]:
-    """For a run under autocast, which would keep its cast of each frozen weight for the backward pass."""
+    """Cast each frozen 16-bit linear weight only briefly. Autocast would keep every cast for the backward pass."""
 
     def of_piece(linear: Call, x: Tensor, piece: Tensor, bias: Tensor | None) -> Any:
         table = {"weight": brief_cast(piece, dtype)}
@@ -92,6 +92,7 @@ def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManag
 
 @contextlib.contextmanager
 def swapped(slots: list[Slot], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+    """Put `change(tensor)` in each slot, for the length of a block."""
     try:
         for table, name, tensor in slots:
             table[name] = change(tensor)
@@ -102,6 +103,7 @@ def swapped(slots: list[Slot], change: Callable[[Tensor], Tensor]) -> Iterator[N
 
 
 def slots_of(tables: list[dict[str, Any]]) -> list[Slot]:
+    """The slots of all the tensors in these tables."""
     return [(table, name, value) for table in tables for name, value in table.items() if isinstance(value, Tensor)]
 
 
@@ -149,7 +151,7 @@ def _updated(stored: Tensor, copy: Any) -> Any:
 
 
 def _saving_the_originals(frozen: list[Slot]) -> contextlib.AbstractContextManager[None]:
-    """The graph keeps each frozen weight as it is stored, and casts it again in the backward pass."""
+    """Have the graph keep each frozen weight as it is stored, and cast it again in the backward pass."""
     if not frozen or not torch.is_grad_enabled() or private.is_transforming():
         return contextlib.nullcontext()
     originals = {table[name].untyped_storage().data_ptr(): stored for table, name, stored in frozen if is_plain(stored)}

@@ -16,6 +16,7 @@ _ORIGINAL = "_original_forward"
 
 
 def has_accelerates_autocast(model: nn.Module) -> bool:
+    """Whether `accelerator.prepare` has wrapped this module's `forward`."""
     return _ORIGINAL in vars(model)
 
 
@@ -26,6 +27,7 @@ def lacks_accelerates_autocast(model: nn.Module) -> bool:
 
 
 def accelerates_precision() -> str:
+    """Accelerate's `mixed_precision`, such as "fp16", or "no" if it is not in use."""
     state = sys.modules["accelerate"].state
     return str(state.AcceleratorState().mixed_precision) if state.is_initialized() else "no"
 
@@ -39,6 +41,7 @@ def add_accelerates_autocast(model: nn.Module) -> None:
 
 
 def remove_accelerates_autocast(model: nn.Module) -> None:
+    """Give the model back the `forward` that it had before `accelerator.prepare`."""
     attributes = vars(model)
     if (original := attributes.pop(_ORIGINAL, None)) is not None:
         if not inspect.ismethod(original):

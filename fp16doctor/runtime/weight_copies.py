@@ -82,6 +82,7 @@ class CopiedWeights:
         return storage_key(tensor) in self._storages
 
     def close(self) -> None:
+        """Stop noticing copies, and make the teacher's weights plain again."""
         if self in _open:
             _open.remove(self)
             _noticing_copies.__exit__()

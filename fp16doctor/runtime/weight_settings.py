@@ -10,10 +10,10 @@ from torch import Tensor
 
 @contextlib.contextmanager
 def overrides_following(optimizer: Any, stand_ins: dict[Tensor, Tensor]) -> Iterator[None]:
-    """For bitsandbytes' optimizers, as their groups are about to hold only the stand-ins of these weights.
+    """Give the stand-ins the overrides that a bitsandbytes optimizer has for their weights.
 
-    They look a weight's overrides up by its identity and its position, and a stand-in has neither. Trainer uses one to
-    keep an embedding's state in 32 bits.
+    It looks those up by a weight's identity and its position, and a stand-in has neither. Trainer uses one to keep an
+    embedding's state in 32 bits.
     """
     if not hasattr(getattr(optimizer, "mng", None), "index2config"):
         yield

@@ -44,7 +44,7 @@ parse_to = torch._C._nn._parse_to
 
 @contextlib.contextmanager
 def without_modes() -> Iterator[None]:
-    """For our own measurements, which no recorder, tensor subclass or `torch.func` transform may see."""
+    """Hide the ops inside this from every recorder, tensor subclass and `torch.func` transform."""
     # Setting modes aside is slow, and there are usually none.
     modes = _disable_current_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
     with modes, torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
@@ -144,11 +144,12 @@ def is_transforming() -> bool:
 
 
 def is_lazy_zero(tensor: torch.Tensor) -> bool:
-    """Forward-mode AD stands in for a zero tangent with a tensor that has no memory."""
+    """Whether this is the tensor with no memory that forward-mode AD uses for a zero tangent."""
     return tensor._is_zerotensor()
 
 
 def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside the wrappers of `torch.func`."""
     while is_transformed(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
@@ -205,7 +206,7 @@ def device_of(scaler: torch.amp.GradScaler) -> str:
 
 
 def was_told_to_skip(optimizer: Any) -> bool:
-    """A scaler calls a fused optimizer's `step` even after an overflow, and hands it the flag."""
+    """Whether a scaler has handed a fused optimizer the flag of an overflow. It calls `step` all the same."""
     return bool(getattr(optimizer, "found_inf", False))
 
 
@@ -243,6 +244,7 @@ def autocast_excluded() -> Any:
 
 
 def cpu_autocast_excluded() -> Any:
+    """A context in which ops pass over the CPU's autocast kernels."""
     return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST_CPU))
 
 
@@ -252,7 +254,7 @@ def unregister(library: torch.library.Library) -> None:
 
 @contextlib.contextmanager
 def dynamo_follows_module_calls() -> Iterator[None]:
-    """Dynamo goes straight to `forward` if `nn.Module.__call__` is what it was when Dynamo was imported."""
+    """Make Dynamo trace `nn.Module.__call__`. It goes straight to `forward` if it takes that for torch's own."""
     variables: Any = importlib.import_module("torch._dynamo.variables.nn_module")
     stock, variables.unpatched_nn_module_call = variables.unpatched_nn_module_call, None
     try:
@@ -267,7 +269,7 @@ def forget_dispatch(op: Op) -> None:
 
 
 def replace_kernel(library: torch.library.Library, name: str, kernel: Callable[..., Any], key: str) -> None:
-    """Before torch 2.8, replacing one needs no leave."""
+    """Register a kernel in place of an existing one. From torch 2.8 on, that must be asked for."""
     takes_leave = "allow_override" in inspect.signature(library.impl).parameters
     library.impl(name, kernel, key, **{"allow_override": True} if takes_leave else {})
 
@@ -317,6 +319,7 @@ def running_node() -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
+    """How often the tensor's memory has been written to in place."""
     return tensor._version
 
 
@@ -337,7 +340,7 @@ def _unflatten(kind: type, context: Any, items: list[Any]) -> Any:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The live table, which can hold a computed tensor where `setattr` would refuse one."""
+    """The module's live table of weights, which can hold a computed tensor where `setattr` would refuse one."""
     return module._parameters
 
 
@@ -398,6 +401,7 @@ def hook_tables(model: nn.Module) -> list[dict[int, Any]]:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's live table of buffers."""
     return module._buffers
 
 
@@ -451,21 +455,23 @@ def compiled_outputs(node: Any) -> tuple[str | None, list[int]] | None:
 
 
 def allow_recompiles(more: int) -> None:
+    """Raise Dynamo's limits on recompiling by this many. A negative number lowers them again."""
     torch._dynamo.config.recompile_limit += more
     torch._dynamo.config.accumulated_recompile_limit += more
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
-    """Unlike `named_children`, this lists a shared child under each of its names."""
+    """The module's children by name. Unlike `named_children`, this lists a shared child under each of its names."""
     return dict(module._modules.items())
 
 
 def child(module: nn.Module, name: str) -> nn.Module | None:
-    """Unlike `getattr`, this runs none of the module's own code, so it is safe while the module is being built."""
+    """One child, or None. Unlike `getattr`, this runs none of the module's code, so it is safe while that is built."""
     return module._modules.get(name)
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called."""
     return module._compiled_call_impl is not None
 
 

@@ -176,3 +176,25 @@ def test_a_mode_can_be_set_aside_from_beneath_another_and_keeps_its_place():
             torch.ones(1)
         torch.ones(1)
     assert seen == [upper, upper, lower]
+
+
+def test_a_mode_is_placed_beneath_the_scripts_own_and_can_switch_autocast_off():
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            with private.autocast_excluded():
+                return func(*args, **kwargs or {})
+
+    mode, x = Mode(), torch.ones(2, 2)
+    with torch.device("cpu"):
+        private.place_mode(mode, True)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = x @ x
+        private.place_mode(mode, False)
+        assert (inside.dtype, (x @ x).dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_only_torchs_own_nodes_are_known_to_be_repeatable():
+    layer, x = nn.Linear(2, 2), torch.ones(2, requires_grad=True)
+    layer.register_full_backward_hook(print)
+    results = (x.sin(), layer(x), torch.utils.checkpoint.checkpoint(torch.sin, x, use_reentrant=True))
+    assert [private.is_repeatable(result.grad_fn) for result in results] == [True, True, False]

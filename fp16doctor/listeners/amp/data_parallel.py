@@ -20,7 +20,7 @@ from fp16doctor.runtime.trainer_autocast import (
 
 
 class TrainersAutocast:
-    """Make it before any listener that looks for Accelerate's autocast."""
+    """Adds that autocast at the model's first call. Make it before any listener that looks for Accelerate's."""
 
     def __init__(self, loop: Loop) -> None:
         self.has_acted, self._loop = False, loop

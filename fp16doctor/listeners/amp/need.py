@@ -1,5 +1,6 @@
 """Decides whether a script is given AMP. `run --amp` always adds what is missing; a scan only if there is no FP16."""
 
+import enum
 from weakref import WeakSet
 
 import torch
@@ -11,39 +12,55 @@ from fp16doctor.runtime.scaler import Scaler
 
 
 class Need:
-    """Says yes to everything."""
+    """The need of `run --amp`, which adds whatever a script lacks."""
 
-    is_added = True
+    @property
+    def is_added(self) -> bool:
+        """Whether the script is being given AMP."""
+        return True
 
     def turns_bf16(self) -> bool:
+        """Whether the bfloat16 block that is opening becomes FP16."""
         return True
 
     def adds_autocast(self, model: nn.Module | None) -> bool:
-        """Asked before each call of a model, and with None before a checkpoint."""
+        """Whether this call of a model gets autocast. `model` is None for a checkpoint."""
         return True
+
+
+class _Fp16(enum.Enum):
+    """Where a script's FP16 comes from."""
+
+    UNKNOWN = enum.auto()
+    ITS_OWN = enum.auto()
+    ADDED = enum.auto()
 
 
 class OnlyWithoutFp16(Need):
     """Leaves a script as it is written once it shows any FP16 of its own: a block, a scaler or weights that train.
 
-    Make it before the listeners that ask it. `is_added` says whether they have acted.
+    Make it before the listeners that ask it.
     """
 
     def __init__(self, loop: Loop) -> None:
-        self.is_added = self.has_scaler = False
-        self._has_fp16 = False
+        self._fp16, self.has_scaler = _Fp16.UNKNOWN, False
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
+    @property
+    def is_added(self) -> bool:
+        return self._fp16 is _Fp16.ADDED
+
     def turns_bf16(self) -> bool:
-        self.is_added |= not self._has_fp16 and bool(self._optimizers)
+        if self._fp16 is _Fp16.UNKNOWN and self._optimizers:
+            self._fp16 = _Fp16.ADDED
         return self.is_added
 
     def adds_autocast(self, model: nn.Module | None) -> bool:
-        """Not before training begins, since a script may validate in FP32 and then train in FP16."""
-        if self._has_fp16 or self.has_scaler or not (self.is_added or torch.is_grad_enabled()):
+        """Say no until training begins, since a script may validate in FP32 and then train in FP16."""
+        if self._fp16 is _Fp16.ITS_OWN or self.has_scaler or not (self.is_added or torch.is_grad_enabled()):
             return False
         if model is None:
             return self.is_added or bool(self._optimizers)
@@ -51,13 +68,13 @@ class OnlyWithoutFp16(Need):
             optimised = (weight for one in self._optimizers for group in one.param_groups for weight in group["params"])
             trainable = [weight for weight in (*model.parameters(), *optimised) if weight.requires_grad]
             if trainable and (model.training or self._optimizers):
-                self._has_fp16 = any(weight.dtype == torch.float16 for weight in trainable)
-                self.is_added = not self._has_fp16
+                is_half = any(weight.dtype == torch.float16 for weight in trainable)
+                self._fp16 = _Fp16.ITS_OWN if is_half else _Fp16.ADDED
         return self.is_added
 
     def _on_block(self, block: events.Block) -> None:
         if block.dtype == torch.float16 and not block.is_ours and torch.is_grad_enabled():
-            self._has_fp16, self.is_added = True, False
+            self._fp16 = _Fp16.ITS_OWN
 
     def _on_new_scaler(self, call: events.NewScaler) -> None:
         is_scripts = not isinstance(call.subject, Scaler)

@@ -15,7 +15,7 @@ from fp16doctor.torch_support.trees import map_tensors
 
 
 class WidenedWeights:
-    """Acts at a model's first call, or before DDP makes its buckets in the weights' dtype."""
+    """Widens a model's weights at its first call, or before DDP makes its buckets in their dtype."""
 
     def __init__(self, loop: Loop, need: Need) -> None:
         self.has_acted, self._loop, self._need = False, loop, need

@@ -99,7 +99,7 @@ class ScriptPrecision(Precision):
 
     @property
     def map(self) -> PrecisionMap:
-        """With what catch has added. Names are bare unless several models train or have entries."""
+        """The map in force, with what catch has added. Names are bare unless several models train or have entries."""
         self._read_back()
         if not (parts := {part.prefix: part for part in (*self._idle, *self._parts.values())}):
             return self.given
@@ -109,6 +109,7 @@ class ScriptPrecision(Precision):
 
     @property
     def promotions(self) -> list[Promotion]:
+        """What catch has moved to FP32, in order."""
         return self._progress.promotions
 
     def joined_with(self, other: PrecisionMap) -> PrecisionMap:
@@ -144,6 +145,7 @@ class ScriptPrecision(Precision):
         return _fits(holder, self.given) and not _fits(network, self.given)
 
     def trains(self, model: nn.Module) -> bool:
+        """Whether the model has been added to the training step."""
         return model in self._parts
 
     def add(self, model: nn.Module, prefix: str) -> None:
@@ -173,6 +175,7 @@ class ScriptPrecision(Precision):
         self._followers.pop(model, None)
 
     def has_a_model_in_training(self) -> bool:
+        """Whether some follower is in training mode and has weights that need gradients."""
         return any(model.training and is_trainable(model) for model in self._followers)
 
     def owns(self, weights: set[int]) -> bool:
@@ -225,6 +228,7 @@ class ScriptPrecision(Precision):
             names_for(max(self._parts, key=is_trainable), entries)
 
     def unused_entries(self) -> list[str]:
+        """The entries of the given map that no model has matched so far."""
         return [entry for entry in _entries(self.given) if entry not in self._used]
 
     def _renew(self) -> None:
@@ -233,12 +237,12 @@ class ScriptPrecision(Precision):
             self._enforce(root, self._joined(list(self._parts.values())))
 
     def _has_state_to_save(self) -> bool:
-        """With nothing in FP32, a script's checkpoint is the very one that it would have written by itself."""
+        """Whether anything is in FP32. If not, the script's checkpoint is the one that it would write by itself."""
         now = self.map
         return bool(_entries(now)) or now.loss == "fp32"
 
     def _resume_map(self, saved: PrecisionMap) -> None:
-        """A script loads its scaler's state before it calls its models, so promotions join the map that was given."""
+        """Join the saved promotions to the given map, since a script loads its scaler before it calls its models."""
         self._read_back()
         self.given = self._resumed(self.given, saved)
         earlier, self._parts, self._idle = self._parts, IdentityDict(), []
@@ -262,7 +266,7 @@ class ScriptPrecision(Precision):
         return dataclasses.replace(now, loss="fp32") if self.given.loss == "fp32" else now
 
     def _part_for(self, model: nn.Module, prefix: str) -> _Part:
-        """Its own entries; or else those of a model that it is a copy of; or else the bare ones, if they all fit."""
+        """Find a model's share of the map: its own entries, or those of a model that it copies, or the bare ones."""
         layout, own = _layout(model), _under(prefix, self.given)
         names = {name for name, _ in names_for(model)}
         part = _Part(prefix, own, weakref.ref(model), layout, type(model), names, is_trainable(model))
@@ -313,6 +317,7 @@ class ScriptPrecision(Precision):
 
 
 def is_trainable(model: nn.Module) -> bool:
+    """Whether any of the model's weights needs a gradient."""
     return any(weight.requires_grad for weight in model.parameters())
 
 
@@ -329,14 +334,14 @@ def _entries(precision_map: PrecisionMap) -> dict[str, str]:
 
 
 def _with_entries(precision_map: PrecisionMap, others: list[PrecisionMap]) -> PrecisionMap:
-    """With those entries of the others that it lacks."""
+    """The map, with those entries of the others that it lacks."""
     tables = {key: ChainMap(*(getattr(one, key) for one in (precision_map, *others))) for key in _BY_NAME}
     fields: dict[str, Any] = {key: dict(table) for key, table in tables.items()}
     return dataclasses.replace(precision_map, **fields)
 
 
 def _renamed(precision_map: PrecisionMap, rename: Callable[[str], str | None]) -> PrecisionMap:
-    """An entry whose new name is None is left out."""
+    """The map with each entry renamed. One whose new name is None is left out."""
     fields: dict[str, Any] = {
         key: {new: value for name, value in getattr(precision_map, key).items() if (new := rename(name)) is not None}
         for key in _BY_NAME
@@ -345,6 +350,7 @@ def _renamed(precision_map: PrecisionMap, rename: Callable[[str], str | None]) -
 
 
 def _under(prefix: str | None, precision_map: PrecisionMap) -> PrecisionMap:
+    """The entries beneath a model's prefix, under their bare names. With None, all but that of the loss code."""
     if prefix is None:
         return _renamed(precision_map, lambda name: None if name == LOSS else name)
     return _renamed(precision_map, lambda name: name.partition(".")[2] if name.partition(".")[0] == prefix else None)
@@ -355,4 +361,5 @@ def _prefixed(prefix: str | None, precision_map: PrecisionMap) -> PrecisionMap:
 
 
 def _layout(model: nn.Module) -> list[tuple[str, torch.Size | None]]:
+    """The names and shapes of a model's weights, by which a copy of it is known."""
     return [(name, None if nn.parameter.is_lazy(weight) else weight.shape) for name, weight in model.named_parameters()]

@@ -14,7 +14,7 @@ log = logging.getLogger("fp16doctor")
 
 
 def save_map(precision: ScriptPrecision, path: Path) -> None:
-    """What the file holds already is kept, in the new map or else in a copy. A failure is logged, and no more."""
+    """Write the map, and keep what the file holds already: in the new map, or else in a copy. A failure is logged."""
     try:
         now, earlier = precision.map, None
         with contextlib.suppress(InputError):

@@ -29,7 +29,7 @@ def add_to_logs(loop: Loop, precision: ScriptPrecision) -> None:
 
 
 def summary(precision: ScriptPrecision) -> str | None:
-    """None if no scaler has taken a step."""
+    """The closing line of a run, or None if no scaler has taken a step."""
     if not (steps := sum(one.steps for one in precision.scalers)):
         return None
     skipped = sum(one.skipped_steps for one in precision.scalers)

@@ -37,6 +37,7 @@ class LoggedCall:
     results: Results = field(default_factory=list)
 
     def extremes(self) -> list[Extremes]:
+        """Read the outputs' smallest and largest values from the device."""
         return [Extremes(float(low), float(high)) for low, high in zip(self.ends[::2], self.ends[1::2], strict=True)]
 
 
@@ -61,6 +62,7 @@ class CallLog:
         self._hook_level()
 
     def latest(self) -> list[LoggedCall]:
+        """The logged calls of this step, beginning with the last one under `no_grad`."""
         return [*filter(None, [self._without_grad]), *self.calls]
 
     def clear(self) -> None:
@@ -72,6 +74,7 @@ class CallLog:
         return any(not extremes.high < math.inf for logged in self.calls for extremes in logged.extremes())
 
     def collect_compiled(self) -> None:
+        """Log the call that compiled code has left for us, if there is one."""
         if self._compiled_call is not None:
             module, args, kwargs = self._compiled_call
             with private.without_modes():
@@ -79,13 +82,14 @@ class CallLog:
             self._compiled_call, self._was_called = None, True
 
     def mend_what_comes_back(self) -> None:
-        """After a cure: the next step may be given this one's results as arguments, and they are poisoned."""
+        """Call this after a cure. The next step may be handed this one's results, which are poisoned, as arguments."""
         results = [result for logged in self.calls for result in logged.results]
         first_calls = {id(logged.call.module): logged.call for logged in reversed(self.calls)}
         self._handed_back = {key: HandedBack((one.args, one.kwargs), results) for key, one in first_calls.items()}
         self._is_just_cured = True
 
     def end_step(self) -> None:
+        """Forget the step's calls. If none was seen, hook the next level of modules too."""
         self._handed_back, self._is_just_cured = self._handed_back if self._is_just_cured else {}, False
         is_called = self._was_called or self._without_grad is not None
         self.clear()
@@ -95,6 +99,7 @@ class CallLog:
             self._hook_level()
 
     def remove(self) -> None:
+        """Take the hooks off, and drop all that was logged."""
         for remove in self._removers:
             remove()
         self.clear()
@@ -150,12 +155,13 @@ class CallLog:
 
 
 def judged_outputs(output: Any) -> list[Tensor]:
+    """The outputs whose values decide whether a call has failed: the first few, preferring those with gradients."""
     tensors = [tensor for tensor in tensors_in(output) if has_values(tensor)]
     return ([tensor for tensor in tensors if tensor.requires_grad] or tensors)[:_MOST_OUTPUTS]
 
 
 def _detached(arguments: Any) -> Any:
-    """New containers, which the call cannot empty, and tensors that keep no graph alive."""
+    """Copy the containers, which the call may empty, and detach the tensors, so that they keep no graph alive."""
     return map_tensors(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad), arguments)
 
 

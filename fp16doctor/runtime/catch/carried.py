@@ -79,7 +79,7 @@ class CarriedState:
         self._saves = 0
 
     def save(self) -> None:
-        """Call this at the start of each step. It reads nothing from the device."""
+        """Note the state with which a step begins. This reads nothing from the device."""
         self._saves += 1
         # Looking through every module is slow, and state nearly always appears in the first steps.
         if self._saves.bit_count() == 1:

@@ -7,6 +7,7 @@ along with a cure.
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -62,6 +63,19 @@ class StepEnd(NamedTuple):
     is_cured: bool = False
 
 
+@dataclass
+class _Drops:
+    """The signs of a loop that drops a step whose loss is not finite: blocks that lead to no scaled loss."""
+
+    blocks_since_loss: int = 0
+    # With more blocks than this in a row, catch looks into them.
+    most_blocks: int = _USUAL_BLOCKS
+    # Whether the running step has had such a block.
+    had_unused_block: bool = False
+    # After a look that cured nothing, there is no other before this step.
+    next_look: int = 0
+
+
 class Catcher:
     """Catch for one model. `Precision.autocast` opens `block`, and a StepWatcher reports the rest."""
 
@@ -78,12 +92,12 @@ class Catcher:
         self._steps_of_others = 0
         self._wait = _LONGEST_WAIT
         self._is_in_block = self._has_placed = False
-        self._blocks_since_loss, self._most_blocks = 0, _USUAL_BLOCKS
-        self._had_unused_block, self._checks_blocks_from = False, 0
+        self._drops = _Drops()
         catchers[self] = None
 
     @property
     def step(self) -> int:
+        """The number of the step that is running, from 0."""
         return max(self._scaler.steps, self._steps_of_others)
 
     @property
@@ -98,6 +112,7 @@ class Catcher:
 
     @contextlib.contextmanager
     def block(self) -> Iterator[None]:
+        """Open this around a step's forward pass, which is traced if that is due."""
         is_nested = self._is_in_block or private.running_node() is not None
         # DataParallel's threads open blocks of their own under an integration.
         if is_nested or is_replaying() or regions.is_on_replica_thread():
@@ -123,22 +138,24 @@ class Catcher:
             self._is_in_block = False
 
     def saw_loss(self, loss: Tensor, scaler: Scaler) -> None:
-        self._had_unused_block |= self._blocks_since_loss > 1
-        self._blocks_since_loss = 0
+        """Hear of a loss that is being scaled. In a traced step, its backward pass is followed."""
+        self._drops.had_unused_block |= self._drops.blocks_since_loss > 1
+        self._drops.blocks_since_loss = 0
         if self._traces(self.step):
             # The backward pass is read node by node only after some step has gone wrong.
             is_waiting = self.step < self.progress.record_until or scaler.get_scale() <= scaler.settings.lowest_useful
             self._investigator.follow(loss, scaler.settings.lowest_useful / scaler.get_scale() if is_waiting else None)
 
     def stop_tracing(self) -> None:
+        """Record nothing more of this step."""
         if self._investigator.trace is not None:
             self._investigator.trace.stop()
 
     def end_step(self, end: StepEnd) -> bool:
-        """Returns whether a skipped step had a cause other than the scale, and that is now cured."""
+        """Act on the step's evidence. Gives whether a skipped step had a cause other than the scale, now cured."""
         step = self.step - (end.scaler is self._scaler)
         try:
-            if self._had_unused_block and not end.skipped:
+            if self._drops.had_unused_block and not end.skipped:
                 self._look_at_unused_blocks(step)
             # Ranks exchange evidence only on steps that all of them know to be special.
             loss_failed = any(end.losses_failed) and not parallel.is_distributed()
@@ -153,10 +170,11 @@ class Catcher:
         finally:
             self._investigator.forget()
             self._investigator.calls.end_step()
-            self._had_unused_block, self._blocks_since_loss = False, 0
+            self._drops.had_unused_block, self._drops.blocks_since_loss = False, 0
             self._steps_of_others = 0 if end.scaler is self._scaler and step + 1 == self._scaler.steps else step + 1
 
     def remove(self) -> None:
+        """Take catch off the model."""
         catchers.pop(self, None)
         self._investigator.forget()
         self._investigator.calls.remove()
@@ -174,7 +192,7 @@ class Catcher:
             self._wait = max(self._wait // 2, 1)
 
     def _may_move_scale(self) -> bool:
-        """Not if there are ranks that would not hear of it."""
+        """Whether catch may set the scale, which it must not if some ranks would not hear of it."""
         return not parallel.is_distributed() or self._investigator.group is not None
 
     def _after_skipped_step(self, step: int, end: StepEnd, evidence: Evidence) -> bool:
@@ -252,7 +270,7 @@ class Catcher:
             self._trace_next(step, 1)
 
     def _replayed(self, failed: bool) -> tuple[Fault, ...]:
-        """Not with "warn", which promises to change nothing: a forward pass may have effects beyond its model."""
+        """The faults that replays find. With "warn" none is made, since a forward pass may have side effects."""
         if not failed or self._policy.action == "warn":
             return ()
         # A replay from poisoned state would blame the data.
@@ -275,22 +293,27 @@ class Catcher:
         return is_cured
 
     def _note_block(self) -> bool:
-        """For a loop that drops a step whose loss is non-finite. Returns whether to trace this block for its cause."""
-        self._blocks_since_loss += 1
-        if self._blocks_since_loss <= self._most_blocks or self._investigator.group is not None:
+        """Count a block that opens, and give whether to trace it.
+
+        Many blocks with no scaled loss mean that the loop is dropping steps whose loss is not finite.
+        """
+        self._drops.blocks_since_loss += 1
+        if self._drops.blocks_since_loss <= self._drops.most_blocks or self._investigator.group is not None:
             return False
         if self._investigator.trace is None and not self._investigator.calls.any_failed():
             return True
         promotions = len(self.progress.promotions)
         self._look_at_unused_blocks(self.step, in_a_row=True)
-        self._most_blocks = _USUAL_BLOCKS if len(self.progress.promotions) > promotions else 2 * self._most_blocks
-        self._blocks_since_loss = 1
+        self._drops.most_blocks = (
+            _USUAL_BLOCKS if len(self.progress.promotions) > promotions else 2 * self._drops.most_blocks
+        )
+        self._drops.blocks_since_loss = 1
         self._investigator.forget()
         return False
 
     def _look_at_unused_blocks(self, step: int, in_a_row: bool = False) -> None:
         investigator = self._investigator
-        if not in_a_row and (step < self._checks_blocks_from or investigator.group is not None):
+        if not in_a_row and (step < self._drops.next_look or investigator.group is not None):
             return
         failed = investigator.calls.any_failed()
         if failed or in_a_row:
@@ -299,7 +322,7 @@ class Catcher:
             if failed and not faults:
                 faults = (Fault(Site(), catch_reasons.DROPPED, False),)
             if not self._cure(step, faults):
-                self._checks_blocks_from = step + _PROBE_INTERVAL
+                self._drops.next_look = step + _PROBE_INTERVAL
 
 
 def _name_of_stranger(own: anchor.Anchor | None, module: nn.Module) -> str | None:

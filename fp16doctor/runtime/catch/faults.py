@@ -35,11 +35,12 @@ class Evidence(NamedTuple):
 
 
 def fault_from(signal: Signal, curable: bool) -> Fault:
+    """Put a signal into words for the log."""
     return Fault(signal.site, catch_reasons.for_signal(signal, curable), curable, signal.related)
 
 
 def combined(ranks: list[Evidence]) -> Evidence:
-    """Every rank gets the same answer, and so makes the same switch on the same step."""
+    """Join the ranks' evidence. Every rank gets the same result, and so makes the same switch on the same step."""
     return Evidence(
         faults=tuple(fault for rank in ranks for fault in rank.faults),
         loss_failed=any(rank.loss_failed for rank in ranks),

@@ -15,6 +15,7 @@ Results = list[weakref.ref[torch.UntypedStorage]]
 
 
 def results_of(output: Any) -> Results:
+    """Weak references to the memory of each floating-point tensor in an output."""
     return [weakref.ref(storage_key(tensor)) for tensor in tensors_in(output) if has_values(tensor)]
 
 

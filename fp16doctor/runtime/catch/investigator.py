@@ -46,6 +46,7 @@ class Investigator:
         return parallel.ranks_sharing(self._model, self.calls.ddp, self._scaler.process_group)
 
     def begin_step(self) -> None:
+        """Save the model's state, unless this step has begun already."""
         if not self.has_begun:
             self.has_begun = True
             self.save_state()
@@ -57,19 +58,23 @@ class Investigator:
             self._carried.save()
 
     def restore_carried_state(self) -> None:
+        """Put back the carried state that has become non-finite."""
         with errors_to(self._failed):
             self._carried.restore()
 
     @contextlib.contextmanager
     def tracing(self, eagerly: bool) -> Iterator[None]:
+        """Record each op inside this. `eagerly` runs compiled code uncompiled, to show its inside."""
         with self._trace().forward(eagerly):
             yield
 
     def follow(self, loss: Tensor, min_scale_ratio: float | None) -> None:
+        """Record the backward pass that is about to start from `loss`."""
         with errors_to(self._failed):
             self._trace().follow(loss, min_scale_ratio)
 
     def live_evidence(self, skipped: bool, losses_failed: Sequence[bool], trusts_backward: bool) -> Evidence:
+        """What the step's own trace shows, joined with that of the other ranks."""
         evidence = Evidence((), any(losses_failed), any(losses_failed[:1]))
         if self.trace is not None:
             with errors_to(self._failed):
@@ -85,6 +90,7 @@ class Investigator:
         return self._shared(evidence._replace(faults=(), starved=()) if self._had_error else evidence)
 
     def replayed_faults(self, after_promotion: bool = False) -> tuple[Fault, ...]:
+        """Replay the step's failed calls, and give the faults that any rank finds."""
         in_lockstep, faults = self.group is not None, list[Fault]()
         # With ranks that we cannot reach, a replay could start an exchange that no other joins.
         if in_lockstep or not parallel.is_distributed():
@@ -98,6 +104,7 @@ class Investigator:
         return self._shared(Evidence(() if self._had_error else tuple(faults))).faults
 
     def forget(self) -> None:
+        """Drop all that was recorded of the step."""
         if self.trace is not None:
             self.trace.close()
         if not self.has_begun:

@@ -48,7 +48,7 @@ class LiveTrace:
 
     @contextlib.contextmanager
     def forward(self, eagerly: bool) -> Iterator[None]:
-        """`eagerly` shows the inside of compiled code, and changes how it rounds."""
+        """Record the ops inside this. `eagerly` shows the inside of compiled code, and changes how it rounds."""
         self._tracker.sees_compiled = eagerly
         with eager() if eagerly else contextlib.nullcontext(), self._mode:
             yield
@@ -69,6 +69,7 @@ class LiveTrace:
         self._mode.readings.flush()
 
     def close(self) -> None:
+        """Take the hooks off the autograd graph."""
         for probe in self._probes:
             probe.remove()
 
@@ -77,7 +78,7 @@ class LiveTrace:
         return [fault_from(signal, curable=True) for signal in hidden_overflows(self._causes.signals, error=0.0)]
 
     def forward_faults(self) -> list[Fault]:
-        """Unlike a replay, these cover the loss code."""
+        """The causes of a non-finite loss. Unlike those of a replay, these cover the loss code."""
         origins = map(self._causes.origin_of, self._losses)
         unexplained = [origin for origin in origins if origin is not None and origin.kind in UNEXPLAINED]
         explained = [signal for signal in self._causes.signals if signal.kind != "non-finite"]

@@ -8,7 +8,7 @@ from fp16doctor.runtime.catch.promotion import Promotion
 
 @dataclass
 class Progress:
-    """It is saved with the scaler's state."""
+    """Catch's promotions and counters, which are saved with the scaler's state."""
 
     promotions: list[Promotion] = field(default_factory=list)
     # Steps before this one are traced.
@@ -21,7 +21,7 @@ class Progress:
     starved: tuple[str, ...] = ()
 
     def to_stored(self) -> dict[str, Any]:
-        """The keys are part of runtime state format 1, whatever the attributes are called."""
+        """As plain data. The keys are part of runtime state format 1, whatever the attributes are called."""
         return {
             "promotions": [{"step": one.step, "module": one.module, "reason": one.reason} for one in self.promotions],
             "record_until": self.record_until,
@@ -33,6 +33,7 @@ class Progress:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Progress":
+        """Undo `to_stored`."""
         return cls(
             promotions=[Promotion(one["step"], one["module"], one["reason"]) for one in stored["promotions"]],
             record_until=stored["record_until"],

@@ -27,6 +27,7 @@ class Promotion:
 
 
 def was_caught(reason: str) -> bool:
+    """Whether an entry with this reason comes from a promotion."""
     return reason.startswith(_CAUGHT)
 
 
@@ -40,6 +41,7 @@ def candidates(enforcement: Enforcement, fault: Fault) -> list[str | None]:
 
 
 def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str | None) -> bool:
+    """Whether enough of the weights stay in FP16 after this promotion. The first is always allowed."""
     promoted = {name, *(promotion.module for promotion in earlier)}
     sizes = Counter[str]()
     for module, module_name in enforcement.names.items():
@@ -49,6 +51,7 @@ def is_affordable(enforcement: Enforcement, earlier: list[Promotion], name: str 
 
 
 def promote(enforcement: Enforcement, promotion: Promotion) -> None:
+    """Change the map in force. The module's children that have weights stay in FP16."""
     old, name = enforcement.map, promotion.module
     reasons = old.reasons | {LOSS if name is None else name: f"{_CAUGHT} {promotion.step}: {promotion.reason}"}
     if name is None:

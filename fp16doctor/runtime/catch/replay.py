@@ -53,6 +53,7 @@ class Retainer:
 
 
 def is_replaying() -> bool:
+    """Whether catch is making a call again."""
     return bool(_sandboxes)
 
 
@@ -88,7 +89,7 @@ def replay(model: nn.Module, call: Call, context: Callable[[], Any]) -> Any:
 
 
 class _CopyingAnyTensor(TorchFunctionMode):
-    """`deepcopy` refuses a tensor that is part of a graph, as those in a cache object are."""
+    """Lets `deepcopy` take a tensor that is part of a graph, as those in a cache object are."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__deepcopy__:
@@ -113,7 +114,7 @@ def _copied_arguments(model: nn.Module, call: Call) -> Any:
 
 @contextlib.contextmanager
 def _only_torchs_hooks(model: nn.Module) -> Iterator[None]:
-    """Torch's own hooks are part of the model, as those of weight norm, pruning and FSDP are."""
+    """Switch off the user's hooks. Torch's own, as of weight norm, pruning and FSDP, are part of the model."""
     tables = [(table, dict(table)) for table in private.hook_tables(model) if table]
     try:
         for table, hooks in tables:

@@ -21,7 +21,7 @@ from fp16doctor.torch_support.trees import measurable_in
 
 
 class _ReplayMode(ShadowFp32Mode):
-    """Dropout must fall as it did in the real call."""
+    """A recorder under which dropout falls as it did in the real call."""
 
     draws_in_fp32 = False
 

@@ -25,7 +25,7 @@ class Policy:
 
 
 class Responder:
-    """Says each thing once."""
+    """Applies a Policy to faults. Each fault that it cannot cure is logged only once."""
 
     def __init__(self, enforcement: Enforcement, policy: Policy) -> None:
         self._enforcement, self._policy = enforcement, policy
@@ -53,11 +53,13 @@ class Responder:
         return bool(promoted)
 
     def report_own_error(self, error: Exception) -> None:
+        """Log an error inside catch, if it is the first."""
         if not self._has_reported_own_error:
             self._has_reported_own_error = True
             log.warning(catch_reasons.OWN_ERROR, repr(error))
 
     def remove(self) -> None:
+        """Give Dynamo its own limit on recompiles back."""
         if self._extra_recompiles:
             private.allow_recompiles(-self._extra_recompiles)
         self._extra_recompiles = 0

@@ -26,6 +26,7 @@ class StackTracker(ModuleTracker):
 
     @property
     def current(self) -> str | None:
+        """The name of the innermost running module, or None for the loss code."""
         frame: FrameType | None = sys._getframe(1)
         found = None
         while frame is not None:

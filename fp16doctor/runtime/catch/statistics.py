@@ -27,7 +27,7 @@ class RunningStatistics:
         self._earlier: list[Tensor] = []
 
     def save(self) -> None:
-        """Call this at the start of each step."""
+        """Copy the buffers with which a step begins."""
         if not self.places:
             return
         live = [buffer for _, buffer in self._live()]
@@ -62,7 +62,7 @@ def _is_norm(module: nn.Module) -> bool:
 
 
 def _are_alike(first: list[Tensor], second: list[Tensor]) -> bool:
-    """Moving or converting a model replaces its buffers, and a cache may grow."""
+    """Whether the tensors match in shape, dtype and device. A model may be moved or cast, and a cache may grow."""
     return len(first) == len(second) and all(
         one.shape == other.shape and one.dtype == other.dtype and one.device == other.device
         for one, other in zip(first, second, strict=True)

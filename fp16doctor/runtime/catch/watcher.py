@@ -23,6 +23,7 @@ class StepWatcher:
         self._losses_before_grad: int | None = None
 
     def saw_loss(self, loss: Tensor, scaled: Tensor) -> None:
+        """Check a loss that has just been scaled, and tell the Catchers of it."""
         check_that_factors_cancel(loss)
         if is_replaying() or not (concerned := self._concerned()):
             return
@@ -35,6 +36,7 @@ class StepWatcher:
             scaled.register_hook(functools.partial(self._before_backward, len(self.losses)))
 
     def end_step(self, skipped: bool, loss_failed: bool) -> bool:
+        """Tell the Catchers how the step ended. Gives whether one of them has cured it."""
         losses, count = self.losses, self._losses_before_grad
         self.losses, self._losses_before_grad = [], None
         # At the lowest scale, nothing more can be put down to the scale.
@@ -47,7 +49,7 @@ class StepWatcher:
         return is_cured
 
     def _concerned(self) -> list[Catcher]:
-        """In the same order on every rank, and with our own last, so that it knows what the others have cured."""
+        """The Catchers whose models ran, in the same order on every rank. Ours is last, to hear of others' cures."""
         ran = [catcher for catcher in list(catchers) if catcher.has_run() and catcher is not self._own]
         return [*ran, self._own] if self._own is not None else ran
 
