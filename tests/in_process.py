@@ -66,7 +66,7 @@ def as_it_was():
     before = sys.modules["__main__"], sys.argv, sys.path[:]
     autocast = [(one, torch.is_autocast_enabled(one), torch.get_autocast_dtype(one)) for one in ("cpu", "cuda")]
     try:
-        with contextlib.chdir(Path.cwd()):
+        with contextlib.chdir(Path.cwd()), torch.autograd.set_detect_anomaly(False):
             yield
     finally:
         sys.modules["__main__"], sys.argv, sys.path[:] = before

@@ -37,7 +37,7 @@ def fix(
     with outcomes():
         request, scanned = last_scan.unchanged_scan()
         found = Search(_Program(request, scanned), last_scan.file_of(request), trials, show_on_stderr).run()
-        if found.outcome is Outcome.NOTHING_TO_DO and scanned.verdict != "safe":
+        if found.outcome is Outcome.NOTHING_TO_DO and scanned.verdict not in ("safe", found.before.verdict):
             found = dataclasses.replace(found, outcome=Outcome.NOT_REPEATED)
         is_written = apply and found.outcome is Outcome.CURED
         if is_written:

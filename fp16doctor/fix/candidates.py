@@ -30,12 +30,12 @@ def line_of(finding: Finding) -> Line | None:
     return Line(os.path.realpath(finding.file), finding.line) if finding.file and finding.line else None
 
 
-def proposals(finding: Finding, survey: Survey) -> Iterator[Proposal]:
+def proposals(finding: Finding, survey: Survey, with_libraries: bool) -> Iterator[Proposal]:
     """Those in the user's own files come first: at the fault's line, or at a call that led to it."""
     if (own := line_of(finding)) is None or not finding.edits:
         return
     places = [one for one in dict.fromkeys([own, *survey.callers(own)]) if Path(one.file).is_file()]
-    for in_a_library in (False, True):
+    for in_a_library in (False, True)[: 1 + with_libraries]:
         chosen = [one for one in places if is_installed(one.file) == in_a_library][:_MOST_PLACES]
         found = (one for place in chosen for one in _at(place, finding, survey, place != own))
         yield from _distinct(sorted(found, key=_preference))

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from fp16doctor.analysis.thresholds import FP32_CHANGE_ALLOWED
 from fp16doctor.errors import InputError
@@ -19,6 +20,9 @@ from fp16doctor.records.report import Finding, Report
 MOST_LINES_FOR_A_FAULT = 10
 # One edit may call for another, or let the program run on to a fault that it never reached.
 _LONGEST_CHAIN = 8
+
+# A rule's code, and the line of the unpatched program.
+Key = tuple[str, Line | None]
 
 
 @dataclass(frozen=True)
@@ -39,16 +43,24 @@ class State:
         return line and self.patch.old_line(line)
 
     @property
-    def faults(self) -> dict[tuple[str, Line | None], Finding]:
+    def faults(self) -> dict[Key, Finding]:
         """The first error or warning of each rule at each unpatched line, worst first."""
-        faults: dict[tuple[str, Line | None], Finding] = {}
+        faults: dict[Key, Finding] = {}
         for finding in (one for one in self.report.findings if one.severity != "note"):
             faults.setdefault((finding.code, self.place_of(finding)), finding)
         return faults
 
+    @property
+    def errors(self) -> list[Finding]:
+        return [one for one in self.faults.values() if one.severity == "error"]
+
     def new_faults(self, earlier: "State") -> list[Finding]:
+        """Apart from warnings of a library's own large values, which a run that failed early could not show."""
         known = earlier.faults
-        return [finding for key, finding in self.faults.items() if key not in known]
+        new = (finding for key, finding in self.faults.items() if key not in known)
+        return [
+            one for one in new if one in self.errors or not (one.code.startswith("OV") and is_installed(one.file or ""))
+        ]
 
 
 class Search:
@@ -60,15 +72,16 @@ class Search:
         self._program, self._target, self._most_trials, self._tell = program, target, most_trials, tell
         self._fp32 = proof.Fp32Comparison(program)
         self._surveys: dict[tuple[bytes, ...], Survey] = {}
-        self._trials, self._obstacle = 0, ""
+        self._scans: dict[tuple[bytes, ...], Report] = {}
+        self._trials, self._obstacle, self._may_edit_libraries = 0, "", False
 
     def run(self) -> Fix:
         self._tell("Scanning the program as it is…")
         self._start = state = State(Patch(), self._program.scan({}))
-        tried = set()
-        while key := next((one for one in state.faults if one not in tried), None):
-            tried.add(key)
-            state = self._cured(state, state.faults[key], state, _LONGEST_CHAIN) or state
+        state = self._with_each_fault_tried(state)
+        if state.errors:
+            self._may_edit_libraries = True
+            state = self._with_each_fault_tried(state)
         return Fix(
             _outcome(self._start, state),
             self._start.report,
@@ -80,6 +93,15 @@ class Search:
             Effect.CHANGES_THE_LOOP in state.effects,
             self._obstacle or None,
         )
+
+    def _with_each_fault_tried(self, state: State) -> State:
+        """A library is edited only for an error."""
+        tried: set[Key] = set()
+        while key := next((one for one in state.faults if one not in tried), None):
+            tried.add(key)
+            if not self._may_edit_libraries or state.faults[key] in state.errors:
+                state = self._cured(state, state.faults[key], state, _LONGEST_CHAIN) or state
+        return state
 
     def _cured(self, state: State, fault: Finding, base: State, edits_left: int) -> State | None:
         """A proved program without this fault, and with none that `base` lacks. None if there is none to be found."""
@@ -119,16 +141,17 @@ class Search:
 
     def _proposals(self, state: State, fault: Finding) -> Iterator[Proposal]:
         try:
-            yield from proposals(fault, self._survey(state)) if self._trials < self._most_trials else ()
+            if self._trials < self._most_trials:
+                yield from proposals(fault, self._survey(state), self._may_edit_libraries)
         except InputError as error:
             self._obstacle = str(error).rstrip(".")
 
     def _scanned(self, state: State, fault: Finding, proposal: Proposal) -> State | None:
-        self._trials += 1
-        self._tell(f"Trial {self._trials}, for {fault.code} at {fault.file}:{fault.line}: {proposal.reason}")
         patch, place = state.patch.with_source(proposal.place.file, proposal.source), state.place_of(fault)
         try:
-            report = self._program.scan(patch.sources)
+            report = self._scan(
+                patch, f"for {fault.code} at {Path(fault.file or '').name}:{fault.line}. {proposal.reason}"
+            )
         except proof.FAILURES:
             self._obstacle = "the patched program raises"
             return None
@@ -142,6 +165,13 @@ class Search:
         else:
             return trial
         return None
+
+    def _scan(self, patch: Patch, purpose: str) -> Report:
+        if (key := tuple(patch.sources.values())) not in self._scans:
+            self._trials += 1
+            self._tell(f"Trial {self._trials}, {purpose}")
+            self._scans[key] = self._program.scan(patch.sources)
+        return self._scans[key]
 
     def _proved(self, trial: State) -> State | None:
         self._tell("Comparing it with the original…")
@@ -174,7 +204,9 @@ class Search:
 
 def _outcome(start: State, end: State) -> Outcome:
     if not end.cures:
-        return Outcome.NO_PATCH if start.faults or start.report.verdict == "inconclusive" else Outcome.NOTHING_TO_DO
-    if any(one.severity == "error" for one in end.faults.values()):
+        has_own = any(one.file and not is_installed(one.file) for one in start.faults.values())
+        is_faulty = start.errors or has_own or start.report.verdict == "inconclusive"
+        return Outcome.NO_PATCH if is_faulty else Outcome.NOTHING_TO_DO
+    if end.errors:
         return Outcome.PARTLY_CURED
     return Outcome.UPSTREAM if any(map(is_installed, end.patch.files)) else Outcome.CURED

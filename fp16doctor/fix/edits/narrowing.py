@@ -5,26 +5,40 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fp16doctor.fix.change import Change, atom
-from fp16doctor.fix.code import Code, is_simple, walk
+from fp16doctor.fix.code import Code, called_name, is_simple, walk
 from fp16doctor.fix.edits.candidate import Candidate, Fault
-from fp16doctor.fix.edits.region import Region, Unwritable, is_cast
+from fp16doctor.fix.edits.region import Region, Unwritable, is_cast, undo_cast
 from fp16doctor.records.fixing import Kind
 
 
 def narrow(fault: Fault) -> Iterator[Candidate]:
-    """For an op that raises because its operands are of two dtypes."""
-    code, change, reason = fault.code, Change(fault.code), "Cast the operand to the dtype of what it meets."
+    """For an op that raises because its operands are of two dtypes: at the op, or else where a module returns."""
+    code, change = fault.code, Change(fault.code)
+    if not _fit_a_store(change, fault):
+        for node in fault.targets:
+            for operand in code.tensors(node):
+                if Kind.FLOAT in code.seen(operand).kinds and (like := _what_it_meets(code, node)) is not None:
+                    change.append(operand, f".to({like}.dtype)")
+    yield Candidate(change, "Cast the operand to the dtype of what it meets.")
+    for value in (one.value for one in walk(code.module) if isinstance(one, cst.Return) and one.value):
+        at_hand = halves_at_hand(code, value) if Kind.FLOAT in code.seen(value).kinds and code.is_float(value) else []
+        for weight in [one for one in at_hand if code.text(one).startswith("self.")][:1]:
+            (change := Change(code)).append(value, f".to({code.text(weight)}.dtype)")
+            yield Candidate(change, "Cast what this module returns to the dtype of its weights.")
+
+
+def _fit_a_store(change: Change, fault: Fault) -> bool:
+    """In `out[index] = value`, give the value the dtype of `out`. Gives whether the statement is of that form."""
+    code = fault.code
     for assignment in code.within(fault.statement, cst.Assign):
-        target = assignment.targets[0].target
-        if isinstance(target, cst.Subscript) and is_simple(target.value) and code.is_float(assignment.value):
-            change.append(assignment.value, f".to({code.text(target.value)}.dtype)")
-            yield Candidate(change, reason)
-            return
-    for node in fault.targets:
-        for operand in code.tensors(node):
-            if code.is_a(operand, Kind.FLOAT) and (like := _what_it_meets(code, node)) is not None:
-                change.append(operand, f".to({like}.dtype)")
-    yield Candidate(change, reason)
+        target, value = assignment.targets[0].target, assignment.value
+        if isinstance(target, cst.Subscript) and is_simple(target.value) and code.is_float(value):
+            if isinstance(value, cst.Call) and is_cast(code, value):
+                undo_cast(change, value)
+            else:
+                change.append(value, f".to({code.text(target.value)}.dtype)")
+            return True
+    return False
 
 
 def _what_it_meets(code: Code, node: cst.BaseExpression) -> str | None:
@@ -115,8 +129,18 @@ class Exits:
         if self._saved_dtype is None:
             first = min((*region.widened, *region.nodes), key=code.order)
             at_hand = halves_at_hand(code, first)
+            if not at_hand and (undone := self._undone_dtype()) is not None:
+                return undone
             if not at_hand or code.parent(code.statement(first)) not in code.lineage(use):
                 raise Unwritable
             self._saved_dtype = region.change.new_name(first, "dtype")
             region.change.insert_before(first, f"{self._saved_dtype} = {code.text(at_hand[0])}.dtype", is_first=True)
         return self._saved_dtype
+
+    def _undone_dtype(self) -> str | None:
+        """The dtype of a cast that the region has taken out, which then moves to after it."""
+        code = self._code
+        for cast in (one for one in self._region.nodes if isinstance(one, cst.Call) and is_cast(code, one)):
+            named = (code.text(one.value) for one in cast.args if code.is_a(one.value, Kind.DTYPE))
+            return next(named, "torch.float16" if called_name(cast) == "half" else None)
+        return None

@@ -62,11 +62,11 @@ def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpres
             if isinstance(one, cst.FunctionDef) and one.name.value == "__init__"
         ]
         for init in inits:
-            change.insert_after(init.body.body[-1], _assignment(code, target, made, function, {"self"}))
+            change.insert_after(init.body.body[-1], _assignment(code, target, made, function))
         return bool(inits)
     if not isinstance(target, cst.Name) or code.stores(code.module, target.value):
         return False
-    new = _assignment(code, target, made, function, set())
+    new = _assignment(code, target, made, function)
     top = next(one for one in code.lineage(function) if code.parent(one) is code.module)
     needed = (store for one in walk(new) if isinstance(one, cst.Name) for store in code.stores(code.module, one.value))
     last = max((top, *map(code.statement, needed)), key=code.order)
@@ -74,16 +74,30 @@ def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpres
     return True
 
 
-def _assignment(
-    code: Code, target: cst.BaseExpression, made: cst.Call, function: cst.FunctionDef, at_hand: set[str]
-) -> cst.BaseStatement:
-    """The scaler's assignment, without the arguments that use the function's own variables."""
+def _assignment(code: Code, target: cst.BaseExpression, made: cst.Call, function: cst.FunctionDef) -> cst.BaseStatement:
+    """The scaler's assignment. An argument that is the function's own is replaced by what it was given, or left out."""
+    calls = [one for one in code.expressions if isinstance(one, cst.Call) and called_name(one) == function.name.value]
+    names = [one.name.value for one in function.params.params if one.name.value != "self"]
+    given = {
+        one.keyword.value if one.keyword else name: one.value
+        for call in calls[:1]
+        for name, one in zip(names, call.args, strict=False)
+    }
 
-    def is_local(argument: cst.Arg) -> bool:
-        names = (one.value for one in walk(argument.value) if isinstance(one, cst.Name) and code.seen(one).kinds)
-        return any(code.stores(function, name) and name not in at_hand for name in names)
+    def is_at_hand(value: cst.BaseExpression) -> bool:
+        read = (one for one in walk(value) if isinstance(one, cst.Name) and code.seen(one).kinds)
+        allowed = "self" if isinstance(target, cst.Attribute) else None
+        return all(
+            one.value == allowed or code.scope(one) is code.module or not code.stores(code.scope(one), one.value)
+            for one in read
+        )
 
-    kept = [one.with_changes(comma=cst.MaybeSentinel.DEFAULT) for one in made.args if not is_local(one)]
+    values = [given.get(code.text(one.value), one.value) for one in made.args]
+    args = (
+        one.with_changes(value=value, comma=cst.MaybeSentinel.DEFAULT)
+        for one, value in zip(made.args, values, strict=True)
+    )
+    kept = [one for one in args if is_at_hand(one.value)]
     new: cst.BaseStatement = statement("{target} = {made}", target=target, made=made.with_changes(args=kept))
     return new
 

@@ -17,9 +17,9 @@ _MOST_CASTS = 4
 
 def widen(fault: Fault) -> Iterator[Candidate]:
     """Ever larger regions around the op at fault, each with and without casts back to 16 bits."""
-    # Autocast narrows what it needs to by itself. Without it, the code that follows is likely to need 16 bits.
+    # Autocast narrows what it needs to by itself. In a program with none, a caller is likely to need 16 bits back.
     has_autocast = any(fault.code.seen(one).under_autocast for one in fault.code.expressions)
-    narrowings = [None] if has_autocast else [True, False]
+    narrowings = [None] if fault.code.under_autocast(fault.statement) else [*[True][has_autocast:], False, None]
     guarding = [False, True][: 1 + fault.is_a_caller] if fault.targets else []
     for reach, guards_calls, with_returns in itertools.product(Reach, guarding, narrowings):
         with contextlib.suppress(Unwritable):
