@@ -1,7 +1,6 @@
 """Phrases that the terminal and the HTML report share."""
 
 import re
-import shlex
 from pathlib import Path, PurePath
 
 from fp16doctor.formats import FORMATS
@@ -10,7 +9,6 @@ from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, number, percent, scale
 from fp16doctor.records.report import SEVERITIES, Finding, Report
 from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings, ScaleWindow
-from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -153,128 +151,3 @@ def held_back(paths: list[str]) -> str:
     """The line that says which of the script's changes to files were not made."""
     more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
     return f"Held back, so your files are as they were: changes to {', '.join(paths[:_MOST_PATHS])}{more}."
-
-
-def next_step(report: Report, offers_fix: bool = True) -> tuple[str, str | None]:
-    """Advice, and the command that follows it."""
-    if report.verdict == "inconclusive":
-        return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
-    if report.verdict == "broken-in-fp32":
-        return "Fix the line above, then scan again:", _scan_command(report.run)
-    if report.run.command == "watch":
-        return _after_watch(report)
-    if report.run.script and (step := _after_a_script(report)) is not None:
-        return step
-    if report.verdict == "safe" and report.run.mode == "inference":
-        line = (
-            "fp16doctor.apply(model, precision_map)"
-            if report.map
-            else f"model.to(torch.{FORMATS[report.run.dtype].dtype_name}).eval()"
-        )
-        return "There is nothing to cure. After loading the model:", line
-    if report.verdict == "safe":
-        return "Measure whether FP16 pays here:", f"fp16doctor bench {shlex.quote(report.run.source)}"
-    if report.verdict == "needs-scale":
-        return "Write a map with the right scaler settings:", "fp16doctor tune"
-    return "Find the fewest modules to keep in FP32:", "fp16doctor tune"
-
-
-def on_its_own(run: Run) -> tuple[str, str]:
-    """How to go on with a program that is cured in its source."""
-    if run.script is None:
-        return "To see the whole report:", _scan_command(run)
-    if _amp_flag(run):
-        return "Train it in FP16:", f"{_program(run)} run --amp {run.script}"
-    return "It needs nothing else:", f"{run.launcher or 'python'} {run.script}"
-
-
-def how_to_use(run: Run, path: str) -> tuple[str, str]:
-    """What to do with a map that has been written to `path`."""
-    if run.mode == "inference" and run.script:
-        return "Run under it:", f"{_program(run)} run --map {shlex.quote(path)} {run.script}"
-    if run.mode == "inference":
-        return "After loading the model:", f"fp16doctor.apply(model, {path!r})"
-    if run.script and run.mode == "autocast":
-        return "Train under it:", f"{_program(run)} run {_amp_flag(run)}--map {shlex.quote(path)} --catch {run.script}"
-    if run.source.startswith("hf:"):
-        return (
-            "Before trainer.train():",
-            f"from fp16doctor.integrations.transformers import attach; attach(trainer, {path!r})",
-        )
-    return "In your own code:", f"precision = fp16doctor.apply(model, {path!r})"
-
-
-def _program(run: Run) -> str:
-    return f"{run.launcher} -m fp16doctor" if run.launcher else "fp16doctor"
-
-
-def _amp_flag(run: Run) -> str:
-    return "--amp " if run.needs_amp and (run.mode, run.dtype) == ("autocast", "fp16") else ""
-
-
-def _is_beyond_a_map(report: Report) -> bool:
-    """No map cures a fault of the loop or of code beside the step, and none can be made without a capture."""
-    faults = [finding for finding in report.findings if finding.severity != "note"]
-    return any(finding.phase == "optimizer" or finding.code.startswith(("LP", "RF")) for finding in faults[:1])
-
-
-def _after_a_script(report: Report) -> tuple[str, str] | None:
-    run = report.run
-    if _is_beyond_a_map(report):
-        return "Fix the lines above, then scan again:", _scan_command(run)
-    if report.verdict != "safe":
-        return None
-    if report.map is not None:
-        return how_to_use(run, run.map_file or "precision_map.json")
-    if run.mode == "inference":
-        return "There is nothing to cure. To compare more of its calls:", _scan_command(
-            run, f"--steps {4 * run.steps} "
-        )
-    if _amp_flag(run):
-        return "Train it in FP16:", f"{_program(run)} run --amp --catch {run.script}"
-    return "Train it, with any later fault caught:", f"{_program(run)} run --catch {run.script}"
-
-
-def _after_watch(report: Report) -> tuple[str, str | None]:
-    if _is_beyond_a_map(report):
-        return "Fix the lines above, then watch again:", f"{_program(report.run)} watch {report.run.script}"
-    if any(finding.severity != "note" for finding in report.findings):
-        return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
-    return "For the checks that need FP32:", _scan_command(report.run)
-
-
-def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
-    if tuning.map is None:
-        return "See where it fails, and fix that line:", _scan_command(tuning.run)
-    if path is None:
-        return (
-            'Keep it with result.save("precision_map.json"). In your own code:',
-            "precision = fp16doctor.apply(model, result)",
-        )
-    advice, line = how_to_use(tuning.run, path)
-    return f"{path} is written. {advice}", line
-
-
-def after_bench(bench: Bench) -> tuple[str, str]:
-    mode, source = bench.recommendation.mode, shlex.quote(bench.run.source)
-    if mode == "fp32":
-        return (
-            "Change nothing, or time larger batches:",
-            f"fp16doctor bench {source} --batch-sizes {4 * max(row.batch_size for row in bench.results)}",
-        )
-    if mode == "tf32":
-        return "Before training:", 'torch.set_float32_matmul_precision("high")'
-    if mode == "map":
-        return "Train under the map that you gave:", "precision = fp16doctor.apply(model, precision_map)"
-    option = {"bf16": " --dtype bf16", "autocast": ""}.get(mode, f" --mode {mode}")
-    return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
-
-
-def _scan_command(run: Run, options: str = "") -> str:
-    words = shlex.split(run.script) if run.script else [run.source]
-    own = 2 if words[:1] == ["-m"] else 1
-    target = shlex.join(words[:own])
-    # The arguments are quoted already, apart from the placeholders for secrets.
-    return f"{_program(run)} scan {options}{target}" + (
-        f" --{run.script.removeprefix(target)}" if run.script and words[own:] else ""
-    )

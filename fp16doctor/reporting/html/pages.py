@@ -15,7 +15,7 @@ from fp16doctor.records.profile import ModuleProfile, layers_to_show
 from fp16doctor.records.report import Finding, Report
 from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import TrialRow, Tuning
-from fp16doctor.reporting import agreement, wording
+from fp16doctor.reporting import agreement, next_steps, wording
 from fp16doctor.reporting.html import charts
 
 _LOOP = """\
@@ -46,7 +46,7 @@ def report_page(report: Report) -> str:
         run=report.run,
         meaning=report.headline,
         places=list(places),
-        next_step=wording.next_step(report),
+        next_step=next_steps.next_step(report),
         layers=layers,
         linked={row["name"] for row in layers["modules"] if row["layer"] and row["peak"] is not None},
         errors=charts.errors_by_layer(report.modules),
@@ -64,7 +64,7 @@ def tuning_page(tuning: Tuning, path: str | None = None) -> str:
         "tuning",
         tuning=tuning,
         run=tuning.run,
-        next_step=wording.after_tuning(tuning, path),
+        next_step=next_steps.after_tuning(tuning, path),
         layers=_layers(tuning, tuning.layers, cured, cured, scale),
         against_fp32=agreement.against_fp32(tuning),
         loop_code=_LOOP.format(map="result" if path is None else repr(path)) if has_own_loop else None,
@@ -77,7 +77,7 @@ def tuning_page(tuning: Tuning, path: str | None = None) -> str:
 def bench_page(bench: Bench) -> str:
     """The page of a `bench`."""
     return _render(
-        "bench", bench=bench, run=bench.run, next_step=wording.after_bench(bench), speed=charts.speed(bench.results)
+        "bench", bench=bench, run=bench.run, next_step=next_steps.after_bench(bench), speed=charts.speed(bench.results)
     )
 
 

@@ -6,7 +6,7 @@ from fp16doctor.analysis.thresholds import FP32_UNCHANGED
 from fp16doctor.records.fixing import Cure, Fix, Outcome
 from fp16doctor.records.quantities import counted, percent
 from fp16doctor.records.report import Finding, Report
-from fp16doctor.reporting import wording
+from fp16doctor.reporting import next_steps, wording
 from fp16doctor.reporting.terminal.parts import BLANK, COLOURS, indented, labelled, next_command, text
 
 _OUTCOME_COLOURS = {Outcome.CURED: "green", Outcome.NOTHING_TO_DO: "green", Outcome.NO_PATCH: "red"}
@@ -104,6 +104,6 @@ def _next_step(fix: Fix, is_written: bool) -> tuple[str, str | None]:
     if fix.outcome is Outcome.UPSTREAM:
         return "Send the patch upstream. Until it lands, a precision map cures your own run:", "fp16doctor tune"
     advice, command = (
-        wording.on_its_own(fix.after.run) if is_written else wording.next_step(fix.after, offers_fix=False)
+        next_steps.on_its_own(fix.after.run) if is_written else next_steps.next_step(fix.after, offers_fix=False)
     )
     return "The patch is written. " * is_written + advice, command

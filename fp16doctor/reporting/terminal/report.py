@@ -8,7 +8,7 @@ from rich.text import Text
 from fp16doctor.formats import judging
 from fp16doctor.records.quantities import counted
 from fp16doctor.records.report import Finding, Report
-from fp16doctor.reporting import wording
+from fp16doctor.reporting import next_steps, wording
 from fp16doctor.reporting.terminal import layers
 from fp16doctor.reporting.terminal.parts import BLANK, COLOURS, heading, indented, labelled, next_command, text
 
@@ -27,7 +27,7 @@ def render(report: Report, width: int, with_next: bool = True) -> RenderableType
         table = layers.table(report, width)
     if table is not None:
         parts += [BLANK, table]
-    return Group(*parts, *([BLANK, next_command(*wording.next_step(report))] if with_next else []))
+    return Group(*parts, *([BLANK, next_command(*next_steps.next_step(report))] if with_next else []))
 
 
 def _findings(findings: tuple[Finding, ...], width: int) -> Iterator[RenderableType]:

@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 
 from fp16doctor.records.quantities import number
 from fp16doctor.records.tuning import Curve, Tuning
-from fp16doctor.reporting import agreement, wording
+from fp16doctor.reporting import agreement, next_steps, wording
 from fp16doctor.reporting.terminal.parts import BLANK, heading, indented, labelled, next_command, plain_table, text
 
 _SPARKS = "▁▂▃▄▅▆▇█"
@@ -19,7 +19,7 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     found, summary = tuning.map, wording.tuning_summary(tuning)
     if found is None:
         details = [BLANK, text(more)] if (more := wording.failure_details(tuning)) else []
-        advice = [BLANK, next_command(*wording.after_tuning(tuning, path))] if path is not None else []
+        advice = [BLANK, next_command(*next_steps.after_tuning(tuning, path))] if path is not None else []
         return Group(heading("no map", "red", summary, tuning.run), *details, *advice)
     parts: list[RenderableType] = [heading("tuned", "green", summary, tuning.run), BLANK]
     cured = [name for name in found.reasons if wording.cure_of(found, name) != "fp16"]
@@ -41,7 +41,7 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
     for warning in tuning.warnings:
         parts += [BLANK, labelled(text("warning", "bold yellow"), text(warning))]
     if path is not None:
-        parts += [BLANK, next_command(*wording.after_tuning(tuning, path))]
+        parts += [BLANK, next_command(*next_steps.after_tuning(tuning, path))]
     return Group(*parts)
 
 
