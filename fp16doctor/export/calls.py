@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.errors import InputError, user_code
+from fp16doctor.errors import InputError, UserCodeError, user_code
 from fp16doctor.identity import IdentityDict
 from fp16doctor.listeners.capture.templates import Template, fixed, template_of, tensors_within
 from fp16doctor.recording.ops import OpInfo, OpRecorder
@@ -22,7 +22,7 @@ from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.replay import generation
 from fp16doctor.replay.batches import fresh
 from fp16doctor.replay.step_runner import StepRunner
-from fp16doctor.torch_support import frames
+from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import is_plain, storage_key
 from fp16doctor.torch_support.trees import tensors_in
@@ -83,8 +83,16 @@ class CallRecorder(OpRecorder):
         self.read_outside: set[str] = set()
 
     def calls_in(self, batch: Any) -> list[Call]:
+        """Gradients cost memory, so they are on only for a loss that fails without, as one with a penalty does."""
+        try:
+            return self._recorded(batch, with_grad=False)
+        except UserCodeError:
+            return self._recorded(batch, with_grad=True)
+
+    def _recorded(self, batch: Any, with_grad: bool) -> list[Call]:
         self._calls, self._depth = [], 0
         with contextlib.ExitStack() as undo:
+            undo.enter_context(torch.set_grad_enabled(with_grad))
             undo.enter_context(around_modules(self._model, self._enter, self._leave))
             if not self._runner.workload.is_captured and "forward" not in vars(self._model):
                 undo.enter_context(self._following_forward())
@@ -96,7 +104,8 @@ class CallRecorder(OpRecorder):
         return self._calls
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not self._depth:
+        # A backward pass reads the weights on behalf of the calls that were recorded.
+        if not self._depth and private.running_node() is None:
             keys = (storage_key(tensor) for tensor in tensors_in((args, kwargs)) if is_plain(tensor))
             self.read_outside.update(self._names[key] for key in keys if key in self._names)
         return self.run(op, info, args, kwargs)
@@ -121,6 +130,8 @@ class CallRecorder(OpRecorder):
 
     def _enter(self, name: str, arguments: Any) -> None:
         if not self._depth and self._model.get_submodule(name).state_dict():
+            if private.is_transforming():
+                raise InputError("The model is called under torch.func. Add infer(model, batch) to a model file.")
             args, kwargs = arguments
             has_prompts = not name and kwargs.get("past_key_values") is None
             prompts = generation.prompts_in(self._model, args[0] if args else kwargs) if has_prompts else None

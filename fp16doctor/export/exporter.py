@@ -119,7 +119,12 @@ class _Job:
             self._limits.append("The adapters were merged into the weights.")
 
     def _worst(self, outcomes: Outcomes) -> float:
-        return max(self._trials.judged(outcomes, calls) for calls in (self._plan.unseen, self._trials.calls))
+        """While a value still overflows, a few wrong outputs are not put down to flipped choices."""
+        trials, is_strict = self._trials, obstacles.overflow(self._plan) is not None
+        groups = (self._plan.unseen, trials.calls)
+        return max(
+            trials.errors(outcomes, one).of_spread if is_strict else trials.judged(outcomes, one) for one in groups
+        )
 
     def _halve(self) -> None:
         """Fold and halve the model in place, a tensor at a time."""

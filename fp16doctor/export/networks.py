@@ -3,9 +3,11 @@
 import sys
 from typing import Any
 
+import torch
 from torch import nn
 
 from fp16doctor.errors import InputError
+from fp16doctor.formats import FP16
 from fp16doctor.torch_support.adapters import is_adapter_layer
 from fp16doctor.torch_support.quantised import is_quantised
 from fp16doctor.torch_support.tensors import has_values, is_plain
@@ -57,11 +59,22 @@ def _merged(module: Any) -> Any:
             return module.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None)
         if is_adapter_layer(module):
             if not module.merged and not module.disable_adapters:
-                module.merge(safe_merge=True)
+                _merge(module)
             return _merged(module.get_base_layer())
     except (NotImplementedError, ValueError) as error:
         raise InputError(f"The adapter {type(module).__name__} cannot be merged into the weights: {error}") from None
     return bare(module) if _is_peft_model(module) else module
+
+
+def _merge(layer: Any) -> None:
+    """Bfloat16 would round most of a small update away, so such a weight is merged in FP32, and kept in FP16."""
+    coarse = [weight for weight in layer.get_base_layer().parameters() if weight.dtype == torch.bfloat16]
+    for weight in coarse:
+        weight.data = weight.data.float()
+    layer.merge(safe_merge=True)
+    for weight in coarse:
+        if FP16.smallest_normal < weight.abs().max() < FP16.largest:
+            weight.data = weight.data.half()
 
 
 def _is_peft_model(module: nn.Module) -> bool:

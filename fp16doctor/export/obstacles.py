@@ -28,7 +28,9 @@ def overflow(plan: Plan) -> Obstacle | None:
 
 def changed_function(plan: Plan, error: float) -> Obstacle:
     """For a fold that changes the outputs in FP32."""
-    fold = plan.fold
+    if not any((fold := plan.fold).exponents):
+        cause = "The model does not repeat itself, or its adapters do not merge exactly."
+        return Obstacle(f"Even with no factor, a second run in FP32 changes the outputs {_by(error)}. {cause}")
     changes = [
         (share * abs(2.0 ** -evaluated(exponent, fold.exponents) * fold.epsilons.get(eps, eps) / eps - 1), site)
         for (exponent, site, eps), share in plan.trace.epsilons.items()
@@ -47,7 +49,7 @@ def in_half(plan: Plan, error: float, exception: str | None) -> Obstacle:
     if (found := overflow(plan)) is not None:
         return found
     result = exception or ("the outputs are not finite" if error == math.inf else f"the outputs change {_by(error)}")
-    return Obstacle(f"No value overflows, yet after .half() {result.rstrip('.')}. No factor on a weight cures that.")
+    return Obstacle(f"With every value in range, after .half() {result.rstrip('.')}. No factor on a weight cures that.")
 
 
 def _pin_of(plan: Plan, exponent: Exponent, time: int) -> Cause | None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors, against_spread
-from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
+from fp16doctor.analysis.thresholds import FEW_VALUES, GROSS_ERROR, MASK_MAGNITUDE
 from fp16doctor.errors import InputError, UserCodeError, user_code
 from fp16doctor.export.calls import Call
 from fp16doctor.export.trace import Trace
@@ -122,7 +122,8 @@ class Trials:
     def judged(self, outcomes: Outcomes, calls: Sequence[Call]) -> float:
         """The error that counts. Where rounding can flip a choice, as a router's, that is the typical one."""
         errors = self.errors(outcomes, calls)
-        return min(errors.of_spread, errors.typical) if self._draws.saw_a_choice else errors.of_spread
+        may_be_flips = self._draws.saw_a_choice and errors.of_spread < GROSS_ERROR
+        return min(errors.of_spread, errors.typical) if may_be_flips else errors.of_spread
 
     def _in_fp32(self) -> contextlib.ExitStack:
         with contextlib.ExitStack() as undo:

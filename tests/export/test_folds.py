@@ -232,7 +232,7 @@ def test_a_fault_of_rounding_is_not_exported():
         def forward(self, x):
             return (super().forward(x) + 4000) - 4000
 
-    assert "No value overflows" in export(Cancels(16, 24)).obstacle.reason
+    assert "With every value in range" in export(Cancels(16, 24)).obstacle.reason
 
 
 def test_a_batch_that_was_set_aside_goes_to_the_solver_if_it_needs_more():
@@ -252,6 +252,14 @@ def test_repeated_batches_do_not_count_as_unseen():
 def test_without_infer_the_models_own_calls_are_kept_the_same(run):
     # This loss is blind to the size of the outputs, and overflows in FP16.
     export(model := Stream(), loss=lambda model, x: (1e6 * F.normalize(run(model, x))).sum())
+    assert error_in_half(model) < 0.005
+
+
+def test_a_loss_that_needs_gradients_is_given_them():
+    def penalty(model, x):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x)[0].norm()
+
+    export(model := Stream(), loss=penalty)
     assert error_in_half(model) < 0.005
 
 
