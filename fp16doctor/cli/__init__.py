@@ -1,15 +1,35 @@
 """The command line. Each command imports torch only once it runs."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 import fp16doctor
 from fp16doctor.cli import bench, check_gpu, export, fix, init, rules, run, scan, tune, watch
 
+_JOBS = {
+    "Find the fault": ("scan", "watch"),
+    "Cure it": ("fix", "tune", "export"),
+    "Train or measure": ("run", "bench"),
+    "Set up": ("init", "check-gpu", "rules"),
+}
+
+
+class _GroupedByJob(TyperGroup):
+    """Lists the commands in `--help` under the job that each does."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        for job, names in _JOBS.items():
+            with formatter.section(job):
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(200)) for name in names])
+
+
 app = typer.Typer(
-    help="Find what breaks FP16 training in PyTorch, and keep just that part in FP32.",
+    cls=_GroupedByJob,
+    help="Find what FP16 breaks in a PyTorch program, and cure it. Start with `fp16doctor scan train.py`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -27,7 +27,7 @@ def show(renderable: RenderableType) -> None:
     """Print a result on stdout, with a ? for each character that its encoding lacks."""
     console = Console(highlight=False)
     with console.capture() as captured:
-        console.print(renderable)
+        console.print(renderable, crop=False)
     lines = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
     sys.stdout.write(lines.encode(console.encoding, "replace").decode(console.encoding))
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from fp16doctor.fix import edits
 from fp16doctor.fix.edits.candidate import Effect, Fault
-from fp16doctor.fix.patch import is_installed, lines_added
+from fp16doctor.fix.patch import lines_added
 from fp16doctor.fix.survey import Survey
-from fp16doctor.records.fixing import Line
+from fp16doctor.records.fixing import Line, is_installed
 from fp16doctor.records.report import Finding
 
 # Of the lines that lead to a fault, its own included, how many are tried among the user's, and in libraries.

@@ -5,16 +5,14 @@ import difflib
 import io
 import os
 import shutil
-import sysconfig
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp16doctor.errors import InputError
-from fp16doctor.records.fixing import Line
+from fp16doctor.records.fixing import PACKAGE_FOLDERS, Line, is_installed
 
-_INSTALLED = ("site-packages", "dist-packages")
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"
 
 # Each file's bytes before and after, by its real path.
@@ -59,11 +57,6 @@ def lines_added(old: bytes, new: bytes) -> int:
     return len(_lines(new)) - sum(block.size for block in blocks)
 
 
-def is_installed(file: str) -> bool:
-    """Whether the file belongs to an installed library or to Python. One installed with `pip -e` is the user's."""
-    return Path(file).is_relative_to(sysconfig.get_path("stdlib")) or not set(_INSTALLED).isdisjoint(Path(file).parts)
-
-
 def diff_root(files: Files) -> Path:
     """The folder that a diff of these files applies in: the current one, unless one of the user's lies outside it."""
     return Path(os.path.commonpath([Path.cwd(), *(file for file in files if not is_installed(file))]))
@@ -73,7 +66,7 @@ def unified_diff(files: Files) -> bytes:
     """In the files' own encodings and line ends, as `git apply` needs it. A library's paths start at its package."""
     lines: list[bytes] = []
     for file, (old, new) in sorted(files.items()):
-        packages = (folder for folder in Path(file).parents if folder.name in _INSTALLED)
+        packages = (folder for folder in Path(file).parents if folder.name in PACKAGE_FOLDERS)
         name = os.fsencode(Path(os.path.relpath(file, next(packages, diff_root(files)))).as_posix())
         # Only a tab ends a name that has a space in it.
         name += b"\t" * (b" " in name)

@@ -1,7 +1,9 @@
 """What `fix` learns about a program's source, and what it finds."""
 
 import enum
+import sysconfig
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp16doctor.records.report import Finding, Report
@@ -27,6 +29,16 @@ EDITS = {
     "fresh-casts": "keep autocast from reusing its FP16 copies of old weights",
     "no-nan-check": "switch off anomaly detection's check for NaN",
 }
+
+
+PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+
+
+def is_installed(file: str) -> bool:
+    """Whether the file belongs to an installed library or to Python. One installed with `pip -e` is the user's."""
+    return Path(file).is_relative_to(sysconfig.get_path("stdlib")) or not set(PACKAGE_FOLDERS).isdisjoint(
+        Path(file).parts
+    )
 
 
 class Kind(enum.Enum):

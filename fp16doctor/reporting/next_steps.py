@@ -1,16 +1,49 @@
 """The command that each report ends with."""
 
 import shlex
+from typing import NamedTuple
 
 from fp16doctor.formats import FORMATS
+from fp16doctor.records.fixing import is_installed
 from fp16doctor.records.profile import Run
-from fp16doctor.records.report import Report
+from fp16doctor.records.report import Finding, Report
 from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 
 
-def next_step(report: Report, offers_fix: bool = True) -> tuple[str, str | None]:
-    """Advice, and the command that follows it."""
+class NextStep(NamedTuple):
+    """Advice, and the command that follows it. Among several cures, `choices` has each command and its gain."""
+
+    advice: str
+    command: str | None
+    choices: tuple[tuple[str, str], ...] = ()
+
+
+_GAINS = {
+    "fp16doctor fix": "a patch of a few lines for the findings marked [*]",
+    "fp16doctor export --out fp16-weights": "weights that work in plain FP16 anywhere, at full speed",
+    "fp16doctor tune": "a map of the fewest modules to keep in FP32, with no edit to your code",
+}
+
+
+def next_step(report: Report, offers_fix: bool = True) -> NextStep:
+    """A cure that outlives fp16doctor comes before a map."""
+    step = NextStep(*_without_other_cures(report))
+    first = next((one for one in report.findings if one.severity != "note"), None)
+    is_fixable = offers_fix and report.map is None and first is not None and can_be_patched(first)
+    offered = (is_fixable, report.run.can_export, step.command == "fp16doctor tune")
+    choices = tuple(pair for pair, is_offered in zip(_GAINS.items(), offered, strict=True) if is_offered)
+    if len(choices) > 1:
+        return NextStep("Choose a cure. Start with:", choices[0][0], choices)
+    return NextStep("Look for a patch to the lines marked [*]:", "fp16doctor fix") if is_fixable else step
+
+
+def can_be_patched(finding: Finding) -> bool:
+    """Whether `fix` has edits for it, in a file of the user's own."""
+    return bool(finding.edits) and not is_installed(finding.file or "")
+
+
+def _without_other_cures(report: Report) -> tuple[str, str | None]:
     if report.verdict == "inconclusive":
         return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
     if report.verdict == "broken-in-fp32":

@@ -11,7 +11,7 @@ from fp16doctor.records.report import SEVERITIES, Finding, Report
 from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings, ScaleWindow
 from fp16doctor.records.tuning import Tuning
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _IN_BFLOAT16 = {
     "safe": "is safe on the same batches. It needs a card from Ampere on.",
     "at-risk": "works on the same batches, with a warning: see --dtype bf16.",

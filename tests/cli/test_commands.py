@@ -36,7 +36,8 @@ def test_scan_then_a_bare_tune_then_scan_with_the_map(cli):
     scanned = cli("scan", model, "--steps", 3, "--seed", 5)
     assert scanned.exit_code == 1
     assert scanned.stdout.startswith("broken")
-    assert scanned.stdout.rstrip().endswith("fp16doctor tune")
+    assert scanned.stdout.rstrip().endswith("fp16doctor fix")
+    assert "fp16doctor tune gives a map" in scanned.stdout
     assert max(map(len, scanned.stdout.splitlines())) <= 80
     assert "\x1b" not in scanned.stdout
 

@@ -47,6 +47,7 @@ def report_page(report: Report) -> str:
         meaning=report.headline,
         places=list(places),
         next_step=next_steps.next_step(report),
+        can_be_patched=next_steps.can_be_patched,
         layers=layers,
         linked={row["name"] for row in layers["modules"] if row["layer"] and row["peak"] is not None},
         errors=charts.errors_by_layer(report.modules),

@@ -7,7 +7,7 @@ from fp16doctor.records.fixing import Cure, Fix, Outcome
 from fp16doctor.records.quantities import counted, percent
 from fp16doctor.records.report import Finding, Report
 from fp16doctor.reporting import next_steps, wording
-from fp16doctor.reporting.terminal.parts import BLANK, COLOURS, indented, labelled, next_command, text
+from fp16doctor.reporting.terminal.parts import BLANK, COLOURS, indented, labelled, next_command, text, unbroken
 
 _OUTCOME_COLOURS = {Outcome.CURED: "green", Outcome.NOTHING_TO_DO: "green", Outcome.NO_PATCH: "red"}
 _LINE_STYLES = {"+++": "bold", "---": "bold", "@@": "cyan", "+": "green", "-": "red"}
@@ -26,7 +26,7 @@ def above_the_diff(fix: Fix) -> RenderableType:
 def coloured(diff: bytes) -> RenderableType:
     lines = diff.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")
     styles = (next((style for start, style in _LINE_STYLES.items() if one.startswith(start)), "") for one in lines)
-    return Group(BLANK, *(text(line, style) for line, style in zip(lines, styles, strict=True)))
+    return Group(BLANK, *(unbroken(line, style) for line, style in zip(lines, styles, strict=True)))
 
 
 def below_the_diff(fix: Fix, is_written: bool, root: str) -> RenderableType:
@@ -103,7 +103,7 @@ def _next_step(fix: Fix, is_written: bool) -> tuple[str, str | None]:
         return "Write it:", "fp16doctor fix --apply"
     if fix.outcome is Outcome.UPSTREAM:
         return "Send the patch upstream. Until it lands, a precision map cures your own run:", "fp16doctor tune"
-    advice, command = (
-        next_steps.on_its_own(fix.after.run) if is_written else next_steps.next_step(fix.after, offers_fix=False)
-    )
-    return "The patch is written. " * is_written + advice, command
+    if is_written:
+        advice, command = next_steps.on_its_own(fix.after.run)
+        return f"The patch is written. {advice}", command
+    return next_steps.next_step(fix.before if fix.cures else fix.after, offers_fix=False)[:2]

@@ -1,6 +1,7 @@
 """Small pieces that every command's output uses."""
 
 import io
+from collections.abc import Sequence
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -43,13 +44,23 @@ def plain_table(*columns: str, right: tuple[str, ...] = ()) -> Table:
     return table
 
 
-def next_command(advice: str, command: str | None) -> RenderableType:
-    return Group(
-        labelled(text("Next:", "bold"), text(advice)), *([indented(text(command, "bold cyan"))] if command else [])
-    )
+def unbroken(value: object, style: str = "") -> Text:
+    """A line that is left for the terminal to wrap, so that it can be copied whole. It must not be inside a table."""
+    return Text(printable(str(value)), style, no_wrap=True, overflow="ignore")
+
+
+def next_command(advice: str, command: str | None, choices: Sequence[tuple[str, str]] = ()) -> RenderableType:
+    """The end of every report. `choices` are commands, each with what it would give."""
+    names = [" ".join(one.split()[:2]) for one, _ in choices]
+    rows = [
+        labelled(text(name.ljust(max(map(len, names))), "cyan"), text(f"gives {gain}."))
+        for name, (_, gain) in zip(names, choices, strict=True)
+    ]
+    last = [unbroken(f"  {command}", "bold cyan")] if command else []
+    return Group(*rows, *[BLANK] * bool(rows), labelled(text("Next:", "bold"), text(advice)), *last)
 
 
 def as_text(renderable: RenderableType) -> str:
     console = Console(file=(buffer := io.StringIO()), width=100, force_jupyter=False, color_system=None)
-    console.print(renderable)
+    console.print(renderable, crop=False)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

@@ -46,6 +46,7 @@ def _findings(findings: tuple[Finding, ...], width: int) -> Iterator[RenderableT
 def _finding(finding: Finding, width: int, with_fix: bool) -> RenderableType:
     title = text(f"{finding.severity} {finding.code}", f"bold {COLOURS[finding.severity]}")
     title += text(f"  {finding.title}", "bold")
+    title += text(" [*]" * next_steps.can_be_patched(finding), "cyan")
     module = text(wording.place_label(finding), "magenta")
     gap = min(width, 100) - title.cell_len - module.cell_len
     lines: list[RenderableType] = [title + Text(" " * gap) + module] if gap >= 2 else [title, indented(module)]
