@@ -63,7 +63,7 @@ def command():
 
     def run(*arguments, **options):
         words = [sys.executable, "-m", "fp16doctor", *map(str, arguments)]
-        return subprocess.run(words, capture_output=True, text=True, timeout=300, check=False, **options)
+        return subprocess.run(words, capture_output=True, timeout=300, check=False, **{"text": True} | options)
 
     return run
 

@@ -106,4 +106,4 @@ def _next_step(fix: Fix, is_written: bool) -> tuple[str, str | None]:
     if is_written:
         advice, command = next_steps.on_its_own(fix.after.run)
         return f"The patch is written. {advice}", command
-    return next_steps.next_step(fix.before if fix.cures else fix.after, offers_fix=False)[:2]
+    return next_steps.next_step(fix.after, offers_fix=False)[:2]

@@ -1,0 +1,156 @@
+"""Each kind of edit, on the smallest program that needs it. `fix` proves its patch, so these check what it wrote."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+
+
+def model_file(forward, setup="pass"):
+    return f"""
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.eps = nn.Linear(16, 16), nn.Linear(16, 16), 1e-12
+        {setup}
+
+    def forward(self, x):
+{textwrap.indent(textwrap.dedent(forward).strip(), " " * 8)}
+
+def build_model():
+    return Net()
+
+def batches():
+    return [torch.randn(24, 16) for _ in range(4)]
+
+def loss(model, x):
+    return F.mse_loss(model(x).float()[:, :16], x)
+
+def infer(model, x):
+    return model(x)
+"""
+
+
+def script(step, loss="F.mse_loss(model(x), x)"):
+    return f"""
+model = nn.Linear(16, 16)
+optimizer = torch.optim.SGD(model.parameters(), 0.05)
+scaler = torch.amp.GradScaler("cpu")
+for index in range(12):
+    x = torch.randn(64, 16)
+    with torch.autocast("cpu", torch.float16):
+        loss = {loss}
+{textwrap.indent(textwrap.dedent(step).strip(), " " * 4)}
+"""
+
+
+NORM = """
+h = self.a(x) * 600
+power = (h * h).mean(-1, keepdim=True)
+return self.b(h * torch.rsqrt(power))
+"""
+
+
+def test_under_autocast_an_operand_is_widened_and_nothing_is_narrowed(fixed):
+    result = fixed(model_file(NORM))
+    assert (result.exit_code, result.added) == (0, ["power = (h.float() * h.float()).mean(-1, keepdim=True)"])
+    assert "In FP32 the results are as before." in result.said
+
+
+def test_in_inference_the_result_is_narrowed_for_the_layer_that_reads_it(fixed):
+    result = fixed(model_file(NORM), "--mode", "inference")
+    assert result.added[1:] == ["return self.b((h * torch.rsqrt(power)).to(x.dtype))"]
+
+
+def test_a_layer_is_guarded_and_the_other_layer_on_its_line_stays_outside_the_guard(fixed):
+    result = fixed(model_file("return self.b(self.a(x) * 1e3).float() / 1e6", "self.b.weight.data *= 1e3"))
+    assert result.added == [
+        "operand = (self.a(x) * 1e3).float()",
+        "with torch.autocast(operand.device.type, enabled=False):",
+        "return self.b(operand).float() / 1e6",
+    ]
+
+
+def test_a_layer_with_fp16_weights_gets_fp32_copies_of_them(fixed):
+    source = model_file("return self.b(self.a(x) * 1e3) / 1e6", "self.b.weight.data *= 1e3")
+    (line,) = fixed(source, "--mode", "inference").added
+    assert "F.linear((self.a(x) * 1e3).float(), self.b.weight.float(), self.b.bias.float())" in line
+
+
+def test_a_scale_moves_before_its_product_which_stays_in_fp16(fixed):
+    result = fixed(model_file("h = self.a(x) * 200\nscores = h @ h.T\nreturn scores / 2e4 * 0.1"))
+    assert result.added == ["scores = (h / 2e4) @ h.T", "return scores * 0.1"]
+
+
+def test_a_masks_constant_comes_from_finfo(fixed):
+    result = fixed(model_file("h = self.a(x)\nreturn h.masked_fill(x > 1, -1e9).softmax(-1)"))
+    assert result.added == ["return h.masked_fill(x > 1, torch.finfo(h.dtype).min).softmax(-1)"]
+
+
+def test_a_variable_that_is_changed_in_place_is_bound_anew_and_not_copied(fixed):
+    result = fixed(model_file("h = self.a(x) * 1e3\nh.mul_(1e3)\nreturn h / 1e6"))
+    assert result.added == ["h = h.float()"]
+
+
+def test_an_eps_is_raised_where_fp32_alone_is_no_cure_and_the_change_is_told(fixed):
+    # A row of zeros sends back a gradient of 1 / eps, which no scale fits into FP16.
+    forward = (
+        "h = (x * (torch.arange(24) > 0)[:, None]) @ self.a.weight\nreturn h / (h.abs().amax(-1, True) + self.eps)"
+    )
+    result = fixed(model_file(forward))
+    assert result.exit_code == 0
+    assert "max(self.eps, 1e-" in result.added[0]
+    assert "In FP32 the results change by" in result.said
+
+
+def test_a_loss_on_probabilities_takes_their_logits(fixed):
+    result = fixed(script(BACKWARD + STEP, "F.binary_cross_entropy(model(x).sigmoid(), (x > 0).float())"))
+    assert result.added == ["loss = F.binary_cross_entropy_with_logits(model(x), (x > 0).float())"]
+
+
+BACKWARD = "optimizer.zero_grad()\nscaler.scale(loss).backward()\n"
+CLIP, STEP = "nn.utils.clip_grad_norm_(model.parameters(), 1.0)\n", "scaler.step(optimizer)\nscaler.update()\n"
+UNSCALE = "scaler.unscale_(optimizer)\n"
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        pytest.param(CLIP + STEP, UNSCALE + CLIP + STEP, id="no unscale"),
+        pytest.param(CLIP + UNSCALE + STEP, UNSCALE + CLIP + STEP, id="late unscale"),
+        pytest.param("optimizer.step()", STEP, id="past the scaler"),
+        pytest.param("scaler.step(optimizer)", STEP, id="no update"),
+        pytest.param(
+            UNSCALE + CLIP + "if index % 2:\n" + textwrap.indent(STEP, "    "),
+            "if index % 2:\n" + textwrap.indent(UNSCALE + CLIP + STEP, "    "),
+            id="unscale while accumulating",
+        ),
+    ],
+)
+def test_a_loops_calls_are_put_in_order(fixed, wrong, right):
+    assert fixed(script(BACKWARD + wrong), "--steps", 4).exit_code == 0
+    assert Path("program.py").read_text().endswith(script(BACKWARD + right))
+
+
+def test_a_file_that_never_binds_the_name_torch_gets_the_import(fixed):
+    source = model_file("h = self.a(x)\nreturn h.masked_fill(x > 1, -1e9).softmax(-1)").replace("torch.randn", "randn")
+    result = fixed(source, header='"""About."""\n\nfrom torch import nn, randn\nfrom torch.nn import functional as F\n')
+    assert result.exit_code == 0
+    assert Path("program.py").read_text().startswith('"""About."""\n\nimport torch\nfrom torch import nn')
+
+
+def test_a_whole_model_is_never_put_in_fp32_to_cure_one_layer(fixed):
+    source = """
+    def build_model():
+        return nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.Linear(16, 16))
+
+    def batches():
+        return [torch.randn(24, 16) * 1e5 for _ in range(4)]
+
+    def loss(model, x):
+        return model(x).float().square().mean()
+    """
+    result = fixed(source)
+    assert (result.exit_code, result.added) == (1, [])
+    assert result.said.startswith("no patch")
+    assert result.said.endswith("fp16doctor tune")
