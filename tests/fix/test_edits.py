@@ -92,7 +92,7 @@ def test_a_variable_that_is_changed_in_place_is_bound_anew_and_not_copied(fixed)
     assert result.added == ["h = h.float()"]
 
 
-def test_an_eps_is_raised_where_fp32_alone_is_no_cure_and_the_change_is_told(fixed):
+def test_an_eps_is_raised_where_fp32_alone_is_no_cure(fixed):
     # A row of zeros sends back a gradient of 1 / eps, which no scale fits into FP16.
     forward = (
         "h = (x * (torch.arange(24) > 0)[:, None]) @ self.a.weight\nreturn h / (h.abs().amax(-1, True) + self.eps)"
@@ -100,7 +100,7 @@ def test_an_eps_is_raised_where_fp32_alone_is_no_cure_and_the_change_is_told(fix
     result = fixed(model_file(forward))
     assert result.exit_code == 0
     assert "max(self.eps, 1e-" in result.added[0]
-    assert "In FP32 the results change by" in result.said
+    assert result.said.count("Raise the eps from 1e-12") == 1
 
 
 def test_a_loss_on_probabilities_takes_their_logits(fixed):
