@@ -49,6 +49,8 @@ class InferenceTapes:
         self._wanted, self._start, self._is_kept = skip + steps, 0, True
         # Both are sets of modules: those that the script has moved or cast, and those of the models that it has called.
         self._placed, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # The parts of those models that it has called by themselves.
+        self._parts = WeakIdKeyDictionary()
         loop.on(events.Conversion, self._on_conversion)
         loop.on(events.ModuleCall, self._on_call)
         for kind in () if request.mode == "inference" else (events.NewOptimizer, events.Backward):
@@ -91,6 +93,9 @@ class InferenceTapes:
         if call.subject not in self._called:
             self._called.update((module, None) for module in (call.subject, *call.model.modules()))
             self._is_kept = True
+        if call.subject is not call.model and call.subject not in self._parts:
+            # A method may call several parts in turn, as a VAE's `decode` does, so one more call is waited for.
+            self._parts[call.subject], self._wanted = None, max(self._wanted, self.calls + 2)
         self._is_kept |= self._skip <= self.calls < self._wanted
         self.calls += 1
         result = call.proceed()
