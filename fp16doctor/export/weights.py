@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -84,21 +85,31 @@ class Fold:
 
 
 class FoldedReads(OpRecorder):
-    """Gives each op the folded values of the weights and the eps that it reads, so a fold is tried with no copy."""
+    """Gives each op the folded values of the weights and the eps that it reads, so a fold is tried with no copy.
+
+    A plain copy of a weight is folded only as it is read, since an FP32 run writes its widened copies back.
+    """
 
     def __init__(self, fold: Fold, only_eps: bool = False) -> None:
         super().__init__(ModuleTracker(IdentityDict()))
         self._fold, self._numbers = fold, {} if only_eps else fold.weights.by_storage()
+        self._copies: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
-        written = int(info.mutates and op.overloadpacket.__name__.endswith("_"))
+        if info.name in ("clone", "_to_copy") and (number := self._number_of(args[0])) is not None:
+            self._copies[storage_key(copy := self.run(op, info, args, kwargs))] = number
+            return copy
+        written = int(op.overloadpacket.__name__.endswith("_"))
         with private.without_modes():
-            operands, kwargs = map_tensors(self._folded, (args[written:], kwargs))
-        operands = [self._fold.epsilons.get(one, one) if isinstance(one, float) else one for one in operands]
-        return self.run(op, info, (*args[:written], *operands), kwargs)
+            if written and is_plain(args[0]) and (key := storage_key(args[0])) in self._copies:
+                whole = args[0].new_empty(0).set_(key)
+                whole.copy_(self._fold.applied(self._copies.pop(key), whole))
+            folded = map_tensors(lambda one: self._fold.applied(self._number_of(one), one), (args[written:], kwargs))
+        operands = [self._fold.epsilons.get(one, one) if isinstance(one, float) else one for one in folded[0]]
+        return self.run(op, info, (*args[:written], *operands), folded[1])
 
-    def _folded(self, tensor: Tensor) -> Tensor:
-        return self._fold.applied(self._numbers.get(storage_key(tensor)), tensor) if is_plain(tensor) else tensor
+    def _number_of(self, tensor: Tensor) -> int | None:
+        return self._numbers.get(key := storage_key(tensor), self._copies.get(key)) if is_plain(tensor) else None
 
 
 def floating(model: nn.Module) -> list[Tensor]:

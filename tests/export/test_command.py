@@ -113,6 +113,18 @@ def test_each_of_a_scripts_models_gets_a_folder(cli):
     assert set(safetensors.torch.load_file("out/Linear/model.safetensors")) == {"weight", "bias"}
 
 
+def test_a_late_model_is_followed_through_all_the_parts_that_a_method_calls(cli):
+    pipeline = """
+first, last = nn.Linear(16, 16).cuda().half(), nn.Sequential(nn.Linear(16, 16), build_model()).cuda().half()
+for _ in range(9):
+    x = first(torch.randn(8, 16).cuda().half())
+last[1](last[0](x))
+"""
+    Path("generate.py").write_text(NET + pipeline)
+    assert "1.0.weight" in said(cli("export", "generate.py", "--out", "out", "--steps", 1))
+    assert safetensors.torch.load_file("out/Sequential/model.safetensors")["1.0.weight"].isfinite().all()
+
+
 def test_a_training_script_gives_its_first_weights_and_says_so(cli):
     loop = """
 model = build_model()

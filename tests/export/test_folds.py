@@ -135,6 +135,24 @@ def test_a_model_that_half_breaks_works_once_exported(name):
     assert 4 * result.evidence.peak_after < 2 * 65504
 
 
+@pytest.mark.parametrize("name", ["stream", "gain", "batch norm"])
+def test_weights_that_were_loaded_in_bfloat16_are_exported(name):
+    model = BROKEN[name]().bfloat16()
+    export(model)
+    assert error_in_half(model.float()) < 0.005
+
+
+def test_a_copy_of_a_weight_may_be_changed_in_place():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            weight = self.weight.clone()
+            weight[0].mul_(0.5)
+            return F.linear(x, weight, self.bias)
+
+    export(model := Stream(loud(Masked(16, 16), 1e5)))
+    assert error_in_half(model) < 0.005
+
+
 def test_values_that_the_code_widens_need_no_factor():
     model = nn.Sequential(loud(nn.Linear(16, 16), 1000), Squares(True), nn.Linear(16, 24))
     assert export(model).exponents == {}
