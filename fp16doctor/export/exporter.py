@@ -13,6 +13,7 @@ from torch import nn
 from fp16doctor.analysis.thresholds import OUTPUT_TOLERANCE
 from fp16doctor.errors import UserCodeError
 from fp16doctor.export import batches, configs, folder, networks, obstacles, planning
+from fp16doctor.export.calls import Call
 from fp16doctor.export.planning import FP32_TOLERANCE, Plan
 from fp16doctor.export.trials import Errors, Outcomes
 from fp16doctor.export.weights import FoldedReads, floating, replaced
@@ -74,7 +75,7 @@ class _Job:
         self._parts = _parts_of(runner, self._model)
         self._settings = configs.eps_settings(self._parts)
         self._plan = planning.plan(sample, {setting.value for setting in self._settings}, on_progress)
-        self._limits += _untested(self._plan)
+        self._limits += _untested(self._plan, self._trials.calls)
 
     def proved(self, out: Path) -> Evidence | Obstacle:
         """Compare in FP32, write the folder, and compare what is loaded from it in FP16."""
@@ -92,7 +93,8 @@ class _Job:
             return obstacles.in_half(plan, math.inf, str(raised))
         if (error := self._worst(in_half)) > OUTPUT_TOLERANCE:
             return obstacles.in_half(plan, error, None)
-        return self._evidence(*(trials.errors(one, plan.unseen or trials.calls) for one in (in_fp32, in_half)))
+        scored = [*plan.unseen, *plan.only_seen(trials.calls)]
+        return self._evidence(trials.errors(in_fp32, scored), trials.errors(in_half, scored))
 
     def result(self, outcome: Evidence | Obstacle, run: Run) -> Export:
         fold, caveats = self._plan.fold, (*run.caveats, *self._limits, *self._notes)
@@ -152,11 +154,14 @@ class _Job:
         return Evidence(len(self._plan.unseen), in_fp32.relative, in_half.relative, before, after)
 
 
-def _untested(plan: Plan) -> list[str]:
+def _untested(plan: Plan, calls: list[Call]) -> list[str]:
     fates = zip(plan.unreached, ("Each took the factor of its like", "None was given a factor"), strict=True)
     found = [
         f"No batch reached {counted(len(names), 'weight')}, such as {names[0]}. {fate}, and none was tested in FP16."
         for names, fate in fates
         if names
     ]
-    return found + ["No batch was left for the proof, so it used those that the solver had seen."] * (not plan.unseen)
+    kinds = ", ".join(dict.fromkeys(call.kind for call in plan.only_seen(calls)))
+    return found + [f"No other call of {kinds} was left for the proof, so it used what the solver had seen."] * bool(
+        kinds
+    )

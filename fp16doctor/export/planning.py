@@ -41,6 +41,11 @@ class Plan:
     trace: Trace
     unreached: unreached.Unreached
 
+    def only_seen(self, calls: Sequence[Call]) -> list[Call]:
+        """Those among `calls` of whose kind the solver has seen all, as it has for a model that is called once."""
+        kinds = {call.kind for call in self.unseen}
+        return [call for call in calls if call.kind not in kinds]
+
     def peaks(self) -> Iterator[tuple[Exponent, Site, Magnitude, float]]:
         """Each value that must fit in FP16, with its peak under the fold. A mask need not, nor what a tanh squashes."""
         for (exponent, site), size in self.trace.values.items():

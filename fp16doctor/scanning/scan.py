@@ -74,7 +74,7 @@ def _would_export(
     runner: StepRunner, report: Report, replayed: Report, try_export: TryExport, on_progress: OnProgress
 ) -> bool:
     """`replayed` numbers its steps as the runner's batches, where a script's `report` has the script's own numbers."""
-    is_outside = any(one.module is None and one.severity == "error" for one in report.findings)
+    is_outside = any(one.op and one.module is None and one.severity == "error" for one in report.findings)
     # Without `infer`, an export covers the model's own calls, and none of the code around them.
     if is_outside and runner.workload.infer is None:
         return False

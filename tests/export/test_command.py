@@ -83,7 +83,8 @@ def test_attention_scores_are_refused_with_the_op_that_holds_them(cli):
 
 
 def test_it_works_bare_after_scanning_and_tuning_a_script(cli):
-    Path("generate.py").write_text(SCRIPT.replace("1e6", "1e5"))
+    sampling = SCRIPT.replace("1e6", "1e5").replace("argmax(-1)", "softmax(-1).multinomial(1)")
+    Path("generate.py").write_text(sampling)
     assert cli("scan", "generate.py", "--mode", "inference", "--steps", 2, "--json", "scan.json").exit_code == 1
     assert json.loads(Path("scan.json").read_text())["run"]["can_export"] is True
     assert cli("tune").exit_code == 0
@@ -103,6 +104,13 @@ def test_a_scripts_writes_are_held_back_and_its_secrets_stay_out(command):
     assert "generate.py" not in card
     assert "`0.weight`" in card
     assert Path("out/model.safetensors").stat().st_mode == Path("out/README.md").stat().st_mode
+
+
+@pytest.mark.slow
+def test_a_script_is_exported_from_a_card(cards):
+    done = cards(1).command("export", "generate.py", "--out", "out")
+    assert "(simulated)" in done.stdout, done.stderr
+    assert error_of("out") < 0.005
 
 
 def test_each_of_a_scripts_models_gets_a_folder(cli):

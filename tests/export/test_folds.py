@@ -263,7 +263,7 @@ def test_a_batch_that_was_set_aside_goes_to_the_solver_if_it_needs_more():
 def test_repeated_batches_do_not_count_as_unseen():
     result = export(Stream(), vectors(1) * 4)
     assert result.evidence.calls == 0
-    assert "No batch was left for the proof" in result.limits[0]
+    assert "No other call of infer() was left for the proof" in result.limits[0]
 
 
 @pytest.mark.parametrize("run", [call, lambda model, x: model.forward(x)])
