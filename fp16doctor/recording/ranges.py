@@ -17,7 +17,7 @@ from fp16doctor.torch_support.tensors import has_values, in_memory_order, min_an
 from fp16doctor.torch_support.trees import measurable_in
 
 # Larger tensors are counted from an even sample, which gives any share to within 1%. Their maximum is still exact.
-MOST_COUNTED, _SAMPLE = 2**18, 2**14
+MOST_COUNTED, _SAMPLE = 2**15, 2**14
 # Bins 0 to 255 are FP32's exponent field: zero first, non-finite last. Then come the count of those that
 # overflow FP16, the smallest magnitude and the largest.
 _BINS, _BIAS = 256, 127
