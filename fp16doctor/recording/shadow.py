@@ -1,7 +1,7 @@
 """The thorough recorder: runs each FP16 op a second time in FP32, and reports how the two differ."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -49,6 +49,8 @@ class ShadowFp32Mode(OpRecorder):
         self.on_error: Callable[[Exception], None] | None = None
         # If set, it hears of the ops that give no floating-point result, such as `.long()`, and of what they read.
         self.on_discrete: Callable[[Site, tuple[Operand, ...]], None] | None = None
+        # If cleared, only a non-finite result is computed again. That shows each overflow, and no other cause.
+        self.measures_rounding = True
         self._observer, self._attention_logits = observer, attention_logits
         self.readings = Readings()
         self._is_live, self._has_widened = live, False
@@ -95,8 +97,11 @@ class ShadowFp32Mode(OpRecorder):
             if self.on_discrete is not None and self.phase == "forward":
                 self.on_discrete(site, self.provenance.operands(inputs))
             return result
-        fp32 = _in_fp32(op, info, args, kwargs, result)
-        tensors, fact_from = self._measured(site, info, args, inputs, output, fp32)
+        ends = min_and_max(output)
+        # A live step cannot wait to learn which measurements will be needed.
+        is_finite = None if self._is_live else Extremes(*read(ends)).are_finite
+        fp32 = _in_fp32(op, info, args, kwargs, result) if self.measures_rounding or not is_finite else None
+        tensors, fact_from = self._measured(site, info, args, inputs, (output, fp32), ends, is_finite)
         if self._is_live:
             self.readings.later(tensors, lambda numbers: self._observer.observe(fact_from(numbers)))
             return result
@@ -107,9 +112,17 @@ class ShadowFp32Mode(OpRecorder):
         return repaired if result is output else type(result)([repaired, *result[1:]])
 
     def _measured(
-        self, site: Site, info: OpInfo, args: Any, inputs: list[Tensor], output: Tensor, fp32: Tensor | None
+        self,
+        site: Site,
+        info: OpInfo,
+        args: Any,
+        inputs: list[Tensor],
+        results: tuple[Tensor, Tensor | None],
+        ends: Sequence[Tensor],
+        is_finite: bool | None,
     ) -> tuple[list[Tensor], Callable[[list[float]], OpFact]]:
-        operands = self.provenance.operands(inputs)
+        """The tensors to read, and the function that makes a fact of their numbers. `results` are FP16's and FP32's."""
+        (output, fp32), operands = results, self.provenance.operands(inputs)
         known = OpFact(
             site=site,
             phase=self.phase,
@@ -125,11 +138,9 @@ class ShadowFp32Mode(OpRecorder):
             is_inner_gradient=self.phase == "forward" and private.running_node() is not None,
             attention_logit=measure.measure_attention_logit(info.name, inputs) if self._attention_logits else None,
         )
-        ends, parts = min_and_max(output), dict[str, Measurement[Any]]()
+        parts: dict[str, Measurement[Any]] = {}
         if info.name in SINGULAR and inputs:
             parts["reads_zero"] = Measurement([inputs[-1].all()], lambda values: not next(values))
-        # A live step cannot wait to learn which of these will be needed.
-        is_finite = None if self._is_live else Extremes(*read(ends)).are_finite
         if not is_finite:
             parts["non_finite"] = measure.measure_non_finite(args, [one.source is not None for one in operands], fp32)
         if not is_finite and info.mutates and known.is_half and self.phase == "forward":

@@ -41,17 +41,28 @@ def fp16_causes(
 ) -> NonFiniteCauses:
     """Trace the FP16 step, excusing whatever is non-finite in FP32 too and does no harm there."""
     excused = runner.non_finite_in_fp32
-    causes = NonFiniteCauses(repair=scale is None, excused=excused)
-    trace(runner, snapshot, precision_map, scale, causes)
-    may_be_meant = any(one.kind not in ("overflow", "raises", "flushed") or one.related for one in causes.signals)
-    if may_be_meant and runner.half_op_in_fp32 is None:
+
+    def traced(measures_rounding: bool) -> NonFiniteCauses:
+        causes = NonFiniteCauses(repair=scale is None, excused=excused)
+        mode = ShadowFp32Mode(runner.tracker, causes)
+        mode.measures_rounding = measures_rounding
+        trace(runner, snapshot, precision_map, scale, causes, mode)
+        return causes
+
+    # Most faults are overflows of the forward pass, which a trace without roundings places at a third of the cost.
+    causes = traced(scale is not None)
+    if not _are_plain(causes.signals) and runner.half_op_in_fp32 is None:
         in_fp32 = NonFiniteCauses(excused=excused)
         trace(runner, snapshot, None, scale, in_fp32)
         if in_fp32.signals:
             excused.update(signal.site for signal in in_fp32.signals)
-            causes = NonFiniteCauses(repair=scale is None, excused=excused)
-            trace(runner, snapshot, precision_map, scale, causes)
-    return causes
+            causes = traced(scale is not None)
+    return causes if scale is not None or _are_plain(causes.signals) else traced(True)
+
+
+def _are_plain(signals: list[Signal]) -> bool:
+    """Whether no rounding lies behind any of these, and FP32 cannot have them too."""
+    return all(one.kind in ("overflow", "raises", "flushed") and not one.related for one in signals)
 
 
 def fp32_fault(runner: StepRunner, snapshot: StepSnapshot) -> Signal:
