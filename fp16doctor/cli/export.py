@@ -117,5 +117,6 @@ def _publish(draft: Path, folder: Path, card: str) -> None:
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Both calls fail, and lose nothing, if files have come into the folder meanwhile.
     if folder.exists():
+        shutil.copymode(folder, draft)
         folder.rmdir()
     draft.rename(folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from torch import nn
 
 from fp16doctor.analysis.thresholds import OUTPUT_TOLERANCE
-from fp16doctor.errors import UserCodeError
+from fp16doctor.errors import UserCodeError, user_code
 from fp16doctor.export import batches, configs, folder, networks, obstacles, planning
 from fp16doctor.export.calls import Call
 from fp16doctor.export.planning import FP32_TOLERANCE, Plan
@@ -139,7 +139,8 @@ class _Job:
                 setting.change(fold.epsilons[setting.value])
 
     def _written_and_loaded(self, part: nn.Module, out: Path) -> nn.Module:
-        folder.write(part, out)
+        with user_code("Saving the model"):
+            folder.write(part, out)
         if folder.library_of(part) == "transformers" and not folder.write_processor(part, out):
             self._notes.append(f"No tokenizer or processor was found for {type(part).__name__}, so none is written.")
         return folder.reloaded(part, out)

@@ -67,8 +67,9 @@ def write_processor(model: Any, folder: Path) -> bool:
 def reloaded(model: Any, folder: Path) -> nn.Module:
     """The model as it comes from the folder, in FP16 throughout. The weights of the one that is given are dropped."""
     if (library := library_of(model)) is None:
-        for weight in model.parameters():
-            weight.data.fill_(math.nan if weight.is_floating_point() else 0)
+        # Any weight that the file failed to bring back would show as NaN.
+        for weight in (one for one in model.parameters() if one.is_floating_point()):
+            weight.data = torch.full_like(weight.data, math.nan)
         with user_code("load_state_dict()"):
             model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         loaded: nn.Module = model

@@ -1,6 +1,6 @@
 """Keeps the weights that no call has reached consistent with the others, though their ops were never seen."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from torch import nn
@@ -30,7 +30,7 @@ def constrain(trace: Trace, model: nn.Module, weights: Weights) -> Unreached:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if (number := weights.numbers.get(name)) is None or _is_reached(name, number in offsets, trace, model, weights):
             continue
-        if likes := [weights.numbers[one] for one in _likes(name, model, weights) if weights.numbers[one] in offsets]:
+        if likes := _likes(name, model, weights, offsets):
             found.like_others.append(name)
             trace.reads.add((number, offsets[likes[0]]))
             cause = Cause(Site(module=_parent(name)), f"{name} was never used, and follows its like", is_pin=False)
@@ -57,17 +57,18 @@ def _is_reached(name: str, is_read: bool, trace: Trace, model: nn.Module, weight
     return is_spare and _parent(owner) in trace.in_hand
 
 
-def _likes(name: str, model: nn.Module, weights: Weights) -> Iterator[str]:
-    """The same weight in each other member, of the same class, of the nearest list or dict that holds this one."""
-    path = next((one for one in _ancestors(name) if isinstance(model.get_submodule(one), _COLLECTIONS)), None)
-    if path is None:
-        return
-    collection, prefix = model.get_submodule(path), f"{path}." * bool(path)
-    key, dot, rest = name.removeprefix(prefix).partition(".")
-    for other, member in (*collection.named_children(), *collection.named_parameters(recurse=False)):
-        like = f"{prefix}{other}{dot}{rest}"
-        if other != key and type(member) is type(getattr(collection, key)) and like in weights.numbers:
-            yield like
+def _likes(name: str, model: nn.Module, weights: Weights, read: Container[int]) -> list[int]:
+    """The same weight in the other members, of the same class, of the nearest list or dict in which any was read."""
+    for path in _ancestors(name):
+        if isinstance(collection := model.get_submodule(path), _COLLECTIONS):
+            prefix = f"{path}." * bool(path)
+            key, dot, rest = name.removeprefix(prefix).partition(".")
+            members = dict([*collection.named_children(), *collection.named_parameters(recurse=False)])
+            others = (one for one in members if one != key and type(members[one]) is type(getattr(collection, key)))
+            numbers = (weights.numbers.get(f"{prefix}{other}{dot}{rest}") for other in others)
+            if found := [number for number in numbers if number is not None and number in read]:
+                return found
+    return []
 
 
 def _ancestors(name: str) -> Iterator[str]:

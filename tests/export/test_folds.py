@@ -80,10 +80,11 @@ class Stream(nn.Module):
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
-        self.experts, self.chosen = nn.ModuleList(loud(nn.Linear(16, 16), 1e5) for _ in range(3)), (0, 1)
+        self.experts = nn.ModuleList(nn.ModuleList([nn.Linear(16, 8), loud(nn.Linear(8, 16), 2e5)]) for _ in range(3))
+        self.chosen = (0, 1)
 
     def forward(self, x):
-        return sum(self.experts[number](x) for number in self.chosen)
+        return sum(down(F.gelu(up(x))) for down, up in (self.experts[number][::-1] for number in self.chosen))
 
 
 class Gain(nn.Module):
@@ -174,7 +175,7 @@ def test_an_idle_expert_takes_the_factor_of_the_others():
     result = export(model := Stream(Experts()))
     model.block.chosen = (0, 2)
     assert error_in_half(model) < 0.005
-    assert "block.experts.2.weight" in result.limits[0]
+    assert "block.experts.2.0.weight" in result.limits[0]
 
 
 def test_a_stream_that_an_unreached_head_may_read_is_not_scaled():
