@@ -14,6 +14,8 @@ import fp16doctor
 from fp16doctor.emulation.switch import cuda_numerics
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# On a CPU, other processes would count in the wall time.
+CLOCK = time.perf_counter if DEVICE == "cuda" else time.process_time
 WIDE = ("1.linear2", "3.linear2")
 # One more than the interval between catch's recorded steps, so that their cost is in the mean.
 STEPS = int(sys.argv[1]) if sys.argv[1:] else 1001
@@ -40,7 +42,7 @@ def stepper(variant):
         scaler, region = precision.scaler, precision.autocast
 
     def step(x):
-        started = time.perf_counter()
+        started = CLOCK()
         optimizer.zero_grad()
         with region():
             loss = nn.functional.mse_loss(model(x), x)
@@ -49,7 +51,7 @@ def stepper(variant):
         scaler.update()
         if DEVICE == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter() - started
+        return CLOCK() - started
 
     return step
 
