@@ -173,6 +173,7 @@ def test_bench_and_watch_have_pages_of_their_own(cli, visit):
     page = visit("watch.html")
     expect(page.locator(".finding")).to_contain_text("LP001")
     expect(page.locator("#fix")).to_contain_text("clips_too_early.py:17")
+    expect(page.locator("#effect")).to_contain_text("65,536:")
 
 
 def test_the_heat_maps_work_by_keyboard_name_the_right_peak_and_lead_to_the_tree(visit):

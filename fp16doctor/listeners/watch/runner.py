@@ -46,7 +46,8 @@ class Watch:
             dataclasses.replace(one, site=one.site._replace(module=one.site.module and name_in_map(one.site.module)))
             for one in signals
         ]
-        return Profile(self._run(steps), tuple(signals), modules, seen.window())
+        scale = seen.ranges.scale if listener.was_scaled else None
+        return Profile(self._run(steps), tuple(signals), modules, seen.window(), starting_scale=scale)
 
     def _run(self, count: int) -> Run:
         listener = self.listener
