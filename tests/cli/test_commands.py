@@ -123,6 +123,8 @@ def test_a_name_that_is_not_utf_8_reaches_each_report(cli):
     Path(name).write_text(GOOD)
     assert cli("scan", name, "--steps", 1, "--json", "report.json", "--html", "report.html").exit_code == 0
     assert strict_json("report.json")["run"]["source"] == name
+    Path(name).write_text(GOOD.replace("model(inputs), labels", "model(inputs * 1e5), labels"))
+    assert "file=caf\\udce9.py" in cli("scan", name, "--steps", 1, "--format", "github").stdout
     assert "caf\\udce9" in Path("report.html").read_text(encoding="utf-8")
 
 
