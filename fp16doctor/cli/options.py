@@ -56,3 +56,8 @@ Select = Annotated[list[str] | None, Option(metavar="CODES", help="Show only the
 Ignore = Annotated[list[str] | None, Option(metavar="CODES", help="Hide these rules. The verdict stays the same.")]
 Failing = Annotated[FailOn, Option("--fail-on", help="The mildest finding that gives exit status 1.")]
 Formatting = Annotated[Format, Option("--format", help="github writes annotations for Actions.")]
+
+
+def after_separator(arguments: list[str] | None) -> tuple[str, ...]:
+    """A script's own arguments, without the `--` that `scan` needs before them and `run` and `watch` allow."""
+    return tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())

@@ -34,8 +34,7 @@ def run(
         given = load(map_path) if map_path else None
         from fp16doctor.listeners.run import process
 
-        # `scan` needs the separator, so people will type it here too.
-        own = tuple(arguments[1:] if arguments and arguments[0] == "--" else arguments or ())
+        own = options.after_separator(arguments)
         credentials.remember(own)
         save_to, hook = save_map and save_map.resolve(), sys.excepthook
         crash = process.run(Script(script, own, is_module), given, catch, amp, save_to, _refuse, atexit.register)

@@ -257,3 +257,10 @@ def test_a_model_file_never_sees_our_arguments(cli):
     )
     Path("model.py").write_text(GOOD + parses)
     assert cli("scan", "model.py", "--steps", 1).exit_code == 0
+
+
+@pytest.mark.parametrize("name", ["scan", "watch", "tune", "run"])
+def test_a_scripts_arguments_come_after_a_separator_in_every_command(cli, name):
+    Path("train.py").write_text("import sys\nopen('seen', 'w').write(' '.join(sys.argv[1:]))\n")
+    cli(name, "train.py", "--", "--steps", "3", "--", "x")
+    assert Path("seen").read_text() == "--steps 3 -- x"
