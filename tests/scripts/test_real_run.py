@@ -251,3 +251,10 @@ def test_a_halved_copy_that_overflows_costs_the_map_only_if_it_is_called(cli, us
     Path("train.py").write_text(LOOP.format(setup=setup, loss="", after=f"copy.deepcopy(model).half(){use}"))
     result = cli("tune", "--steps", 2, "--device", "cpu", "train.py")
     assert (result.exit_code, "HW001" in result.output) == (status, True)
+
+
+def test_an_fp32_prompt_before_a_frozen_fp16_model_is_scanned_as_written(cli):
+    source = (ROOT / "tests" / "loops" / "soft_prompt_adam.py").read_text()
+    Path("train.py").write_text(source.replace("dtype=model[0].weight.dtype, ", ""))
+    report = scan(cli, "train.py", "--steps", 2)
+    assert (report["verdict"], report["run"]["needs_amp"]) == ("safe", False)

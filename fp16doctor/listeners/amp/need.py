@@ -1,6 +1,7 @@
 """Decides whether a script is given AMP. `run --amp` always adds what is missing; a scan only if there is no FP16."""
 
 import enum
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support.trees import tensors_in
 
 
 class Need:
@@ -45,6 +47,7 @@ class OnlyWithoutFp16(Need):
     def __init__(self, loop: Loop) -> None:
         self._fp16, self.has_scaler = _Fp16.UNKNOWN, False
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
+        loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
@@ -71,6 +74,15 @@ class OnlyWithoutFp16(Need):
                 is_half = any(weight.dtype == torch.float16 for weight in trainable)
                 self._fp16 = _Fp16.ITS_OWN if is_half else _Fp16.ADDED
         return self.is_added
+
+    def _on_call(self, call: events.ModuleCall) -> Any:
+        """A frozen FP16 model behind a soft prompt has no weights that train, and gradients pass it in FP16."""
+        if call.model is not None and self._optimizers and not self.is_added and torch.is_grad_enabled():
+            passes = any(
+                one.requires_grad and one.dtype == torch.float16 for one in tensors_in((call.args[1:], call.kwargs))
+            )
+            self._fp16 = _Fp16.ITS_OWN if passes else self._fp16
+        return call.proceed()
 
     def _on_block(self, block: events.Block) -> None:
         if block.dtype == torch.float16 and not block.is_ours and torch.is_grad_enabled():
