@@ -20,11 +20,14 @@ from fp16doctor.replay.progress import OnProgress
 
 # The most that a fold may change the outputs in FP32. It changes nothing but the share of each eps.
 FP32_TOLERANCE = 0.01
+# A little more than a scan asks for, so that one of the result, on other batches, still finds that.
+_AMPLE = 1.25 * DEFAULT_HEADROOM
 # What is tried, in order: a headroom, whether an eps in the config may change, and the FP32 error that this is worth.
 _BARGAINS = (
+    (_AMPLE, False, 0.001),
     (DEFAULT_HEADROOM, False, 0.001),
     (2.0, False, 0.003),
-    (DEFAULT_HEADROOM, True, 0.001),
+    (_AMPLE, True, 0.001),
     (2.0, False, FP32_TOLERANCE),
     (1.25, False, FP32_TOLERANCE),
     (1.0, False, FP32_TOLERANCE),
