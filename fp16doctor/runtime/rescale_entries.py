@@ -7,7 +7,7 @@ from torch import nn
 
 from fp16doctor.errors import InputError, suggestion
 from fp16doctor.identity import IdentityDict
-from fp16doctor.records.resolution import is_within, matches
+from fp16doctor.records.resolution import is_within, matching
 from fp16doctor.runtime.names import Named
 from fp16doctor.runtime.rescaling import Factors
 from fp16doctor.torch_support.quantised import is_quantised
@@ -20,9 +20,9 @@ def factors_by_module(entries: dict[str, dict[str, float]], named: Named) -> Ide
     found: IdentityDict[nn.Module, Factors] = IdentityDict()
     sources: IdentityDict[nn.Module, str] = IdentityDict()
     # Exact names come first, since one beats any pattern.
-    for entry in sorted(entries, key=lambda entry: ("*" in entry, entry)):
+    for entry, hits in matching(entries, named):
         # A PEFT model and the model inside it both go by the root's name, and one factor must not count twice.
-        pairs = [(name, module) for name, module in named if matches(entry, name)][-1 if not entry else 0 :]
+        pairs = hits[-1 if not entry else 0 :]
         if not pairs:
             raise InputError(f"The map's rescale entry {entry!r} matches no module.{suggestion(entry, dict(named))}")
         for name, module in pairs:

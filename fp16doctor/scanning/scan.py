@@ -14,7 +14,7 @@ from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.profile import Profile, Signal, Site
 from fp16doctor.records.quantities import counted
 from fp16doctor.records.report import Report
-from fp16doctor.records.resolution import is_within, matches
+from fp16doctor.records.resolution import lineage, matching
 from fp16doctor.records.scaling import DEFAULT_SCALE
 from fp16doctor.replay.comparison import Conclusion, PrecisionComparison
 from fp16doctor.replay.generation import pooled
@@ -191,10 +191,10 @@ def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Con
     named = named_modules_for(runner.model, given)
     called = [name for name, module in named if runner.tracker.names.get(module) in runner.tracker.called]
     signals = []
-    for entry in (*given.modules, *given.rescale):
-        listed = [name for name, _ in named if matches(entry, name)]
-        if not any(is_within(name, owner) for owner in listed for name in called):
-            signals.append(Signal("unused-entry", Site(module=listed[0]), {"entry": entry}))
+    used = {owner for name in called for owner in lineage(name)}
+    for entry, hits in matching({*given.modules, *given.rescale}, named):
+        if not any(name in used for name, _ in hits):
+            signals.append(Signal("unused-entry", Site(module=hits[0][0]), {"entry": entry}))
     if conclusion.window is not None and conclusion.window.max < given.scaler.min_scale:
         values = {"min_scale": given.scaler.min_scale, "highest": conclusion.window.max}
         signals.append(Signal("scaler-bounds", Site(module=""), values, "backward"))
