@@ -95,7 +95,6 @@ def record(trial: optuna.Trial, outcome: Outcome) -> None:
 
     fields = {"failure": outcome.failure, "hopeless": outcome.hopeless, "measured": outcome.measured}
     trial.set_user_attr("outcome", fields | {"leads": stored(outcome.suggestions), "guesses": stored(outcome.guesses)})
-    trial.set_constraint("fails", float(not outcome.passed))
 
 
 def outcome_of(trial: FrozenTrial) -> Outcome:
