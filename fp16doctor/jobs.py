@@ -5,6 +5,8 @@ The command's own process imports this module too, so each job imports torch for
 
 import dataclasses
 import math
+import os
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,6 +19,7 @@ from fp16doctor.errors import InputError, users_traceback
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.launch.worker import Link, Services
 from fp16doctor.records.export import Export
+from fp16doctor.records.fixing import Fp32Results, Observation
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
@@ -34,6 +37,8 @@ Result = TypeVar("Result")
 # What a command does with a workload, in a mode. Like each function that listens, it pickles, for a script's ranks.
 Work = Callable[[Services, "Workload", str], Result]
 Conclude = Callable[[Ending], Result]
+# An edit acts on every step alike, so a few show what it does in FP32.
+_FP32_STEPS = 2
 
 
 def scan(request: Request, given: PrecisionMap | None, selection: Selection, link: Link) -> Report:
@@ -196,6 +201,59 @@ def _listen_to_watch(request: Request, selection: Selection, loop: "Loop", link:
         return diagnose(profile(ending.crash), selection)
 
     return conclude
+
+
+def seeded(seed: int, is_probed: bool, job: Callable[[Link], Any], link: Link) -> Any:
+    """Do one of `fix`'s jobs. Each starts from the same seed, so that two runs of a script can be compared."""
+    if is_probed and "torch" not in sys.modules:
+        # TorchScript cannot compile a probe.
+        os.environ["PYTORCH_JIT"] = "0"
+    from fp16doctor.torch_support.random_draws import seed_everything
+
+    seed_everything(seed)
+    return job(link)
+
+
+def observe(request: Request, link: Link) -> Observation:
+    """Run the program in FP16, and collect what its probes see."""
+    if _is_script(request):
+        _follow(request, partial(_listen_to_observe, request), link)
+    return _with_workload(request, request.steps, partial(_observe_workload, request), link)
+
+
+def _observe_workload(request: Request, _: Services, workload: "Workload", mode: str) -> Observation:
+    from fp16doctor.fix import runs
+
+    return runs.observed(workload, _settings(request), mode)
+
+
+def _listen_to_observe(request: Request, loop: "Loop", link: Services) -> Conclude[Observation]:
+    from fp16doctor.fix.probes import Observer
+    from fp16doctor.listeners.scan.listener import ScanListener
+
+    observer = Observer()
+    loop.hold(observer)
+    loop.hold(observer.listening())
+    listener = ScanListener(loop, _script(request), request, None, compares=False)
+
+    def conclude(ending: Ending) -> Observation:
+        if listener.live.listener.models.calls or listener.count:
+            return observer.observation
+        return _observe_workload(request, link, _as_model_file(request, ending), request.mode)
+
+    return conclude
+
+
+def in_fp32(request: Request, link: Link) -> Fp32Results:
+    """Samples of the program's first steps in FP32."""
+    few = dataclasses.replace(request, steps=_FP32_STEPS, skip=0)
+    return _with_workload(few, few.steps, partial(_workload_in_fp32, few), link)
+
+
+def _workload_in_fp32(request: Request, _: Services, workload: "Workload", mode: str) -> Fp32Results:
+    from fp16doctor.fix import runs
+
+    return runs.in_fp32(workload, _settings(request, workload), mode)
 
 
 def _with_workload(request: Request, steps: int, work: Work[Result], link: Link) -> Result:

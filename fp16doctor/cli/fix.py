@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from fp16doctor import fix_jobs, jobs
+from fp16doctor import jobs
 from fp16doctor.cli import last_scan
 from fp16doctor.cli.launching import quietly
 from fp16doctor.cli.session import outcomes, show, show_on_stderr
@@ -65,15 +65,15 @@ class _Program:
         return report
 
     def observe(self, sources: Mapping[str, bytes]) -> Observation:
-        observation: Observation = self._launched(partial(fix_jobs.observe, self._short), sources, is_probed=True)
+        observation: Observation = self._launched(partial(jobs.observe, self._short), sources, is_probed=True)
         return observation
 
     def in_fp32(self, sources: Mapping[str, bytes]) -> Fp32Results:
-        results: Fp32Results = self._launched(partial(fix_jobs.in_fp32, self._short), sources)
+        results: Fp32Results = self._launched(partial(jobs.in_fp32, self._short), sources)
         return results
 
     def _launched(self, job: Callable[[Link], Any], sources: Mapping[str, bytes], is_probed: bool = False) -> Any:
-        return quietly(partial(fix_jobs.seeded, self._long.seed, is_probed, job), self._long, sources)
+        return quietly(partial(jobs.seeded, self._long.seed, is_probed, job), self._long, sources)
 
 
 def _show(found: Fix, is_written: bool) -> None:
