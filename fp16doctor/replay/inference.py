@@ -72,10 +72,10 @@ class InferenceRunner(StepRunner):
         with super()._enforcing(precision_map) as enforcement, contextlib.ExitStack() as undo:
             depth = _Depth()
             for module in enforcement.names if self.is_plain and precision_map.mode == "inference" else ():
-                if roles.role_of(module) is not None:
-                    roles.assign(module, None)
-                undo.enter_context(module.register_forward_pre_hook(depth.enter, with_kwargs=True))
-                undo.enter_context(module.register_forward_hook(depth.leave, always_call=True))
+                roles.assign(module, None)
+                if not isinstance(module, torch.jit.ScriptModule):
+                    undo.enter_context(module.register_forward_pre_hook(depth.enter, with_kwargs=True))
+                    undo.enter_context(module.register_forward_hook(depth.leave, always_call=True))
             yield enforcement
 
     def _rewind(self, snapshot: StepSnapshot, precision_map: PrecisionMap | None) -> Callable[[], Tensor]:

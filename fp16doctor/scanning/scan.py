@@ -105,6 +105,7 @@ def _measured(
     runner: StepRunner, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress
 ) -> Profile:
     precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
+    runner.is_plain = given is None
     started, steps, dead = time.perf_counter(), 0, list[str]()
     halves = stored_in_fp16(runner, precision_map)
     reference = Reference(runner, HalfModeWatch(halves) if precision_map.half_weights else None)

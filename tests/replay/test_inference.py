@@ -99,3 +99,16 @@ def test_inputs_that_come_in_rising_order_are_no_growth():
     batches = [torch.full((4, 32), 2.0**power) for power in range(4, 12)]
     report = fp16doctor.scan(zoo.mlp(), batches, lambda model, x: model(x), mode="inference")
     assert (report.verdict, report.findings) == ("safe", ())
+
+
+def test_a_model_that_raises_after_a_plain_half_is_broken_and_an_empty_map_cures_it():
+    class Widens(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).float()
+
+    model, batches = nn.Sequential(Widens(16, 16), nn.Linear(16, 16)), [torch.randn(8, 16)]
+    with pytest.raises(RuntimeError, match="dtype"):
+        copy.deepcopy(model).half()(batches[0].half())
+    options = {"batches": batches, "loss": lambda model, x: model(x), "mode": "inference"}
+    assert [one.code for one in fp16doctor.scan(model, **options).findings] == ["OP002"]
+    assert fp16doctor.scan(model, **options, precision_map={"schema": 1, "mode": "inference"}).verdict == "safe"
