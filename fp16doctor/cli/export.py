@@ -54,7 +54,7 @@ def export(
         with _draft_of(folder) as draft:
             job = partial(jobs.export, reading_ahead(request, 2 * request.steps), str(draft))
             allowed = Request(arguments=request.arguments, allow_writes=(*request.allow_writes, str(draft)))
-            result: Export = launched(job, allowed)  # type: ignore[type-var]
+            result: Export = launched(job, allowed)
             if result.obstacle is None:
                 _publish(draft, folder, model_card(result))
         if json:
@@ -65,7 +65,7 @@ def export(
 
 def _request(given: dict[str, Any], loading: dict[str, Any]) -> Request:
     """Each option is as it was given, or else, with no target, as in the last scan, or else its default."""
-    recalled = {} if given["target"] else last_scan.recall()
+    recalled = {} if given["target"] else last_scan.recall(or_tune=True)
     if not (given["target"] or recalled):
         raise InputError("Nothing has been scanned in this folder. Name a model file, hf:NAME or a script.")
     own, loaded = (

@@ -14,7 +14,7 @@ from fp16doctor.records.profile import Run
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 
-_NAME, _FAULT, _FILES = "last_scan.json", "fault.pt", "scanned_files.json"
+_NAME, _TUNED, _FAULT, _FILES = "last_scan.json", "last_tune.json", "fault.pt", "scanned_files.json"
 _SCHEMA = 1
 _MOST_BYTES = 2**22
 
@@ -38,15 +38,24 @@ def made_state_folder() -> Path | None:
 
 
 def remember(request: Request, *without: str) -> None:
-    """Keep the request, less the options named. Arguments may be secret, so the file is its owner's alone."""
-    options = {name: value for name, value in dataclasses.asdict(request).items() if name not in without}
+    """Keep a scan's request, less the options named, and forget what belonged to the scan before it."""
+    _store(_NAME, request, without, forgotten=(_FILES, _TUNED, *[_FAULT] * (request.fault_file is None)))
+
+
+def remember_tune(request: Request) -> None:
+    """Keep the request of a `tune` that named its own target, for a bare `export`."""
+    _store(_TUNED, request, (), forgotten=())
+
+
+def _store(name: str, request: Request, without: tuple[str, ...], forgotten: tuple[str, ...]) -> None:
+    """Arguments may be secret, so the file is its owner's alone."""
+    options = {key: value for key, value in dataclasses.asdict(request).items() if key not in without}
     if (folder := made_state_folder()) is not None:
         with contextlib.suppress(OSError, InputError):
             saved = {"schema": _SCHEMA, **options.pop("loading"), **options}
-            write_text(folder / _NAME, json.dumps(saved, indent=2) + "\n", is_private=True)
-            (folder / _FILES).unlink(missing_ok=True)
-            if request.fault_file is None:
-                (folder / _FAULT).unlink(missing_ok=True)
+            write_text(folder / name, json.dumps(saved, indent=2) + "\n", is_private=True)
+            for other in forgotten:
+                (folder / other).unlink(missing_ok=True)
 
 
 def with_fault_file(request: Request) -> Request:
@@ -68,9 +77,10 @@ def remember_result(request: Request, run: Run) -> None:
         remember(dataclasses.replace(request, skip=0, fault_file=str(file)) if is_stored else request)
 
 
-def recall() -> dict[str, Any]:
-    """The options that were kept, by name."""
-    if not (file := state_folder() / _NAME).exists():
+def recall(or_tune: bool = False) -> dict[str, Any]:
+    """The options of the last scan by name. With `or_tune`, those of a `tune` that has named a target since."""
+    files = (state_folder() / name for name in (*[_TUNED] * or_tune, _NAME))
+    if (file := next(filter(Path.exists, files), None)) is None:
         return {}
     try:
         saved = json.loads(read_text(file, _MOST_BYTES))

@@ -15,6 +15,7 @@ from fp16doctor import credentials
 from fp16doctor.cli.session import complain
 from fp16doctor.launch import landlock, launcher, supervisor
 from fp16doctor.launch.worker import Link
+from fp16doctor.records.export import Export
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 from fp16doctor.records.timing import Bench
@@ -22,7 +23,7 @@ from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting import wording
 from fp16doctor.reporting.terminal.parts import text
 
-Result = TypeVar("Result", bound=Report | Tuning | Bench)
+Result = TypeVar("Result", bound=Report | Tuning | Bench | Export)
 
 _NO_BACKSTOP = (
     "What your code writes through Python, torch or safetensors is held back. This system has no Landlock, so other "

@@ -76,6 +76,8 @@ def tune(
         request = _request(given, loading, {} if target else last_scan.recall())
         inputs = [request.target, request.loading["data"], request.loading["checkpoint"], storage]
         check_outputs([out, json, html], inputs)
+        if target:
+            last_scan.remember_tune(request)
         search: dict[str, Any] = {"headroom": headroom, "trials": trials, "timeout": timeout, "verify": verify}
         search |= {"rescale": rescale, "keep_fp32": _names(keep_fp32), "keep_fp16": _names(keep_fp16)}
         tuning = _tuned(request, search, storage)
