@@ -55,7 +55,7 @@ class Report:
     headline: str = ""
     output_error: float | None = None
     generation: Generation | None = None
-    # If FP16 is broken, the verdict on the same steps in bfloat16.
+    # If FP16 is broken, the verdict on its failing batch in bfloat16.
     bfloat16: str | None = None
     # The loss scale that the scaler starts from, if there is one.
     starting_scale: float | None = None

@@ -55,11 +55,18 @@ class PrecisionComparison:
         self._runner = reference.runner
         self._faults, self._harmless = FirstSightings(), FirstSightings()
         self._latest: FiniteRun | None = None
+        self._first_to_fail: StepSnapshot | None = None
+        self._last_seen: StepSnapshot | None = None
 
     @property
     def faults(self) -> list[Signal]:
         """What one batch is enough to show. Wrong gradients take all of them, and are in `tally`."""
         return self._faults.signals
+
+    @property
+    def batch_at_fault(self) -> StepSnapshot | None:
+        """The first batch with a fault, or else the one whose results were furthest off, or else the last."""
+        return self._first_to_fail or (self.tally.worst and self.tally.worst.snapshot) or self._last_seen
 
     def examine(self, snapshot: StepSnapshot) -> None:
         with self.reference.at(snapshot):
@@ -67,6 +74,9 @@ class PrecisionComparison:
                 self._faults.add(self._faults_in_fp16(snapshot), snapshot.step)
             else:
                 self._faults.add([tracing.fp32_fault(self._runner, snapshot)], snapshot.step)
+        if self._first_to_fail is None:
+            self._last_seen = snapshot
+            self._first_to_fail = self.reference.keep(snapshot) if self.faults else None
 
     def conclude(self) -> Conclusion:
         signals, deviations, window = self.faults, self.tally.deviations(), None

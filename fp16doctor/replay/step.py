@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -43,6 +43,10 @@ class StepSnapshot:
     harmful_choices: list[ChangedChoice] = field(default_factory=list)
     # The `noise_floors` of this step under each script, by the sites that it leaves free.
     scripted_noise_floors: dict[frozenset[Site], list[dict[str, SquaredNorms]]] = field(default_factory=dict)
+
+    def without_half_runs(self) -> "StepSnapshot":
+        """The same step with FP32's results alone, to be judged in another format."""
+        return replace(self, noise_floors=[], script=None, harmful_choices=[], scripted_noise_floors={})
 
 
 class Step:

@@ -13,8 +13,8 @@ from fp16doctor.records.tuning import Tuning
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _IN_BFLOAT16 = {
-    "safe": "is safe on the same batches. It needs a card from Ampere on.",
-    "at-risk": "works on the same batches, with a warning: see --dtype bf16.",
+    "safe": "is safe on the failing batch; --dtype bf16 scans all. It needs a card from Ampere on.",
+    "at-risk": "works on the failing batch, with a warning: see --dtype bf16.",
 }
 _MOST_PATHS = 4
 CURVE_NAMES = {"fp32": "FP32", "fp16": "plain FP16", "map": "with the map"}
@@ -83,7 +83,12 @@ def measurements(report: Report) -> list[tuple[str, str]]:
         agreement = f"agrees with FP32 on {percent(generation.agreement)} of {generation.tokens} tokens"
         found.append(("Generation", f"{agreement}; the KL divergence is {number(generation.kl_divergence)}."))
     if report.bfloat16 is not None:
-        found.append(("bfloat16", _IN_BFLOAT16.get(report.bfloat16, f"is {report.bfloat16} too: see --dtype bf16.")))
+        found.append(
+            (
+                "bfloat16",
+                _IN_BFLOAT16.get(report.bfloat16, f"is {report.bfloat16} on that batch too: see --dtype bf16."),
+            )
+        )
     return found
 
 

@@ -11,7 +11,7 @@ from fp16doctor.emulation.dtypes import also_emulating
 from fp16doctor.errors import UserCodeError
 from fp16doctor.formats import BF16, judging
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import Profile, Signal, Site
+from fp16doctor.records.profile import Profile, Run, Signal, Site
 from fp16doctor.records.quantities import counted
 from fp16doctor.records.report import Report
 from fp16doctor.records.resolution import lineage, matching
@@ -49,19 +49,19 @@ def scan(
     amend: Callable[[Profile], Profile] = lambda found: found,
     try_export: TryExport | None = None,
 ) -> Report:
-    """Where plain FP16 is broken, the same steps are then tried in bfloat16. `amend` adds what was seen elsewhere."""
+    """Where plain FP16 is broken, the failing batch is then tried in bfloat16. `amend` adds what was seen elsewhere."""
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings, mode) as runner:
         start = runner.save_state()
-        found = _measured(runner, settings, given, mode, on_progress)
+        found, comparison = _measured(runner, settings, given, mode, on_progress)
         report, own = diagnose(amend(found), selection), diagnose(found, selection)
         is_plain_fp16 = given is None and settings.dtype == "fp16" and report.run.mode in ("autocast", "inference")
         if not is_plain_fp16 or not {report.verdict, own.verdict} <= {"broken", "at-risk"}:
             return report
         started, in_bf16, can_export = time.perf_counter(), None, None
         if report.verdict == "broken" == own.verdict and has_bf16(runner.device):
-            start.restore()
-            in_bf16 = _verdict_in_bf16(runner, settings, mode, selection, on_progress)
+            on_progress("Trying bfloat16", 0, None)
+            in_bf16 = _verdict_in_bf16(comparison, found.run, selection)
         if try_export is not None and not runner.has_gradients:
             start.restore()
             can_export = _would_export(runner, report, own, try_export, on_progress)
@@ -82,28 +82,29 @@ def _would_export(
     return try_export(runner, {one.step for one in replayed.findings if one.severity != "note"} or {0})
 
 
-def _verdict_in_bf16(
-    runner: StepRunner, settings: Settings, mode: str, selection: Selection, on_progress: OnProgress
-) -> str | None:
-    """None if the step is written for FP16 alone."""
-    settings = dataclasses.replace(settings, dtype="bf16")
-    try:
-        with judging("bf16"), also_emulating(BF16.dtype):
-            found = _measured(runner, settings, None, mode, lambda _, *counts: on_progress("Trying bfloat16", *counts))
-    except UserCodeError:
+def _verdict_in_bf16(failed: PrecisionComparison, run: Run, selection: Selection) -> str | None:
+    """On the one batch at which FP16 failed, whose FP32 run is at hand. None if the step is written for FP16 alone."""
+    if (snapshot := failed.batch_at_fault) is None:
         return None
-    return diagnose(found, selection).verdict
+    with judging("bf16"), also_emulating(BF16.dtype):
+        comparison = PrecisionComparison(failed.reference, PrecisionMap(run.mode, dtype="bf16"))
+        try:
+            comparison.examine(snapshot.without_half_runs())
+            signals = tuple(comparison.conclude().signals)
+        except UserCodeError:
+            return None
+    return diagnose(Profile(dataclasses.replace(run, steps=1, dtype="bf16"), signals, ()), selection).verdict
 
 
 def profile(workload: Workload, settings: Settings, given: PrecisionMap | None, mode: str) -> Profile:
     """Run the workload's steps in FP32 and under the `given` map, or plainly in `mode` if there is none."""
     with open_runner(workload, settings, mode) as runner:
-        return _measured(runner, settings, given, mode, quietly)
+        return _measured(runner, settings, given, mode, quietly)[0]
 
 
 def _measured(
     runner: StepRunner, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress
-) -> Profile:
+) -> tuple[Profile, PrecisionComparison]:
     precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
     runner.is_plain = given is None
     started, steps, dead = time.perf_counter(), 0, list[str]()
@@ -138,7 +139,7 @@ def _measured(
         + _caveats(runner, steps, settings.steps)
         + (_without_gradient(reference, dead) if has_gradients else ())
     )
-    return Profile(
+    found = Profile(
         run=dataclasses.replace(run, steps=steps, caveats=caveats),
         signals=tuple(signals),
         modules=module_profiles(comparison, inner_peaks(signals), any(one.kind == "needs-scale" for one in signals)),
@@ -150,6 +151,7 @@ def _measured(
         output_error=errors.worst_output_error() if is_measured and not has_gradients else None,
         generation=generation,
     )
+    return found, comparison
 
 
 def _half_parameters(runner: StepRunner, mode: str) -> list[Signal]:
