@@ -57,12 +57,15 @@ def _scan_workload(
     request: Request, given: PrecisionMap | None, selection: Selection, link: Services, workload: "Workload", mode: str
 ) -> Report:
     from fp16doctor.scanning import scan as scanning
+    from fp16doctor.scanning.first_finding import FirstFinding
     from fp16doctor.scanning.untested import NOT_RUN
 
     workload = dataclasses.replace(workload, caveats=workload.caveats + (NOT_RUN,) * workload.is_captured)
-    on_progress = link.service("progress").update
-    settings = _settings(request, workload)
-    return scanning.scan(workload, settings, given, mode, selection, on_progress, try_export=_try_export)
+    progress, settings = link.service("progress"), _settings(request, workload)
+    first = FirstFinding(selection, progress.show)
+    return scanning.scan(
+        workload, settings, given, mode, selection, progress.update, try_export=_try_export, on_fault=first
+    )
 
 
 def _try_export(runner: "StepRunner", steps: set[int]) -> bool:
@@ -78,6 +81,7 @@ def _listen_to_scan(
     from fp16doctor.listeners.capture import loading
     from fp16doctor.listeners.scan.listener import ScanListener
     from fp16doctor.listeners.scan.long_run import LongRun
+    from fp16doctor.scanning.first_finding import FirstFinding
     from fp16doctor.scanning.script import ScriptScan
 
     script, progress, long_run = _script(request), link.service("progress"), LongRun(link)
@@ -94,7 +98,8 @@ def _listen_to_scan(
             crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
         if crash is not None:
             progress.show(users_traceback(crash))
-        return ScriptScan(listener, script, selection, progress.update, _try_export).report(crash, started)
+        first = FirstFinding(selection, progress.show)
+        return ScriptScan(listener, script, selection, progress.update, _try_export, first).report(crash, started)
 
     return conclude
 

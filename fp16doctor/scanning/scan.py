@@ -48,12 +48,16 @@ def scan(
     on_progress: OnProgress = quietly,
     amend: Callable[[Profile], Profile] = lambda found: found,
     try_export: TryExport | None = None,
+    on_fault: Callable[[list[Signal]], None] = lambda _: None,
 ) -> Report:
-    """Where plain FP16 is broken, the failing batch is then tried in bfloat16. `amend` adds what was seen elsewhere."""
+    """Where plain FP16 is broken, the failing batch is then tried in bfloat16.
+
+    `amend` adds what was seen elsewhere, and `on_fault` is given the faults so far after each batch.
+    """
     on_progress("Building the model", 0, None)
     with open_runner(workload, settings, mode) as runner:
         start = runner.save_state()
-        found, comparison = _measured(runner, settings, given, mode, on_progress)
+        found, comparison = _measured(runner, settings, given, mode, on_progress, on_fault)
         report, own = diagnose(amend(found), selection), diagnose(found, selection)
         is_plain_fp16 = given is None and settings.dtype == "fp16" and report.run.mode in ("autocast", "inference")
         if not is_plain_fp16 or not {report.verdict, own.verdict} <= {"broken", "at-risk"}:
@@ -103,7 +107,12 @@ def profile(workload: Workload, settings: Settings, given: PrecisionMap | None, 
 
 
 def _measured(
-    runner: StepRunner, settings: Settings, given: PrecisionMap | None, mode: str, on_progress: OnProgress
+    runner: StepRunner,
+    settings: Settings,
+    given: PrecisionMap | None,
+    mode: str,
+    on_progress: OnProgress,
+    on_fault: Callable[[list[Signal]], None] = lambda _: None,
 ) -> tuple[Profile, PrecisionComparison]:
     precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
     runner.is_plain = given is None
@@ -122,6 +131,7 @@ def _measured(
             if given is None and precision_map.scales_loss and not precision_map.half_weights and runner.weights:
                 refusals += refused_by_stock_scaler(runner)
         comparison.examine(snapshot)
+        on_fault(with_casts_first(casts, comparison.faults))
     on_progress("Weighing the evidence", steps, settings.steps)
     conclusion, generation = comparison.conclude(), pooled(comparison.generations)
     signals = with_casts_first(casts, conclusion.signals) + refusals

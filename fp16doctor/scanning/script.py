@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -52,8 +52,9 @@ class ScriptScan:
         selection: Selection,
         on_progress: OnProgress,
         try_export: scanning.TryExport,
+        on_fault: Callable[[list[Signal]], None],
     ) -> None:
-        self._try_export = try_export
+        self._try_export, self._on_fault = try_export, on_fault
         self._listener, self._script, self._selection, self._on_progress = listener, script, selection, on_progress
         self._request, self._given = listener.request, listener.precision.given
         self._is_inference = listener.inference.is_on
@@ -276,6 +277,7 @@ class ScriptScan:
                 self._on_progress,
                 with_the_real_run,
                 self._try_export,
+                self._on_fault,
             )
         except InputError as error:
             return self._without_comparison(f"when it is replayed, {str(error).replace('loss()', 'it').rstrip('.')}")

@@ -264,3 +264,10 @@ def test_a_scripts_arguments_come_after_a_separator_in_every_command(cli, name):
     Path("train.py").write_text("import sys\nopen('seen', 'w').write(' '.join(sys.argv[1:]))\n")
     cli(name, "train.py", "--", "--steps", "3", "--", "x")
     assert Path("seen").read_text() == "--steps 3 -- x"
+
+
+def test_the_first_error_is_shown_once_before_the_scan_ends_unless_it_is_ignored(cli):
+    shown = cli("scan", CASES / "ffn_outlier.py", "--steps", 2).stderr
+    assert shown.count("Found OV002: layer output overflows FP16 in layers.4.down") == 1
+    assert shown.index("Found") < shown.index("Weighing")
+    assert "Found" not in cli("scan", CASES / "ffn_outlier.py", "--steps", 1, "--ignore", "OV").stderr
