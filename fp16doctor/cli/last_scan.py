@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import read_text, write_text
-from fp16doctor.records.profile import Run
+from fp16doctor.records.profile import Run, Signal, Site
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 
@@ -104,14 +104,17 @@ class Scanned(NamedTuple):
     steps: int
     seconds: float
     hashes: dict[str, str | None]
+    # The kind, site and values of each of the report's `evidence`.
+    evidence: list[Any]
 
 
 def remember_files(report: Report) -> None:
     with contextlib.suppress(OSError, InputError):
         files = [file_of(_request(recall())), *(one.file for one in report.findings)]
+        evidence = [(one.kind, one.site, one.values) for one in report.evidence]
         hashes = {os.path.realpath(file): _hash_of(file) for file in files if file}
-        scanned = Scanned(report.verdict, report.run.steps, report.run.seconds, hashes)
-        write_text(state_folder() / _FILES, json.dumps(scanned._asdict(), indent=2) + "\n")
+        scanned = Scanned(report.verdict, report.run.steps, report.run.seconds, hashes, evidence)
+        write_text(state_folder() / _FILES, json.dumps(scanned._asdict()) + "\n")
 
 
 def unchanged_scan() -> tuple[Request, Scanned]:
@@ -124,6 +127,15 @@ def unchanged_scan() -> tuple[Request, Scanned]:
     if changed:
         raise InputError(f"{os.path.relpath(changed[0])} has changed since the scan. Scan again.")
     return _request(recall()), scanned
+
+
+def evidence_for(request: Request) -> tuple[Signal, ...]:
+    """That of the last scan, if it ran this very request and its files are as they were."""
+    with contextlib.suppress(InputError, ValueError, TypeError):
+        scanned_request, scanned = unchanged_scan()
+        if scanned_request == request:
+            return tuple(Signal(kind, Site(*site), values) for kind, site, values in scanned.evidence)
+    return ()
 
 
 def _request(saved: dict[str, Any]) -> Request:

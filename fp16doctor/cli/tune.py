@@ -80,6 +80,7 @@ def tune(
             last_scan.remember_tune(request)
         search: dict[str, Any] = {"headroom": headroom, "trials": trials, "timeout": timeout, "verify": verify}
         search |= {"rescale": rescale, "keep_fp32": _names(keep_fp32), "keep_fp16": _names(keep_fp16)}
+        search |= {"evidence": last_scan.evidence_for(request)}
         tuning = _tuned(request, search, storage)
         if (found := tuning.map) is not None:
             if (copy := kept_copy(out, json_text(found.to_dict()))) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from fp16doctor.formats import judging
 from fp16doctor.records.files import plain
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.profile import Generation, ModuleProfile, Run
+from fp16doctor.records.profile import Generation, ModuleProfile, Run, Signal
 from fp16doctor.records.scaling import ScaleWindow
 
 SCHEMA = 1
@@ -59,6 +59,8 @@ class Report:
     bfloat16: str | None = None
     # The loss scale that the scaler starts from, if there is one.
     starting_scale: float | None = None
+    # The overflows and the peaks, if they are all that is wrong with a model file. `tune` can start from them.
+    evidence: tuple[Signal, ...] = ()
 
     def exit_status(self, fail_on: str = "error") -> int:
         if self.verdict == "inconclusive":

@@ -71,7 +71,15 @@ def scan(
             can_export = _would_export(runner, report, own, try_export, on_progress)
     seconds = round(report.run.seconds + time.perf_counter() - started, 2)
     run = dataclasses.replace(report.run, seconds=seconds, can_export=can_export)
-    return dataclasses.replace(report, run=run, bfloat16=in_bf16)
+    return dataclasses.replace(report, run=run, bfloat16=in_bf16, evidence=_evidence(workload, found))
+
+
+def _evidence(workload: Workload, found: Profile) -> tuple[Signal, ...]:
+    """Empty unless every fault is an overflow. `tune` tapes a script anew, so its steps are other ones."""
+    faults = [one for one in found.signals if one.kind not in ("peak", "growth")]
+    if workload.is_captured or not faults or any(one.kind != "overflow" or one.related for one in faults):
+        return ()
+    return (*faults, *(one for one in found.signals if one.kind == "peak"))
 
 
 def _would_export(

@@ -41,6 +41,8 @@ class TrialEvaluator:
         # Called between batches, so that a time limit can end a trial.
         self.checkpoint: Callable[[], None] = lambda: None
         self.gives_suggestions = True
+        # The signals of a scan of the first batches, which is the trial with nothing in FP32.
+        self.scanned: tuple[Signal, ...] = ()
         # The trials that this process has run itself.
         self.evaluated: set[tuple[Switches, int, bool]] = set()
         self._on_progress, self._rules = on_progress, load_rules()
@@ -60,6 +62,10 @@ class TrialEvaluator:
         snapshots = self.snapshots(seen + self._steps)[seen:] if is_proof else self.snapshots(seen)
         # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
         limit = HALF.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
+        if self.scanned and candidate == Candidate(frozenset(), 0, "survey") and not rescale:
+            return self._with_faults(
+                [one for one in self.scanned if one.kind != "peak" or one.values["peak"] > limit], limit
+            )
         comparison = PrecisionComparison(
             self.reference, dataclasses.replace(self.space.to_map(candidate.switches), rescale=rescale or {})
         )
@@ -83,8 +89,9 @@ class TrialEvaluator:
         matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
         faults = [signal for _, signal in objections(matches)]
         faults += [signal for signal in signals if signal.kind == "peak" and signal.values["peak"] > limit]
-        if not faults:
-            return _without_fault(comparison, conclusion)
+        return self._with_faults(faults, limit) if faults else _without_fault(comparison, conclusion)
+
+    def _with_faults(self, faults: list[Signal], limit: float) -> Outcome:
         peaks = {name: peak for name, peak in inner_peaks(faults).items() if name is not None}
         return dataclasses.replace(self._failed(faults, limit), measured={"peaks": peaks})
 

@@ -11,6 +11,7 @@ from optuna.storages import BaseStorage
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FP16
+from fp16doctor.records.profile import Signal
 from fp16doctor.records.tuning import Curve, Tuning
 from fp16doctor.replay.half_storage import mode_for_weights
 from fp16doctor.replay.opening import open_runner
@@ -49,6 +50,8 @@ class Options:
     # Off only to measure the search by itself.
     use_evidence: bool = True
     rescale: bool = False
+    # What a scan of the same batches has found, which saves the first trial.
+    evidence: tuple[Signal, ...] = ()
 
     def __post_init__(self) -> None:
         if not 1 <= self.headroom <= FP16.largest:
@@ -74,6 +77,7 @@ def tune(workload: Workload, settings: Settings, options: Options, on_progress: 
             evaluator.space.pin(options.keep_fp32, options.keep_fp16)
             evaluator.space.pin_each(workload.kept_in_fp32)
             evaluator.gives_suggestions = options.use_evidence
+            evaluator.scanned = options.evidence
             found = _searched(evaluator, storage, _identity(settings, options), options.trials, deadline)
             on_progress("Tuning the scaler", 0, None)
             run = describe_run("tune", runner, settings, mode, started)

@@ -271,3 +271,12 @@ def test_the_first_error_is_shown_once_before_the_scan_ends_unless_it_is_ignored
     assert shown.count("Found OV002: layer output overflows FP16 in layers.4.down") == 1
     assert shown.index("Found") < shown.index("Weighing")
     assert "Found" not in cli("scan", CASES / "ffn_outlier.py", "--steps", 1, "--ignore", "OV").stderr
+
+
+def test_a_bare_tune_starts_from_the_scan_and_finds_the_map_that_it_would_without(cli):
+    model = CASES / "ffn_outlier.py"
+    alone = cli("tune", model, "--steps", 2, "--out", "alone.json", "--storage", "alone.log")
+    cli("scan", model, "--steps", 2)
+    after = cli("tune")
+    assert ("Trying 0 in FP32" in alone.stderr, "Trying 0 in FP32" in after.stderr) == (True, False)
+    assert Path("alone.json").read_text() == Path("precision_map.json").read_text()
