@@ -76,7 +76,7 @@ def launched(job: Callable[[Link], Result], request: Request, **services: Any) -
     result, held = with_progress(job, request, **services)
     caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
     words = launcher.command(request.launched_with) if result.run.script else None
-    run = dataclasses.replace(result.run, caveats=caveats, launcher=words)
+    run = dataclasses.replace(result.run, caveats=caveats, launcher=words, options=request.options())
     return cast(Result, dataclasses.replace(result, run=run))
 
 

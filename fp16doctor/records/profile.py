@@ -95,6 +95,8 @@ class Run:
     # How many processes the script ran as, and the launcher's words if one started them, as in "torchrun ...".
     ranks: int = 1
     launcher: str | None = None
+    # The options that the user gave, each with its value as a shell takes it, such as "--steps 24".
+    options: tuple[str, ...] = ()
     # After an inference scan that is broken or at risk: whether `export`'s weights passed on the batches at fault.
     can_export: bool | None = None
 

@@ -1,7 +1,10 @@
 """What the command line asks to have run."""
 
+import shlex
 from dataclasses import dataclass, field
 from typing import Any
+
+_TYPED = ("steps", "skip", "until_fault", "timeout", "seed", "device", "mode", "dtype", "allow_writes")
 
 
 @dataclass(frozen=True)
@@ -28,3 +31,15 @@ class Request:
     late_call: int = 0
     # The file in which `scan --until-fault` stores the step that failed, and from which a bare `tune` takes it.
     fault_file: str | None = None
+
+    def options(self) -> tuple[str, ...]:
+        """Those that differ from their defaults, as they would be typed for `scan`."""
+        default = Request()
+        own = {name: getattr(self, name) for name in _TYPED if getattr(self, name) != getattr(default, name)}
+        # `steps` among the loading options only says how far to read ahead.
+        given = {name: value for name, value in self.loading.items() if value is not None and name != "steps"} | own
+        values = (
+            (name, one) for name, value in given.items() for one in (value if isinstance(value, tuple) else [value])
+        )
+        flags = ((f"--{name.replace('_', '-')}", one) for name, one in values if one != self.fault_file)
+        return tuple(flag if one is True else f"{flag} {shlex.quote(str(one))}" for flag, one in flags)

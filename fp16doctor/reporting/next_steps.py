@@ -19,6 +19,7 @@ class NextStep(NamedTuple):
     choices: tuple[tuple[str, str], ...] = ()
 
 
+_NOT_FOR_BENCH = ("--steps", "--seed", "--mode", "--dtype")
 _GAINS = {
     "fp16doctor fix": "a patch of a few lines for the findings marked [*]",
     "fp16doctor export --out fp16-weights": "weights that work in plain FP16 anywhere, at full speed",
@@ -60,7 +61,10 @@ def _without_other_cures(report: Report) -> tuple[str, str | None]:
         )
         return "There is nothing to cure. After loading the model:", line
     if report.verdict == "safe":
-        return "Measure whether FP16 pays here:", f"fp16doctor bench {shlex.quote(report.run.source)}"
+        return (
+            "Measure whether FP16 pays here:",
+            f"fp16doctor bench {_options(report.run, *_NOT_FOR_BENCH)}{shlex.quote(report.run.source)}",
+        )
     if report.verdict == "needs-scale":
         return "Write a map with the right scaler settings:", "fp16doctor tune"
     return "Find the fewest modules to keep in FP32:", "fp16doctor tune"
@@ -124,7 +128,10 @@ def _after_a_script(report: Report) -> tuple[str, str] | None:
 
 def _after_watch(report: Report) -> tuple[str, str | None]:
     if _is_beyond_a_map(report):
-        return "Fix the lines above, then watch again:", f"{_program(report.run)} watch {report.run.script}"
+        return (
+            "Fix the lines above, then watch again:",
+            f"{_program(report.run)} watch {_options(report.run)}{report.run.script}",
+        )
     if any(finding.severity != "note" for finding in report.findings):
         return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"
     return "For the checks that need FP32:", _scan_command(report.run)
@@ -143,7 +150,7 @@ def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
 
 
 def after_bench(bench: Bench) -> tuple[str, str]:
-    mode, source = bench.recommendation.mode, shlex.quote(bench.run.source)
+    mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)
     if mode == "fp32":
         return (
             "Change nothing, or time larger batches:",
@@ -157,7 +164,15 @@ def after_bench(bench: Bench) -> tuple[str, str]:
     return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
 
 
-def _scan_command(run: Run, options: str = "") -> str:
+def _options(run: Run, *left_out: str) -> str:
+    """The user's options, each with a space after it."""
+    return "".join(f"{one} " for one in run.options if one.split()[0] not in left_out)
+
+
+def _scan_command(run: Run, steps: str = "") -> str:
+    """`steps` replaces the user's own --steps. Those of `watch` are optimizer steps, and too many for a scan."""
+    options = steps + _options(run, *["--steps"] * bool(steps or run.command == "watch"))
+    options += f"--map {shlex.quote(run.map_file)} " if run.map_file else ""
     words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
     target = shlex.join(words[:own])

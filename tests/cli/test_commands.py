@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -280,3 +281,11 @@ def test_a_bare_tune_starts_from_the_scan_and_finds_the_map_that_it_would_withou
     after = cli("tune")
     assert ("Trying 0 in FP32" in alone.stderr, "Trying 0 in FP32" in after.stderr) == (True, False)
     assert Path("alone.json").read_text() == Path("precision_map.json").read_text()
+
+
+def test_the_next_command_keeps_the_users_options_on_one_line_and_runs(cli):
+    (model := Path("a folder with a long name/so that it passes 80 columns.py")).parent.mkdir()
+    model.write_text((CASES / "broken_in_fp32.py").read_text())
+    last = cli("scan", model, "--steps", 2, "--seed", 7).stdout.splitlines()[-1]
+    assert shlex.split(last) == ["fp16doctor", "scan", "--steps", "2", "--seed", "7", str(model)]
+    assert cli(*shlex.split(last)[1:]).stdout.splitlines()[-1] == last
