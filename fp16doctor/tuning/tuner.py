@@ -77,7 +77,8 @@ def tune(workload: Workload, settings: Settings, options: Options, on_progress: 
             evaluator.space.pin(options.keep_fp32, options.keep_fp16)
             evaluator.space.pin_each(workload.kept_in_fp32)
             evaluator.gives_suggestions = options.use_evidence
-            evaluator.scanned = options.evidence
+            if {one.site.module for one in options.evidence} <= {None, *runner.tracker.called}:
+                evaluator.scanned = options.evidence
             found = _searched(evaluator, storage, _identity(settings, options), options.trials, deadline)
             on_progress("Tuning the scaler", 0, None)
             run = describe_run("tune", runner, settings, mode, started)
