@@ -36,6 +36,13 @@ class Patch:
         old = self.files[file][0] if file in self.files else self.source(file)
         return Patch(self.files | {file: (old, new)})
 
+    def changes(self, line: Line) -> bool:
+        """Whether this line of the patched file is new, apart from its indentation."""
+        if line.file not in self.files:
+            return False
+        old, new = ([text.strip() for text in source.splitlines()] for source in self.files[line.file])
+        return new[line.number - 1] not in old
+
     def old_line(self, line: Line) -> Line:
         """The line of the unpatched file that this one is, or was made from."""
         if line.file not in self.files:

@@ -55,12 +55,18 @@ class State:
         return [one for one in self.faults.values() if one.severity == "error"]
 
     def new_faults(self, earlier: "State") -> list[Finding]:
-        """Apart from warnings of a library's own large values, which a run that failed early could not show."""
+        """Apart from warnings of large values on untouched lines, which a run that failed early could not show."""
         known = earlier.faults
         new = (finding for key, finding in self.faults.items() if key not in known)
-        return [
-            one for one in new if one in self.errors or not (one.code.startswith("OV") and is_installed(one.file or ""))
-        ]
+        return [one for one in new if not (earlier.errors and _is_a_margin(one) and self._is_untouched(one))]
+
+    def _is_untouched(self, finding: Finding) -> bool:
+        line = line_of(finding)
+        return line is None or not self.patch.changes(line)
+
+
+def _is_a_margin(finding: Finding) -> bool:
+    return finding.severity == "warning" and finding.code.startswith("OV")
 
 
 class Search:
@@ -72,6 +78,7 @@ class Search:
         self._program, self._target, self._most_trials, self._tell = program, target, most_trials, tell
         self._fp32 = proof.Fp32Comparison(program)
         self._surveys: dict[tuple[bytes, ...], Survey] = {}
+        self._visited: set[object] = set()
         self._scans: dict[tuple[bytes, ...], Report] = {}
         self._trials, self._obstacle, self._may_edit_libraries = 0, "", False
 
@@ -105,6 +112,10 @@ class Search:
 
     def _cured(self, state: State, fault: Finding, base: State, edits_left: int) -> State | None:
         """A proved program without this fault, and with none that `base` lacks. None if there is none to be found."""
+        visit = (tuple(state.patch.sources.values()), fault.code, state.place_of(fault), self._may_edit_libraries)
+        if visit in self._visited:
+            return None
+        self._visited.add(visit)
         second_best: list[State] = []
         for trial in self._trials_for(state, fault, is_first=state is base):
             if not self._looks_finished(trial, base):
@@ -125,7 +136,7 @@ class Search:
     def _finished(self, trial: State, base: State, edits_left: int) -> State | None:
         if not (new := trial.new_faults(base)):
             return self._proved(trial)
-        self._obstacle = f"it leads to {new[0].code}: {new[0].title}"
+        self._obstacle = f"an edit cures it, but leads to {new[0].code} ({new[0].title}), which none cures"
         return self._cured(trial, new[0], base, edits_left - 1) if edits_left > 1 else None
 
     def _trials_for(self, state: State, fault: Finding, is_first: bool) -> Iterator[State]:
@@ -136,7 +147,13 @@ class Search:
             if self._trials >= self._most_trials:
                 self._obstacle = f"the limit of {self._most_trials} trials was reached, which --trials raises"
                 return
-            if proposal.lines_added <= lines_left and (trial := self._scanned(state, fault, proposal)) is not None:
+            # A thin margin is not worth the time that further products would take in FP32.
+            is_too_dear = _is_a_margin(fault) and proposal.effect is Effect.WIDENS_PRODUCTS
+            if (
+                proposal.lines_added <= lines_left
+                and not is_too_dear
+                and (trial := self._scanned(state, fault, proposal)) is not None
+            ):
                 yield dataclasses.replace(trial, lines_left=lines_left - proposal.lines_added)
 
     def _proposals(self, state: State, fault: Finding) -> Iterator[Proposal]:
@@ -144,7 +161,7 @@ class Search:
             if self._trials < self._most_trials:
                 yield from proposals(fault, self._survey(state), self._may_edit_libraries)
         except InputError as error:
-            self._obstacle = str(error).rstrip(".")
+            self._obstacle = str(error).splitlines()[0].rstrip(".")
 
     def _scanned(self, state: State, fault: Finding, proposal: Proposal) -> State | None:
         patch, place = state.patch.with_source(proposal.place.file, proposal.source), state.place_of(fault)
@@ -153,13 +170,13 @@ class Search:
                 patch, f"for {fault.code} at {Path(fault.file or '').name}:{fault.line}. {proposal.reason}"
             )
         except proof.FAILURES:
-            self._obstacle = "the patched program raises"
+            self._obstacle = self._obstacle or "the patched program raises"
             return None
         cure = Cure(dataclasses.replace(fault, line=place and place.number), proposal.reason)
         places = (*state.places, *filter(None, (place, state.patch.old_line(proposal.place))))
         trial = State(patch, report, (*state.cures, cure), places, state.effects | {proposal.effect})
         if (fault.code, place) in trial.faults:
-            self._obstacle = "the fault is still there"
+            self._obstacle = self._obstacle or "the fault is still there"
         elif report.verdict == "inconclusive" or report.run.needs_amp > self._start.report.run.needs_amp:
             self._obstacle = "the patched program takes no step in FP16"
         else:
@@ -179,15 +196,15 @@ class Search:
             self._obstacle = "the patched program raises"
             products = self._survey(self._start).products(), self._survey(trial).products()
             if (line := proof.widened_elsewhere(*products, trial.patch, trial.places)) is not None:
-                self._obstacle = f"it would move the products at {line.file}:{line.number} to FP32 as well"
+                self._obstacle = f"an edit would move the products at {line.file}:{line.number} to FP32 as well"
                 return None
             change = self._fp32.change(trial.patch)
             if change is None and Effect.CHANGES_FP32 in trial.effects:
                 self._obstacle = (
-                    "it changes the FP32 result, and the program does not repeat well enough to say how much"
+                    "an edit changes the FP32 result, and the program does not repeat well enough to say how much"
                 )
             elif (change or 0) > FP32_CHANGE_ALLOWED and trial.effects != {Effect.CHANGES_THE_LOOP}:
-                self._obstacle = f"it changes the FP32 result by {percent(min(change or 0, 10))}"
+                self._obstacle = f"an edit changes the FP32 result by {percent(min(change or 0, 10))}"
             else:
                 self._obstacle = ""
                 return dataclasses.replace(trial, fp32_change=change)
@@ -204,7 +221,9 @@ class Search:
 
 def _outcome(start: State, end: State) -> Outcome:
     if not end.cures:
-        has_own = any(one.file and not is_installed(one.file) for one in start.faults.values())
+        has_own = any(
+            one.file and not is_installed(one.file) and not _is_a_margin(one) for one in start.faults.values()
+        )
         is_faulty = start.errors or has_own or start.report.verdict == "inconclusive"
         return Outcome.NO_PATCH if is_faulty else Outcome.NOTHING_TO_DO
     if end.errors:

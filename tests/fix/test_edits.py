@@ -74,7 +74,7 @@ def test_a_layer_is_guarded_and_the_other_layer_on_its_line_stays_outside_the_gu
 def test_a_layer_with_fp16_weights_gets_fp32_copies_of_them(fixed):
     source = model_file("return self.b(self.a(x) * 1e3) / 1e6", "self.b.weight.data *= 1e3")
     (line,) = fixed(source, "--mode", "inference").added
-    assert "F.linear((self.a(x) * 1e3).float(), self.b.weight.float(), self.b.bias.float())" in line
+    assert "F.linear((self.a(x) * 1e3).float(), self.b.weight.float(), None if self.b.bias is None else" in line
 
 
 def test_a_scale_moves_before_its_product_which_stays_in_fp16(fixed):
@@ -154,3 +154,48 @@ def test_a_whole_model_is_never_put_in_fp32_to_cure_one_layer(fixed):
     assert (result.exit_code, result.added) == (1, [])
     assert result.said.startswith("no patch")
     assert result.said.endswith("fp16doctor tune")
+
+
+def test_a_return_that_never_ran_is_cast_back_too(fixed):
+    forward = (
+        "h = self.a(x) * 600\ny = h * torch.rsqrt((h * h).mean(-1, True))\nif self.training:\n    return y, h\nreturn y"
+    )
+    assert fixed(model_file(forward), "--mode", "inference").added[1:] == [
+        "return y.to(x.dtype), h",
+        "return y.to(x.dtype)",
+    ]
+
+
+def test_a_criterion_that_other_code_may_call_is_left_as_it_is(fixed):
+    source = "criterion = nn.BCELoss()" + script(BACKWARD + STEP, "criterion(model(x).sigmoid(), (x > 0).float())")
+    assert fixed(source).added == ["loss = F.binary_cross_entropy_with_logits(model(x), (x > 0).float())"]
+
+
+def test_unscale_is_under_the_same_condition_as_the_step(fixed):
+    step = "if scaler is None:\n    optimizer.step()\nelse:\n" + textwrap.indent(STEP, "    ")
+    assert fixed(script(BACKWARD + CLIP + step)).added == ["if not (scaler is None):", UNSCALE.strip()]
+
+
+def test_a_scaler_whose_arguments_are_local_keeps_them(fixed):
+    source = """
+    model = nn.Linear(16, 1)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(32, 16)
+
+    def epoch(config):
+        scaler = torch.amp.GradScaler("cpu", growth_interval=config["growth"])
+        for _ in range(4):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(x), x[:, :1] + 50)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    for _ in range(12):
+        epoch({"growth": 100})
+    """
+    assert fixed(source, "--steps", 16).added == [
+        'if getattr(epoch, "grad_scaler", None) is None:',
+        'epoch.grad_scaler = torch.amp.GradScaler("cpu", growth_interval=config["growth"])',
+        "scaler = epoch.grad_scaler",
+    ]

@@ -58,7 +58,8 @@ class Fault:
         op = self.finding.op
         ran = [one for one in nodes if op and code.tensors(one) and any(op in name for name in code.seen(one).ops)]
         ran += [one for one in nodes if op == "_to_copy" and op in code.seen(one).ops and one not in ran]
-        found = list(filter(code.is_half, ran)) or unfinished or ran
+        has_raised = "exception" in self.finding.values
+        found = unfinished * has_raised or list(filter(code.is_half, ran)) or unfinished or ran
         named = list(filter(self.is_named_module, found))
         return (
             named

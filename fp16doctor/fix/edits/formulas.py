@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fp16doctor.fix.change import Change, atom, bare, expression, fitted
-from fp16doctor.fix.code import Code, called_name, is_simple, receiver, walk
+from fp16doctor.fix.code import Code, called_name, is_simple, walk
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.fix.edits.narrowing import halves_at_hand
 from fp16doctor.formats import FP16
@@ -114,18 +114,14 @@ def _takes_logits(change: Change, call: cst.Call, squash: cst.Call, logits: cst.
         function = expression(f"{code.functional()}.{_OF_LOGITS[called_name(squash)]}")
         change.rewrite(call, lambda _: cst.Call(function, [cst.Arg(logits), *others]))
         return True
-    names = {"binary_cross_entropy": "binary_cross_entropy_with_logits", "BCELoss": "BCEWithLogitsLoss"}
-    # A criterion is renamed where it is made, if nothing else calls it.
-    makers = [one for one in walk(code.module) if called_name(one) == "BCELoss"]
-    users = [
-        one for one in code.expressions if isinstance(one, cst.Call) and code.seen(one.func).type_name == "BCELoss"
-    ]
-    renamed = makers[0] if users == [call] and len(makers) == 1 else call
-    if not isinstance(renamed, cst.Call) or called_name(renamed) not in names or receiver(renamed) is None:
+    # A criterion may have other callers, which still pass probabilities, so it is left as it is.
+    makers = [one for one in walk(code.module) if isinstance(one, cst.Call) and called_name(one) == "BCELoss"]
+    is_plain_criterion = code.seen(call.func).type_name == "BCELoss" and makers and not any(one.args for one in makers)
+    if called_name(squash) != "sigmoid" or not (is_plain_criterion or called_name(call) == "binary_cross_entropy"):
         return False
-    change.rewrite(renamed.func, lambda new: new.with_changes(attr=cst.Name(names[new.attr.value])))
+    change.rewrite(call.func, lambda _: expression(f"{code.functional()}.binary_cross_entropy_with_logits"))
     change.rewrite(probability, lambda _: logits)
-    return called_name(squash) == "sigmoid"
+    return True
 
 
 def scale_gradient(fault: Fault) -> Iterator[Candidate]:

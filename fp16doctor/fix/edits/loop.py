@@ -1,10 +1,11 @@
 """Edits that put a training loop's calls in the right order."""
 
+import itertools
 from collections.abc import Iterator
 
 import libcst as cst
 
-from fp16doctor.fix.change import Change, bare, expression, with_keyword
+from fp16doctor.fix.change import Change, atom, bare, expression, statement, with_keyword
 from fp16doctor.fix.code import Code, called_name, is_simple, receiver
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.records.fixing import Kind
@@ -61,14 +62,28 @@ def unscale_first(fault: Fault) -> Iterator[Candidate]:
         line = f"{code.text(receiver(step) or step)}.unscale_({code.text(step.args[0].value)})"
         existing = [one for one in fault.calls("unscale_", Kind.SCALER) if code.text(one) == line]
         use = _beside(code, fault.statement, step)
-        if code.parent(use) is code.parent(code.statement(step)) or fault.here(existing) == []:
+        # The `if` and `for` statements that the step is under, and the use is not.
+        around = list(itertools.takewhile(lambda one, use=use: one is not code.parent(use), code.lineage(step)))  # type: ignore[misc]
+        if not fault.here(existing):
             change = Change(code)
             for unscale in existing:
                 change.remove(unscale)
-            change.insert_before(use, line)
+            change.insert_before(use, _under(statement(line), around))
             yield loop_edit(change, reason)
-        if code.parent(use) is not code.parent(code.statement(step)):
+        # With an `else`, the use is needed on that path too.
+        branches = [one for one in around if isinstance(one, cst.If)]
+        if branches and not any(one.orelse for one in branches):
             yield _moved_to_step(code, line, use, step, existing)
+
+
+def _under(new: cst.BaseStatement, around: list[cst.CSTNode]) -> cst.BaseStatement:
+    """The statement under copies of the `if` and `for` among these nodes, so that it runs when the innermost does."""
+    for inner, outer in itertools.pairwise(around):
+        if isinstance(outer, (cst.If, cst.For)):
+            new = outer.with_changes(body=cst.IndentedBlock([new]), orelse=None, leading_lines=[])
+        if isinstance(outer, cst.If) and inner is outer.orelse:
+            new = new.with_changes(test=expression("not {test}", test=atom(outer.test)))
+    return new
 
 
 def _moved_to_step(

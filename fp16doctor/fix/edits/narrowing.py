@@ -22,7 +22,8 @@ def narrow(fault: Fault) -> Iterator[Candidate]:
     yield Candidate(change, "Cast the operand to the dtype of what it meets.")
     for value in (one.value for one in walk(code.module) if isinstance(one, cst.Return) and one.value):
         at_hand = halves_at_hand(code, value) if Kind.FLOAT in code.seen(value).kinds and code.is_float(value) else []
-        for weight in [one for one in at_hand if code.text(one).startswith("self.")][:1]:
+        weights = [one for one in at_hand if code.text(one).startswith("self.") and called_name(value) != "to"]
+        for weight in weights[:1]:
             (change := Change(code)).append(value, f".to({code.text(weight)}.dtype)")
             yield Candidate(change, "Cast what this module returns to the dtype of its weights.")
 
@@ -51,14 +52,22 @@ def _what_it_meets(code: Code, node: cst.BaseExpression) -> str | None:
 
 
 def halves_at_hand(code: Code, use: cst.CSTNode) -> list[cst.BaseExpression]:
-    """Named 16-bit tensors that have surely been read by the time of `use`, and not been bound again since."""
+    """Named 16-bit tensors that are at hand at `use`: parameters, and what has surely been read and not bound since."""
     scope, blocks, statement = code.scope(use), set(code.lineage(use)), code.statement(use)
     found = []
     for node in code.expressions_in(scope):
-        if not (is_simple(node) and code.is_half(node) and code.can_move_up(node)):
+        if not (is_simple(node) and code.is_half(node)):
             continue
         read_in = code.statement(node)
         stores = code.stores(scope, node.value) if isinstance(node, cst.Name) else []
+        if (
+            len(stores) == 1
+            and isinstance(code.parent(stores[0]), cst.Param)
+            and code.parent(code.parent(code.parent(stores[0]))) is scope
+        ):
+            found.append(node)
+        if not code.can_move_up(node):
+            continue
         is_bound_again = any(code.order(read_in) <= code.order(one) < code.order(statement) for one in stores)
         if code.parent(read_in) in blocks and code.order(read_in) <= code.order(statement) and not is_bound_again:
             found.append(node)
@@ -77,12 +86,27 @@ class Exits:
         code = self._code
         readers = filter(self._needs_half, code.expressions_in(self._scope))
         exits = [operand for node in readers for operand in code.tensors(node)]
-        for value in filter(None, (one.value for one in code.within(self._scope, cst.Return) if with_returns)):
-            exits += code.operands(value) if isinstance(value, (cst.Tuple, cst.List)) else [value]
         exits = [one for one in exits if code.is_half(one) and self._is_wide(one)]
+        for value in (one.value for one in code.within(self._scope, cst.Return) if with_returns and one.value):
+            is_container = isinstance(value, (cst.Tuple, cst.List, cst.Dict))
+            parts = [one.value for one in getattr(value, "elements", ())] if is_container else [value]
+            exits += filter(self._may_be_returned_wide, parts)
         for node in exits:
             self._region.change.append(node, f".to({self._dtype_at(node)})")
         return bool(exits)
+
+    def _may_be_returned_wide(self, node: cst.BaseExpression) -> bool:
+        """A needless cast does no harm, so any 16-bit result of plain ops after the region's start gets one."""
+        code = self._code
+        if not code.seen(node).kinds:
+            # Its `return` never ran.
+            names = [one for one in walk(node) if isinstance(one, cst.Name)]
+            return isinstance(node, (cst.Name, cst.BinaryOperation)) and any(map(self._holds_a_wide_value, names))
+        source = code.definition(node) or node
+        start = min(code.order(code.statement(one)) for one in self._region.nodes)
+        is_later = code.order(code.statement(source)) >= start and not is_simple(source)
+        is_plain = not (is_cast(code, source) or self._needs_half(source))
+        return code.is_half(node) and (self._is_wide(node) or (is_later and is_plain))
 
     def _needs_half(self, node: cst.BaseExpression) -> bool:
         code = self._code

@@ -187,7 +187,8 @@ class Region:
         if len(call.args) != 1 or call.args[0].keyword or call.args[0].star:
             raise Unwritable
         if module.type_name == "Linear" and self.code.callee_is(call, Kind.LAYER):
-            weights = ", ".join(f"{{layer}}.{name}.float()" for name in module.weights)
+            # Another instance, or another config, may have a bias where this one has none.
+            weights = "{layer}.weight.float(), None if {layer}.bias is None else {layer}.bias.float()"
             template = f"{self.code.functional()}.linear({{given}}, {weights})"
         else:
             weights = "{k: v.float() for k, v in {layer}.named_parameters()}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from fp16doctor.fix.change import Change, statement, with_keyword
+from fp16doctor.fix.change import Change, expression, statement, with_keyword
 from fp16doctor.fix.code import Code, called_name, receiver, walk
 from fp16doctor.fix.edits.candidate import Candidate, Fault
 from fp16doctor.fix.edits.loop import loop_edit, scaler_in, send_through, step_through
@@ -46,60 +46,51 @@ def one_scaler(fault: Fault) -> Iterator[Candidate]:
         if isinstance(function := fault.scope, cst.FunctionDef) and isinstance(
             assigned := code.parent(made), cst.Assign
         ):
-            change = Change(code)
-            if _moved_out(change, function, assigned.targets[0].target, made):
-                yield loop_edit(change, reason)
+            change, target = Change(code), assigned.targets[0].target
+            is_moved = _moved_out(change, function, target, made)
+            yield loop_edit(change if is_moved else _kept_between_calls(code, function, target, made), reason)
 
 
 def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpression, made: cst.Call) -> bool:
-    """An attribute goes to the end of `__init__`, and a variable to the module. Gives whether there was a place."""
-    code = change.code
-    change.remove(made)
-    if isinstance(target, cst.Attribute):
-        inits = [
-            one
-            for one in code.parent(function).children
-            if isinstance(one, cst.FunctionDef) and one.name.value == "__init__"
-        ]
-        for init in inits:
-            change.insert_after(init.body.body[-1], _assignment(code, target, made, function))
-        return bool(inits)
-    if not isinstance(target, cst.Name) or code.stores(code.module, target.value):
+    """Make it a variable of the module, if its arguments are at hand there. Gives whether that could be done."""
+    code, call = change.code, _with_callers_arguments(change.code, made, function)
+    read = [one for one in walk(call) if isinstance(one, cst.Name) and code.seen(one).kinds]
+    is_local = any(code.scope(one) is not code.module and code.stores(code.scope(one), one.value) for one in read)
+    if is_local or not isinstance(target, cst.Name) or code.stores(code.module, target.value):
         return False
-    new = _assignment(code, target, made, function)
     top = next(one for one in code.lineage(function) if code.parent(one) is code.module)
-    needed = (store for one in walk(new) if isinstance(one, cst.Name) for store in code.stores(code.module, one.value))
-    last = max((top, *map(code.statement, needed)), key=code.order)
-    (change.insert_before if last is top else change.insert_after)(last, new)
+    last = max(
+        (top, *(code.statement(store) for one in read for store in code.stores(code.module, one.value))), key=code.order
+    )
+    change.remove(made)
+    (change.insert_before if last is top else change.insert_after)(
+        last, statement("{name} = {call}", name=target, call=call)
+    )
     return True
 
 
-def _assignment(code: Code, target: cst.BaseExpression, made: cst.Call, function: cst.FunctionDef) -> cst.BaseStatement:
-    """The scaler's assignment. An argument that is the function's own is replaced by what it was given, or left out."""
+def _with_callers_arguments(code: Code, made: cst.Call, function: cst.FunctionDef) -> cst.Call:
+    """With each argument that is a parameter of the function replaced by what its only call passes."""
     calls = [one for one in code.expressions if isinstance(one, cst.Call) and called_name(one) == function.name.value]
     names = [one.name.value for one in function.params.params if one.name.value != "self"]
-    given = {
-        one.keyword.value if one.keyword else name: one.value
-        for call in calls[:1]
-        for name, one in zip(names, call.args, strict=False)
-    }
-
-    def is_at_hand(value: cst.BaseExpression) -> bool:
-        read = (one for one in walk(value) if isinstance(one, cst.Name) and code.seen(one).kinds)
-        allowed = "self" if isinstance(target, cst.Attribute) else None
-        return all(
-            one.value == allowed or code.scope(one) is code.module or not code.stores(code.scope(one), one.value)
-            for one in read
-        )
-
-    values = [given.get(code.text(one.value), one.value) for one in made.args]
-    args = (
-        one.with_changes(value=value, comma=cst.MaybeSentinel.DEFAULT)
-        for one, value in zip(made.args, values, strict=True)
+    pairs = zip(names, calls[0].args, strict=False) if len(calls) == 1 else ()
+    given = {one.keyword.value if one.keyword else name: one.value for name, one in pairs}
+    return made.with_changes(
+        args=[one.with_changes(value=given.get(code.text(one.value), one.value)) for one in made.args]
     )
-    kept = [one for one in args if is_at_hand(one.value)]
-    new: cst.BaseStatement = statement("{target} = {made}", target=target, made=made.with_changes(args=kept))
-    return new
+
+
+def _kept_between_calls(code: Code, function: cst.FunctionDef, target: cst.BaseExpression, made: cst.Call) -> Change:
+    """Make it on the first call only, and keep it as an attribute of `self` or of the function."""
+    change, is_method = Change(code), any(one.name.value == "self" for one in function.params.params[:1])
+    owner, name = "self" if is_method else function.name.value, "grad_scaler"
+    if isinstance(target, cst.Attribute):
+        owner, name = code.text(target.value), target.attr.value
+    else:
+        change.rewrite(target, lambda _: expression(f"{owner}.{name}"))
+        change.insert_after(made, f"{code.text(target)} = {owner}.{name}")
+    change.indent_under(made, f'if getattr({owner}, "{name}", None) is None:')
+    return change
 
 
 def larger_scale(fault: Fault) -> Iterator[Candidate]:

@@ -21,7 +21,10 @@ def widen(fault: Fault) -> Iterator[Candidate]:
     has_autocast = any(fault.code.seen(one).under_autocast for one in fault.code.expressions)
     narrowings = [None] if fault.code.under_autocast(fault.statement) else [*[True][has_autocast:], False, None]
     guarding = [False, True][: 1 + fault.is_a_caller] if fault.targets else []
-    for reach, guards_calls, with_returns in itertools.product(Reach, guarding, narrowings):
+    # Widening further back on the same line is no longer, and leaves less to overflow on a later batch.
+    is_cheap = not any(map(fault.code.is_product, fault.targets)) and not fault.is_a_caller
+    reaches = dict.fromkeys([*[Reach.OPERANDS] * is_cheap, *Reach])
+    for reach, guards_calls, with_returns in itertools.product(reaches, guarding, narrowings):
         with contextlib.suppress(Unwritable):
             region = Region(fault, reach, guards_calls)
             change = region.write()

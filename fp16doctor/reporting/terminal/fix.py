@@ -37,7 +37,7 @@ def below_the_diff(fix: Fix, is_written: bool, root: str) -> RenderableType:
     rows += [("Paths", f"start from {root}")] * (root != ".")
     left = list({(one.code, one.file, one.line): one for one in fix.after.findings if one.severity != "note"}.values())
     rows += [("Left", _left(one)) for one in left[:_MOST_LEFT]]
-    rows += [("Why", f"The last patch that was tried failed: {fix.obstacle}.")] * bool(fix.obstacle and left)
+    rows += [("Why", f"No further patch, since {fix.obstacle}.")] * bool(fix.obstacle and left)
     table = [labelled(text(f"{label:<7}", "bold"), text(words)) for label, words in rows]
     return Group(*([BLANK, *table] if table else []), BLANK, next_command(*_next_step(fix, is_written)))
 
