@@ -158,7 +158,7 @@ class Search:
 
     def _proposals(self, state: State, fault: Finding) -> Iterator[Proposal]:
         try:
-            if self._trials < self._most_trials:
+            if self._trials < self._most_trials and not (_is_a_margin(fault) and is_installed(fault.file or "")):
                 yield from proposals(fault, self._survey(state), self._may_edit_libraries)
         except InputError as error:
             self._obstacle = str(error).splitlines()[0].rstrip(".")
