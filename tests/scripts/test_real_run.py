@@ -255,6 +255,6 @@ def test_a_halved_copy_that_overflows_costs_the_map_only_if_it_is_called(cli, us
 
 def test_an_fp32_prompt_before_a_frozen_fp16_model_is_scanned_as_written(cli):
     source = (ROOT / "tests" / "loops" / "soft_prompt_adam.py").read_text()
-    Path("train.py").write_text(source.replace("dtype=model[0].weight.dtype, ", ""))
-    report = scan(cli, "train.py", "--steps", 2)
+    Path("train.py").write_text(source.replace("dtype=model[0].weight.dtype, ", "").replace("range(60)", "range(3)"))
+    report = scan(cli, "train.py")
     assert (report["verdict"], report["run"]["needs_amp"]) == ("safe", False)

@@ -50,6 +50,9 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
     if tape.failure is not None:
         return tape.failure
     collectives = alone.collectives_so_far()
+    # A script that has ended may have left a gradient on a weight that belongs to no model.
+    for weight in weights.values():
+        weight.grad = None
     try:
         # A dispatch mode changes which kernels run, and the step itself ran under one.
         with OpRecorder(_no_tracker(), equal_draws=False):
