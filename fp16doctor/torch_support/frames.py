@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Iterator
@@ -58,12 +59,12 @@ def users_frames(start: FrameType | None = None) -> Iterator[FrameType]:
 
 def is_called_by_us() -> bool:
     """Whether the patched torch function that is running was called by fp16doctor's own code."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(
-        ("fp16doctor.loop", "contextlib")
-    ):
-        frame = frame.f_back
-    return bool(frame.f_globals.get("__name__", "").startswith("fp16doctor."))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    names = (f"{frame.f_globals.get('__name__', '')}:{frame.f_code.co_name}" for frame in frames)
+    # All that steps into the function runs inside its one patch, and is no caller.
+    outside = itertools.dropwhile(lambda name: name != "fp16doctor.loop.patching:wrapper", names)
+    callers = (name for name in outside if not name.startswith(("fp16doctor.loop", "contextlib")))
+    return next(callers, "").startswith("fp16doctor.")
 
 
 def is_our_hook(hook: object) -> bool:

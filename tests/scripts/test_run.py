@@ -346,3 +346,16 @@ def test_torch_sees_the_variables_that_the_script_sets_before_it(command, monkey
     Path("train.py").write_text(f"{start}{SCRIPT}train(net()); print(torch.get_num_threads())")
     done = command("run", "train.py")
     assert (done.stdout, "2 steps" in done.stderr) == ("1\n", True), done.stderr
+
+
+def test_the_loss_code_is_fp32_at_every_step_of_a_process_of_its_own(command):
+    Path("map.json").write_text('{"schema": 1, "loss": "fp32"}')
+    Path("train.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(4, 4)\n"
+        "for _ in range(3):\n"
+        "    with torch.autocast('cpu', torch.float16):\n"
+        "        out = model(torch.ones(2, 4))\n"
+        "        print((out @ out.T).dtype)\n"
+    )
+    assert command("run", "--map", "map.json", "train.py").stdout.split() == ["torch.float32"] * 3
