@@ -1,4 +1,4 @@
-"""The size of every gradient in one backward pass, and of what the user's own code computes during it."""
+"""Logs the size of the gradients that pass through the user's own hooks and custom backward functions."""
 
 import ast
 import contextlib
@@ -31,6 +31,7 @@ class BackwardLog(OpRecorder):
         self._modules: dict[int, str | None] = {}
 
     def follow(self, loss: Tensor) -> None:
+        """Hook each custom backward behind this loss."""
         for node in graph_nodes(loss):
             if private.custom_backward(node) is not None:
                 node.register_hook(self._after_custom_backward)
@@ -61,7 +62,7 @@ class BackwardLog(OpRecorder):
 
 
 def _last_return(function: Any) -> tuple[str, int]:
-    """The file and line. A node's hook runs when its backward has returned, so no frame can say."""
+    """The file and line of a function's last `return`. A node's hook runs after it, so no frame can say."""
     code = inspect.unwrap(function).__code__
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))

@@ -1,4 +1,4 @@
-"""Which of a model's buffers hold NaN or infinity."""
+"""Finds the buffers of a model that hold NaN or infinity."""
 
 import math
 from collections.abc import Container, Mapping
@@ -12,7 +12,10 @@ from fp16doctor.torch_support.tensors import has_values
 
 
 def non_finite_buffers(names: Mapping[nn.Module, str], weights: Container[Tensor] = frozenset()) -> list[BufferName]:
-    """In the model's order, with `weights` counted as buffers. Beside other values -inf is a mask, and no fault."""
+    """The names of the non-finite buffers, in the model's order. `weights` count as buffers too.
+
+    -inf beside other values is a mask, and is not counted.
+    """
     buffers = [
         (BufferName(name, key, bool(getattr(module, "track_running_stats", False))), buffer)
         for module, name in names.items()

@@ -13,7 +13,7 @@ _CASTING_METHODS = frozenset({"half", "to", "type", "type_as"})
 
 
 class CallTracker(TorchFunctionMode):
-    """`function` is the outermost torch function that is running. It stays set if that raises."""
+    """Keeps the name of the outermost running torch function in `function`, which stays set if that raises."""
 
     def __init__(self) -> None:
         self.function: str | None = None
@@ -24,7 +24,7 @@ class CallTracker(TorchFunctionMode):
 
     @property
     def is_scaling(self) -> bool:
-        """Whether it multiplies or divides."""
+        """Whether the running function multiplies or divides."""
         return "mul" in str(self.function).replace("matmul", "") or "div" in str(self.function)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -99,13 +99,15 @@ class _ChoiceMode(OpRecorder):
         return result
 
     def selected(self, key: Any, scores: Tensor, indices: Tensor, values: Tensor | None = None) -> None:
-        """The op chose `indices` along the last dimension of `scores`, and returns `values` for them if it does."""
+        """Handle an op that chose `indices` along the last dimension of `scores`, and returned `values` if any."""
         raise NotImplementedError
 
     def decided(self, key: Any, scores: Tensor, result: Tensor, is_comparison: bool) -> Tensor:
+        """Handle a comparison, a draw or a library's own op that gave `result`. Gives the result to go on with."""
         raise NotImplementedError
 
     def leaving(self, key: Any, scores: Tensor) -> Tensor:
+        """Handle scores that leave torch, as for NumPy. Gives the tensor that is to leave."""
         raise NotImplementedError
 
     def _exit_torch(self, name: str, original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +123,7 @@ class _ChoiceMode(OpRecorder):
 
 
 class ChoiceRecorder(_ChoiceMode):
-    """Fills `choices`, and changes nothing."""
+    """Records a run's choices in `choices`, and changes none."""
 
     def __init__(self, tracker: ModuleTracker) -> None:
         super().__init__(tracker)
@@ -209,7 +211,7 @@ def _changed_selection(site: Site, scores: Tensor, indices: Tensor, choice: Choi
 
 
 def _relative_error(values: Tensor, reference: Tensor) -> float:
-    """Over the values that are finite in both, since a masked score is as negative as its dtype allows."""
+    """The relative distance over the values that are finite in both. That leaves out masked scores."""
     values, reference = values.detach().double(), reference.double()
     usable = values.isfinite() & reference.to(HALF.dtype).isfinite()
     return float(((values - reference)[usable].norm() / reference[usable].norm()).nan_to_num(0.0))

@@ -28,7 +28,7 @@ class FlopRecorder(OpRecorder):
 
 
 def _unregistered(name: str, args: Any) -> int:
-    """The products that torch's registry leaves out."""
+    """The FLOPs of a product that torch's registry leaves out."""
     if name == "_scaled_dot_product_flash_attention_for_cpu":
         queries, keys, values = args[:3]
         return int(2 * math.prod(queries.shape[:-1]) * keys.shape[-2] * (queries.shape[-1] + values.shape[-1]))

@@ -92,6 +92,7 @@ class GradientFlowProbe:
         ]
 
     def _fails_at_min_scale(self, node: Any, given: Gradients) -> bool:
+        """Whether this node's gradient is still non-finite at the scaler's lowest scale."""
         ratio = self._min_scale_ratio
         if ratio is None or ratio >= 1:
             return ratio is not None
@@ -104,7 +105,7 @@ class GradientFlowProbe:
 
 
 def peak_of(gradient: Tensor | None) -> float:
-    """Infinite for NaN too."""
+    """The gradient's largest magnitude: infinite if it holds NaN, and 0 if there is no gradient."""
     peak = float(gradient.detach().abs().max()) if gradient is not None and has_values(gradient) else 0.0
     return math.inf if math.isnan(peak) else peak
 

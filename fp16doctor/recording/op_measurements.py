@@ -31,7 +31,10 @@ Fact = TypeVar("Fact")
 
 
 class Measurement(NamedTuple, Generic[Fact]):
-    """`fact` takes the values of `tensors`, in order, from an iterator that may hold others after them."""
+    """0-dim tensors on the device, and the function that makes a fact of their values.
+
+    `fact` takes the values in order, from an iterator that may hold others after them.
+    """
 
     tensors: list[Tensor]
     fact: Callable[[Iterator[float]], Fact]
@@ -42,6 +45,7 @@ def extremes_of(tensor: Tensor) -> Extremes:
 
 
 def measure_rounding(op: str, args: Any, result: Tensor, fp32: Tensor) -> Measurement[Rounding]:
+    """Measure what a forward op lost in FP16: flushed values, saturation, a lost constant or a stalled sum."""
     flushed = fp32 * (result == 0)
     tensors = [flushed.count_nonzero(), fp32.count_nonzero(), flushed.abs_().max()]
     may_saturate = op in SQUASHES | CASTS
@@ -77,6 +81,7 @@ def measure_rounding(op: str, args: Any, result: Tensor, fp32: Tensor) -> Measur
 
 
 def measure_gradient_rounding(result: Tensor, fp32: Tensor) -> Measurement[GradientRounding]:
+    """Measure a backward op's relative error, and the true size of its result."""
     # In FP64, since the squares of gradients that flush are below FP32's range too.
     norms = [torch.linalg.vector_norm(tensor, dtype=torch.float64) for tensor in (result - fp32, fp32)]
     return Measurement(
@@ -85,7 +90,10 @@ def measure_gradient_rounding(result: Tensor, fp32: Tensor) -> Measurement[Gradi
 
 
 def measure_non_finite(args: Any, recorded: list[bool], fp32: Tensor | None) -> Measurement[NonFiniteResult]:
-    """`recorded` says, for each floating-point tensor in `args`, whether a recorded op wrote it."""
+    """Measure whether an op's inputs were non-finite already, and how large its result is in FP32.
+
+    `recorded` says, for each floating-point tensor in `args`, whether a recorded op wrote it.
+    """
     inputs = list(zip(filter(has_values, tensors_in(args)), recorded, strict=False))
     tensors = [end for tensor, _ in inputs for end in min_and_max(tensor)]
     tensors += [] if fp32 is None else [*min_and_max(fp32), *min_and_max(fp32.nan_to_num(0.0, 0.0, 0.0))]
@@ -111,7 +119,7 @@ def measure_non_finite(args: Any, recorded: list[bool], fp32: Tensor | None) -> 
 
 
 def measure_store(op: str, destination: Tensor, modules: Mapping[nn.Module, str]) -> Measurement[str | None]:
-    """What to call the tensor that an in-place op writes into. None for a passing value, as in `h += x`."""
+    """Name the tensor that an in-place op writes into. The fact is None for a passing value, as in `h += x`."""
     storage = weakref.ref(storage_key(destination))
 
     def fact(_: Iterator[float]) -> str | None:
@@ -127,6 +135,7 @@ def measure_store(op: str, destination: Tensor, modules: Mapping[nn.Module, str]
 
 
 def measure_attention_logit(op: str, inputs: list[Tensor]) -> float | None:
+    """The largest logit that wins a row of this attention op, or None for any other op."""
     if is_fused_attention(op) and inputs[0].dtype == HALF.dtype:
         queries, keys = inputs[0].float(), inputs[1].float()
         keys = keys.repeat_interleave(queries.shape[-3] // keys.shape[-3], -3)

@@ -28,7 +28,7 @@ _ASSERTING = (torch.ops.aten.binary_cross_entropy.default, torch.ops.aten.multin
 class OpInfo(NamedTuple):
     """What a recorder needs to know of an op, worked out once."""
 
-    # Without the underscore of the in-place form.
+    # The ATen name, without the underscore of the in-place form.
     name: str
     computes: bool
     is_view: bool
@@ -60,7 +60,7 @@ def float_inputs(args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
 
 @contextlib.contextmanager
 def eager() -> Iterator[None]:
-    """Compiled and fused code hides its ops from a recorder, and so do DataParallel's threads."""
+    """Run compiled, scripted and DataParallel code eagerly on this thread, where a recorder can see its ops."""
     with (
         warnings.catch_warnings(),
         torch.compiler.set_stance("force_eager"),
@@ -105,12 +105,15 @@ class OpRecorder(private.TorchDispatchMode):
         return self.record(op, info, args, kwargs or {})
 
     def wants(self, op: Op, info: OpInfo) -> bool:
+        """Whether this op goes to `record`."""
         return info.computes
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the op, note what is of interest, and give its result."""
         return self.run(op, info, args, kwargs)
 
     def run(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the op. Random values are drawn in FP32, so that both precisions get the same ones."""
         if info.sampler and self._equal_draws:
             return random_draws.draw_in_fp32(op, args, kwargs)
         return op(*args, **kwargs)

@@ -61,7 +61,10 @@ def sample_of(tensor: Tensor) -> OutputSample:
 
 
 def compare(result: OutputSamples, reference: OutputSamples, mask_below: float) -> dict[str, OutputNorms]:
-    """Of the outputs that have one shape in both runs. A mask is as negative as its dtype allows, and is skipped."""
+    """The distances between two runs' outputs, for those that have the same shape in both.
+
+    Values under `mask_below` are masks, which are as negative as their dtype allows, and are skipped.
+    """
     names = [name for name, wanted in reference.items() if name in result and result[name].shape == wanted.shape]
     rows = []
     for name in names:

@@ -47,6 +47,7 @@ class PeakRecorder(OpRecorder):
         return result
 
     def read(self) -> PeakReadings:
+        """Fetch all the extremes from the device at once."""
         tensors = self._extremes["forward"] + self._extremes["backward"]
         numbers = iter(torch.stack([tensor.to(tensors[0].device) for tensor in tensors]).tolist() if tensors else [])
         forward = [

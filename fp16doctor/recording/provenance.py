@@ -20,6 +20,7 @@ class TensorProvenance:
         return self._ids.get(storage_key(tensor)) if has_values(tensor) else None
 
     def operands(self, tensors: list[Tensor]) -> tuple[Operand, ...]:
+        """Describe an op's inputs, each with the id of the result that it came from."""
         return tuple(
             Operand(
                 source=self._ids.get(storage_key(tensor)),
@@ -31,5 +32,6 @@ class TensorProvenance:
         )
 
     def written(self, tensor: Tensor) -> TensorId:
+        """Give a new id to a tensor that an op has just written."""
         self._ids[storage_key(tensor)] = new = TensorId()
         return new

@@ -1,4 +1,4 @@
-"""Each module's activation, gradient and weight-gradient ranges, through hooks."""
+"""Collects each module's activation, gradient and weight-gradient ranges, through hooks."""
 
 import functools
 import math
@@ -46,6 +46,7 @@ def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
 
 
 def to_range(row: np.ndarray) -> Range:
+    """The Range for a row from `measure`, or for several that were pooled."""
     counts = {index - _BIAS: round(row[index]) for index in (np.flatnonzero(row[1 : _BINS - 1]) + 1).tolist()}
     largest = float(row[_MAX]) if counts or row[0] else None
     # A sample may miss the one value that matters most.
@@ -100,6 +101,7 @@ class RangeCollector:
                     self._add((name, "weight_gradient"), self.scale, gradient)
 
     def discard_step(self) -> None:
+        """Forget what was measured since the last `flush`."""
         self._pending = []
 
     def flush(self) -> None:
@@ -112,6 +114,7 @@ class RangeCollector:
             old[_MIN], old[_MAX] = min(old[_MIN], row[_MIN]), max(old[_MAX], row[_MAX])
 
     def ranges(self) -> dict[str, dict[str, Range]]:
+        """The pooled ranges, by module name and then by kind."""
         found: dict[str, dict[str, Range]] = defaultdict(dict)
         for (name, kind), row in self._rows.items():
             found[name][kind] = to_range(row)

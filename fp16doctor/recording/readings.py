@@ -1,4 +1,4 @@
-"""Numbers that stay on the device until many can be read at once. Each read makes the host wait for a GPU."""
+"""Reads many numbers from the device at once, since each read makes the host wait for a GPU."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _MOST_WAITING = 50_000
 
 
 def read(tensors: Sequence[Tensor]) -> list[float]:
-    """0-dim tensors of any dtype, with one read."""
+    """The values of 0-dim tensors of any dtype, fetched with one read."""
     groups: dict[tuple[torch.dtype, torch.device], list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
         groups[tensor.dtype, tensor.device].append(position)
@@ -31,6 +31,7 @@ class Readings:
         self._waiting: list[tuple[Sequence[Tensor], Callable[[list[float]], object]]] = []
 
     def later(self, tensors: Sequence[Tensor], then: Callable[[list[float]], object]) -> None:
+        """Call `then` with the values of these tensors at the next `flush`."""
         self._waiting.append((tensors, then))
         if len(self._waiting) > _MOST_WAITING:
             self.flush()

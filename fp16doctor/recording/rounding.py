@@ -43,6 +43,6 @@ class RoundingInjector(OpRecorder):
 
 
 def _rounded(tensor: Tensor) -> Tensor:
-    """Leaves a mask of `finfo(dtype).min` as it is: in the FP16 run that was FP16's own limit, and finite."""
+    """Round to FP16's grid. A mask of `finfo(dtype).min` is left as it is, since it was finite in the FP16 run."""
     is_limit = tensor.abs() >= torch.finfo(tensor.dtype).max / 2
     return torch.where(is_limit, tensor, tensor.to(HALF.dtype).to(tensor.dtype))

@@ -57,7 +57,7 @@ class ShadowFp32Mode(OpRecorder):
 
     @property
     def raising_op(self) -> str | None:
-        """After an exception. A number becomes a tensor inside the function that is given it, such as `where`."""
+        """The op to blame for an exception, or the function called if torch was making a tensor of a number."""
         return self.calls.function if self.running_op == "scalar_tensor" else self.running_op
 
     def site(self, info: OpInfo) -> Site:
@@ -91,7 +91,7 @@ class ShadowFp32Mode(OpRecorder):
     def _observed(
         self, result: Any, site: Site, op: Op, args: Any, inputs: list[Tensor], kwargs: dict[str, Any]
     ) -> Any:
-        """Gives the result to go on with."""
+        """Tell the observer of an op's result. Gives the result to go on with, repaired if the observer asks."""
         output, info = first_output(result), describe(op)
         if not has_values(output):
             if self.on_discrete is not None and self.phase == "forward":
@@ -156,6 +156,7 @@ class ShadowFp32Mode(OpRecorder):
         )
 
     def _repaired(self, repair: Repair, fact: OpFact, info: OpInfo, output: Tensor, fp32: Tensor | None) -> Tensor:
+        """Replace a non-finite result with FP32's, or with zeros, so that the trace can find the next fault."""
         if repair is Repair.USE_ZEROS or fp32 is None:
             output.nan_to_num_(0.0, 0.0, 0.0)
         elif info.mutates:
@@ -183,7 +184,7 @@ def _fact(known: OpFact, makers: dict[str, Callable[[Iterator[float]], Any]], nu
 
 
 def _args_before(info: OpInfo, args: Any) -> Any:
-    """The arguments as they are before an in-place op. What a fill overwrites may be uninitialised."""
+    """Copy the arguments that an in-place op will overwrite. A fill's may be uninitialised, and becomes zeros."""
     if not info.mutates:
         return args
     overwrites = info.name in ("copy", "fill", "zero") or info.sampler

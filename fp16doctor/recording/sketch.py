@@ -14,7 +14,10 @@ Sketches = dict[str, Tensor]
 
 
 def sketch(gradient: Tensor) -> Tensor:
-    """Sum slices with fixed random signs. That is linear, so the sketch of a difference is that of the sketches."""
+    """Fold a gradient by summing its slices with fixed random signs.
+
+    That is linear, so the sketch of a difference is the difference of the sketches.
+    """
     values = gradient.to_dense() if gradient.is_sparse else gradient
     values = (torch.view_as_real(values) if values.is_complex() else values).detach().reshape(-1).float()
     rows = len(values) // _LENGTH
@@ -25,7 +28,7 @@ def sketch(gradient: Tensor) -> Tensor:
 
 
 def of_gradients(weights: dict[str, torch.nn.Parameter], scale: float = 1.0) -> Sketches:
-    """All on one device, though the model may be spread over several."""
+    """Sketch each weight's gradient, unscaled. All go to one device, though the model may span several."""
     gradients = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
     home = next((gradient.device for gradient in gradients.values()), None)
     return {name: sketch(gradient).to(home) / scale for name, gradient in gradients.items()}
@@ -36,6 +39,7 @@ def are_finite(sketches: Sketches) -> bool:
 
 
 def compare(result: Sketches, reference: Sketches) -> dict[str, SquaredNorms]:
+    """Each parameter's distance from the reference. A missing gradient counts as zero."""
     pairs = [(result.get(name, torch.zeros_like(wanted)), wanted) for name, wanted in reference.items()]
     norms = [vector.norm() for got, wanted in pairs for vector in (got - wanted, wanted, got)]
     rows = torch.stack(norms).square().view(-1, 3).tolist() if norms else []

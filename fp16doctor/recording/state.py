@@ -1,4 +1,4 @@
-"""Whatever a forward pass may change in a model, kept so that it can be put back."""
+"""Saves whatever a forward pass may change in a model, so that it can be put back."""
 
 import operator
 import weakref
@@ -39,7 +39,7 @@ _Container = list[Any] | dict[Any, Any] | set[Any] | deque[Any]
 
 
 class ModelState:
-    """Buffers, attributes such as counters, caches and a metric's lists, and the random generators.
+    """A copy of a model's buffers, its attributes such as counters and caches, and the random generators.
 
     Parameters are left out, as copying them would double the model, apart from the `weights` that are named.
     """
@@ -96,7 +96,7 @@ class ModelState:
         self._random.restore()
 
     def portable(self) -> tuple[Any, ...]:
-        """How to pickle the buffers, generators and plain attributes. Helper objects are left out."""
+        """A `__reduce__` value that pickles the buffers, generators and plain attributes, and no helper object."""
         modules = [
             (module, {key: one for key, one in attributes.items() if _is_plain_value(one)}, buffers)
             for module, attributes, buffers in self._modules
@@ -155,7 +155,7 @@ def is_helper(value: Any) -> bool:
 
 
 def _items(container: _Container) -> list[Any]:
-    """A dict's keys and values take turns."""
+    """The container's contents as a flat list. A dict's keys and values alternate."""
     return [part for pair in container.items() for part in pair] if isinstance(container, dict) else list(container)
 
 

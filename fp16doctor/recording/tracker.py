@@ -1,4 +1,4 @@
-"""Knows which module is running."""
+"""Tracks which module is running, so that an op can be given its module and line."""
 
 import contextlib
 import traceback
@@ -28,7 +28,7 @@ class ModuleTracker:
 
     @contextlib.contextmanager
     def tracking(self, *listeners: Listener) -> Iterator[None]:
-        """Each listener is given the name, the module and the output of every call."""
+        """Track calls inside the block. Each listener is given the name, the module and the output of every call."""
         self._listeners = listeners
         try:
             with (
@@ -63,11 +63,13 @@ class ModuleTracker:
         return modules
 
     def site(self, op: str | None) -> Site:
+        """Where the running op is. A cast that a map makes on entering a module belongs to that module."""
         entered = frames.module_being_entered() if op == "_to_copy" else None
         module = self.names.get(original_of(entered), self.current) if isinstance(entered, nn.Module) else self.current
         return Site(op, module, *frames.calling_line())
 
     def site_of(self, error: BaseException, op: str | None) -> Site:
+        """Where an exception was raised, read from its traceback."""
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
                   if frame.f_code.co_name == "_call_impl")  # fmt: skip
         modules = (original_of(owner) for owner in owners if isinstance(owner, nn.Module))

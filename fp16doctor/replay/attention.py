@@ -1,4 +1,4 @@
-"""The same attention kernel in an FP32 run and an FP16 run on a GPU."""
+"""Makes an FP32 run and an FP16 run on a GPU take the same attention kernel."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ _HEAD_ALIGNMENT = 8
 
 @contextlib.contextmanager
 def one_attention_kernel(device: torch.device) -> Iterator[None]:
-    """Each of a GPU's attention kernels draws its dropout differently, so both precisions must take the same one.
+    """Allow only the attention kernels that both precisions can take, since each kernel draws its own dropout.
 
     Flash attention takes no FP32. Memory-efficient attention takes head sizes in FP32 that it refuses in 16 bits.
     """

@@ -12,7 +12,10 @@ from fp16doctor.torch_support.trees import parts_of, tensors_in
 
 
 def on_device(batch: Any, device: torch.device, left: Container[int] = ()) -> Any:
-    """Apart from the tensors at the positions `left`. A batch that is partly on the device stays as it is."""
+    """Move a batch to the device, apart from its tensors at the positions `left`.
+
+    A batch that is partly on the device already was placed by the user, and stays as it is.
+    """
     tensors = list(tensors_in(batch))
     if any(tensor.device.type == device.type != "cpu" for tensor in tensors):
         return batch
@@ -21,7 +24,7 @@ def on_device(batch: Any, device: torch.device, left: Container[int] = ()) -> An
 
 
 def fresh(batch: Any) -> Any:
-    """A copy. The loss may pop keys or work in place, and a batch is used many times."""
+    """Copy a batch, since it is used many times and the loss may pop its keys or work in place."""
 
     def copied(movable: Any) -> Any:
         if isinstance(movable, Tensor):

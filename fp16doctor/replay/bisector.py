@@ -37,7 +37,10 @@ class RoundingBisector:
         self._survey = RoundingSurvey()
 
     def explain(self, precision_map: PrecisionMap, scale: float | None) -> list[Signal]:
-        """Without a scale, only the forward pass is looked at."""
+        """Give a signal for each line whose rounding does the harm, or else for gradients lost on the way back.
+
+        Without a scale, only the forward pass is looked at.
+        """
         survey = self._survey
         mode = ShadowFp32Mode(self._runner.tracker, survey, attention_logits=True)
         mode.on_discrete = survey.note_reads
@@ -66,6 +69,7 @@ class RoundingBisector:
         return signal
 
     def _culprit(self, lines: list[Site]) -> Site | None:
+        """Bisect for the one line whose roundings give the error. Attention with huge logits is tried first."""
         for line in self._survey.with_huge_logits(lines)[:_MOST_PLACES]:
             if self._error_with([line]) >= self._needed:
                 return line
@@ -79,6 +83,7 @@ class RoundingBisector:
         return lines[0] if error >= self._needed / 2 else None
 
     def _line_to_name(self, culprit: Site, lines: list[Site]) -> Site:
+        """The line that magnifies the culprit's rounding, if that alone gives the error too, or else the culprit."""
         larger = self._survey.magnified_on(culprit, lines)
         reproduces = larger is not None and self._error_with([larger]) >= min(self._needed, REPRODUCED_SHARE)
         return larger if larger is not None and reproduces else culprit
@@ -87,6 +92,7 @@ class RoundingBisector:
         return self._error_of({one for line in lines for one in self._survey.roundings[line]})
 
     def _error_of(self, roundings: set[RoundedTensor]) -> float:
+        """The error of the deviating parameters in an FP32 run with only these roundings."""
         runner = self._runner
         injector = RoundingInjector(runner.tracker, roundings)
         try:

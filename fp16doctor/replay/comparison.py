@@ -1,4 +1,4 @@
-"""Takes one precision map through the FP32 run's snapshots, and says what it saw."""
+"""Compares FP16 runs under one precision map with the FP32 run, and finds the cause of each difference."""
 
 import dataclasses
 import math
@@ -31,14 +31,14 @@ _MODEST_SCALE = 4.0
 
 
 class Conclusion(NamedTuple):
-    """All that the batches showed. There is no window if a fault leaves no scale that works."""
+    """The signals from all the batches, and the loss scales that work. `window` is None if a fault leaves none."""
 
     signals: list[Signal]
     window: ScaleWindow | None
 
 
 class PrecisionComparison:
-    """Give it each snapshot with `examine`, then call `conclude`.
+    """Collects one map's faults and errors. Call `examine` with each FP32 snapshot, and then `conclude`.
 
     `start` is where the scaler starts, and the scale that gradients are judged at unless they overflow there.
     """
@@ -60,7 +60,7 @@ class PrecisionComparison:
 
     @property
     def faults(self) -> list[Signal]:
-        """What one batch is enough to show. Wrong gradients take all of them, and are in `tally`."""
+        """The faults that one batch is enough to show. Wrong gradients are judged over all batches, in `tally`."""
         return self._faults.signals
 
     @property
@@ -69,6 +69,7 @@ class PrecisionComparison:
         return self._first_to_fail or (self.tally.worst and self.tally.worst.snapshot) or self._last_seen
 
     def examine(self, snapshot: StepSnapshot) -> None:
+        """Run the snapshot's batch in FP16, and note its faults and its errors."""
         with self.reference.at(snapshot):
             if snapshot.finite or not self.reference.is_fp32:
                 self._faults.add(self._faults_in_fp16(snapshot), snapshot.step)
@@ -79,6 +80,7 @@ class PrecisionComparison:
             self._first_to_fail = self.reference.keep(snapshot) if self.faults else None
 
     def conclude(self) -> Conclusion:
+        """Explain the errors that lasted over the batches, and find the window of loss scales."""
         signals, deviations, window = self.faults, self.tally.deviations(), None
         if deviations and self.tally.worst is not None:
             signals += self._explain(self.tally.worst, deviations)
@@ -123,6 +125,7 @@ class PrecisionComparison:
         return hidden_overflows(forward, worst.error, worst.parameter) if worst and is_ruined else []
 
     def _first_scale(self) -> float:
+        """The loss scale to try first on a batch: as near `start` as is unlikely to overflow."""
         if not self.map.scales_loss:
             return self.start
         if self.ceilings:
@@ -133,7 +136,7 @@ class PrecisionComparison:
         return min(self.start, max(power_of_two_below(HALF.largest / peak) / 2, 1.0)) if peak else self.start
 
     def _why_non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
-        """`forward` has the faults that tracing the forward pass found."""
+        """The causes of a non-finite run. `forward` has those that tracing the forward pass found."""
         if not forward and run.loss_finite:
             fault = tracing.fp16_causes(self._runner, snapshot, self.map, run.scale).backward_fault()
             # Such as a division by a norm that an earlier line has rounded to zero.
@@ -153,6 +156,7 @@ class PrecisionComparison:
         return RoundingBisector(self._runner, snapshot, everything, math.inf).explain(self.map, None)
 
     def _explain(self, worst: FiniteRun, deviations: list[Deviation]) -> list[Signal]:
+        """The causes of finite but wrong results: an ignored loss scale, a stale cast, a rounding or an underflow."""
         if any(signal.kind == "hidden-overflow" for signal in self.faults):
             return []
         snapshot, scale = worst.snapshot, worst.run.scale
@@ -182,6 +186,7 @@ class PrecisionComparison:
         return hidden_overflows([dataclasses.replace(hidden, kind="overflow")], worst.error, worst.parameter)[0]
 
     def _too_low_a_start(self, snapshot: StepSnapshot, window: ScaleWindow, incurable: list[Deviation]) -> list[Signal]:
+        """The signal for gradients that flush at the starting scale, and that a larger one would save."""
         regardless = {deviation.parameter for deviation in incurable}
         flushed = [one for one in self.tally.at_start.deviations() if one.parameter not in regardless]
         if not flushed or window.min <= self.start or not self.reference.is_reproducible:

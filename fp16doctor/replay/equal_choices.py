@@ -17,7 +17,10 @@ from fp16doctor.replay.step import StepSnapshot
 def with_fp32_choices(
     half_runner: HalfRunner, snapshot: StepSnapshot, choices: Choices, scale: float
 ) -> tuple[StepSnapshot, HalfRun] | None:
-    """A snapshot whose every run repeats FP32's harmless choices, and its FP16 run. None if FP16 chooses alike."""
+    """Run the step in FP16 with FP32's discrete choices, apart from those where FP16's own are the fault.
+
+    Gives a snapshot whose every run repeats those choices, and its FP16 run. None if FP16 chooses as FP32 does.
+    """
     replayed = _scripted(snapshot, choices, [])
     run = half_runner.run(replayed, scale)
     if not run.changed_choices or run.errors is None:

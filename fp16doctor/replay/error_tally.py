@@ -1,4 +1,4 @@
-"""The errors of one precision map's finite runs, batch after batch."""
+"""Pools the errors of one precision map's finite runs, and weighs them against the noise floor."""
 
 from typing import NamedTuple
 
@@ -39,10 +39,11 @@ class ErrorTally:
         self._ruined: list[Deviation] = []
 
     def deviations(self) -> list[Deviation]:
-        """What no loss scale cures, worst first."""
+        """The parameters and outputs that are wrong at every loss scale, worst first."""
         return (self._ruined or self._at_best.deviations()) if self._reference.is_reproducible else []
 
     def add(self, snapshot: StepSnapshot, run: HalfRun, errors: GradientErrors) -> FiniteRun:
+        """Count a finite run. If it deviates, it is run again at the largest scale that it allows. Gives the best."""
         first = best = self._without_flips(FiniteRun(snapshot, run, errors, []))
         snapshot, run, errors, _ = first
         if errors.suspects(self.noise_floors) and self._reference.is_reproducible:
@@ -61,6 +62,7 @@ class ErrorTally:
         return best
 
     def _without_flips(self, plain: FiniteRun) -> FiniteRun:
+        """The same run with FP32's discrete choices, if its errors may come from flipped ones."""
         suspects = plain.errors.suspects(self.noise_floors)
         choices = self._reference.rerun(plain.snapshot) if suspects else {}
         # After an overflow, another choice is a symptom.
@@ -77,6 +79,7 @@ class ErrorTally:
         return FiniteRun(snapshot, run, errors, [])
 
     def _measure_noise_floors(self, snapshot: StepSnapshot, errors: GradientErrors) -> GradientErrors:
+        """Measure the batch's noise floor, several times if the model is so sensitive that once says little."""
         for runs in range(1, MOST_NOISE_FLOOR_RUNS + 1):
             floors = noise_floors(self._reference.runner, snapshot, runs)
             deviations = errors.deviations(floors)

@@ -15,7 +15,7 @@ _NO_TOKEN = 2**31 - 1
 
 
 def prompts_in(model: Any, batch: Any) -> dict[str, Tensor] | None:
-    """None unless the model generates from tokens, and the batch has some."""
+    """The batch's tokens as arguments for `generate`. None unless the model generates from tokens."""
     if (
         not callable(getattr(model, "can_generate", None))
         or not model.can_generate()
@@ -37,7 +37,10 @@ def prompts_in(model: Any, batch: Any) -> dict[str, Tensor] | None:
 
 
 def generate(model: Any, prompts: dict[str, Tensor], forced: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The new tokens, and the model's own logits at each. No token ends a row, so every row has as many."""
+    """Generate greedily, or along the `forced` tokens. Gives the new tokens, and the model's own logits at each.
+
+    No token ends a row, so all rows are equally long.
+    """
     import transformers
 
     chosen: list[Tensor] = []
@@ -64,6 +67,7 @@ def generate(model: Any, prompts: dict[str, Tensor], forced: Tensor | None) -> t
 
 
 def compare(logits: Tensor, wanted: Tensor) -> Generation:
+    """How often these logits pick the token that the `wanted` ones do, and their mean KL divergence."""
     with private.without_modes():
         got, wanted = logits.float().log_softmax(-1), wanted.to(logits.device).float().log_softmax(-1)
         is_finite = ~got.isnan().any(-1)
@@ -74,6 +78,7 @@ def compare(logits: Tensor, wanted: Tensor) -> Generation:
 
 
 def pooled(parts: Sequence[Generation]) -> Generation | None:
+    """The mean over several batches, weighted by their tokens. None if there are none."""
     if not (tokens := sum(part.tokens for part in parts)):
         return None
     agreement = sum(part.agreement * part.tokens for part in parts) / tokens

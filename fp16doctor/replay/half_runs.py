@@ -1,4 +1,4 @@
-"""One batch in FP16, at whatever loss scale it takes."""
+"""Runs one batch in FP16, and finds the loss scales at which it is finite."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,6 +61,7 @@ class HalfRunner:
         self.saw_fp16 = False
 
     def run(self, snapshot: StepSnapshot, scale: float) -> HalfRun:
+        """Run the step once at this loss scale. An exception of the step's own is returned, and not raised."""
         runner, recorder, run = self.runner, PeakRecorder(self.runner.tracker), HalfRun(scale)
         with runner.step(snapshot, self.map, recorder, [self._note_dtype]) as step:
             # Storing a buffer in FP16 may have overflowed it, which is reported as that.
@@ -97,7 +98,7 @@ class HalfRunner:
         return run
 
     def climbing(self, snapshot: StepSnapshot, run: HalfRun) -> HalfRun:
-        """The same batch at the largest scale that it allows."""
+        """Run the batch again at the largest scale that it allows."""
         while self.map.scales_loss and run.ceiling > run.scale:
             # A peak that has itself half flushed says little of the room above it.
             blind = run.gradient_peak < HALF.smallest_normal

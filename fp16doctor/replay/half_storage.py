@@ -1,4 +1,4 @@
-"""What FP16 storage does to weights, buffers and their updates."""
+"""Measures what FP16 storage does to weights, buffers and their updates."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -24,6 +24,7 @@ _SAMPLE = 4096
 
 
 def bad_casts(modules: Mapping[nn.Module, str], mode: str) -> list[Signal]:
+    """A signal for each weight or buffer of these modules that overflows or loses its values in FP16."""
     signals = []
     for module, name in modules.items():
         buffers = [
@@ -54,7 +55,10 @@ def lost_share(before: Tensor, change: Tensor, moving: Tensor) -> float | None:
 
 @contextlib.contextmanager
 def watching_step(optimizer: torch.optim.Optimizer, weights: list[Tensor], template: Signal) -> Iterator[list[Signal]]:
-    """What the optimizer's step does, or would do, in FP16. The list is filled on the way out."""
+    """Measure what FP16 weights and state would lose of the optimizer step that is made inside this block.
+
+    The list that it gives is filled when the block ends.
+    """
     weights = [weight for weight in weights if weight.grad is not None and has_values(weight.grad)]
     signals: list[Signal] = []
     if not weights:
@@ -95,6 +99,7 @@ class HalfModeWatch:
 
     @contextlib.contextmanager
     def stepping(self, optimizer: torch.optim.Optimizer, step: int) -> Iterator[None]:
+        """Wrap one optimizer step of the FP32 run."""
         weights: list[Tensor] = [weight for module in self._modules for weight in module.parameters(recurse=False)]
         template = Signal("", Site("step", ""), {"optimizer": "prepared"}, step=step)
         with watching_step(optimizer, weights, template) as signals:
@@ -102,10 +107,12 @@ class HalfModeWatch:
         self.signals += signals
 
     def typical(self) -> list[Signal]:
+        """The median signal of each kind over the steps."""
         return median_signals(self.signals)
 
 
 def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[nn.Module, str]:
+    """The modules whose weights this map stores in FP16, with their names."""
     names = runner.tracker.names
     fp32_modules = runner.fp32_modules(precision_map)
     if precision_map.mode != "inference":
@@ -115,12 +122,12 @@ def stored_in_fp16(runner: StepRunner, precision_map: PrecisionMap) -> Mapping[n
 
 
 def mode_for_weights(runner: StepRunner, mode: str) -> str:
-    """Trainable weights that were loaded in FP16 call for master weights, where autocast's scaler would refuse them."""
+    """The mode to scan in: `master` if trainable weights were loaded in FP16, which a stock scaler refuses."""
     is_fp16 = HALF.dtype == torch.float16 and torch.float16 in runner.trainable_in_half.values()
     return "master" if mode == "autocast" and is_fp16 else mode
 
 
 def with_casts_first(casts: list[Signal], signals: list[Signal]) -> list[Signal]:
-    """An infinite weight is the cause of whatever is non-finite after it."""
+    """Put the bad casts before the other signals. If one makes a weight infinite, its symptoms are dropped."""
     infinite = any(signal.values["peak"] > HALF.largest for signal in casts)
     return casts + [signal for signal in signals if not (infinite and signal.kind in ("non-finite", "rounding"))]

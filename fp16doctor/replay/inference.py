@@ -1,4 +1,4 @@
-"""A step with no gradients: the model's outputs are all that is judged."""
+"""Runs steps that have no gradients, in which only the model's outputs are judged."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from fp16doctor.torch_support.trees import map_tensors, measurable_in
 _GENERATION_INTERVAL = 4
 
 
-class _Depth:
+class _OutermostCalls:
     """Hooks that narrow the arguments of each call that comes from outside the model."""
 
     def __init__(self) -> None:
@@ -43,7 +43,10 @@ class _Depth:
 
 
 class InferenceRunner(StepRunner):
-    """Its "loss" only says whether the outputs are finite, so that all else can treat it as a training step."""
+    """A StepRunner for inference.
+
+    Its "loss" only says whether the outputs are finite, so that other code can treat it as a training step.
+    """
 
     has_gradients = False
     _results: OutputSamples = {}  # noqa: RUF012 (it is replaced, and never changed)
@@ -68,14 +71,14 @@ class InferenceRunner(StepRunner):
 
     @contextlib.contextmanager
     def _enforcing(self, precision_map: PrecisionMap) -> Iterator[Enforcement]:
-        """A map casts each layer's input, which `model.half()` does not. Its caller casts only the model's own."""
+        """Enforce the map. A plain scan casts only the model's own inputs, as the caller of `model.half()` does."""
         with super()._enforcing(precision_map) as enforcement, contextlib.ExitStack() as undo:
-            depth = _Depth()
+            calls = _OutermostCalls()
             for module in enforcement.names if self.is_plain and precision_map.mode == "inference" else ():
                 roles.assign(module, None)
                 if not isinstance(module, torch.jit.ScriptModule):
-                    undo.enter_context(module.register_forward_pre_hook(depth.enter, with_kwargs=True))
-                    undo.enter_context(module.register_forward_hook(depth.leave, always_call=True))
+                    undo.enter_context(module.register_forward_pre_hook(calls.enter, with_kwargs=True))
+                    undo.enter_context(module.register_forward_hook(calls.leave, always_call=True))
             yield enforcement
 
     def _rewind(self, snapshot: StepSnapshot, precision_map: PrecisionMap | None) -> Callable[[], Tensor]:
@@ -107,7 +110,10 @@ class InferenceRunner(StepRunner):
         return self._summary
 
     def _generated(self, prompts: dict[str, Tensor], snapshot: StepSnapshot) -> Tensor:
-        """The first run of a snapshot is FP32's. Gives logits without their common offset, which would hide errors."""
+        """Generate, and give the logits without their common offset, which would hide errors.
+
+        The first run of a snapshot is FP32's, and fixes the tokens that later runs follow.
+        """
         tokens, self._logits = generation.generate(
             self.model, prompts, None if snapshot.generated is None else snapshot.generated[0]
         )

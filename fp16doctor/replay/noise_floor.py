@@ -1,4 +1,4 @@
-"""How far the step's results move under changes that are as small as FP16's own rounding."""
+"""Measures the noise floor: how far a step's results move under changes as small as FP16's rounding."""
 
 import contextlib
 import functools
@@ -32,6 +32,7 @@ def noise_floors(runner: StepRunner, snapshot: StepSnapshot, runs: int = 1) -> G
 
 @contextlib.contextmanager
 def swapped(weights: list[nn.Parameter], values: list[Tensor]) -> Iterator[None]:
+    """Give the weights these values for the length of the block."""
     originals = [weight.data for weight in weights]
     try:
         for weight, value in zip(weights, values, strict=True):
@@ -59,7 +60,7 @@ def _nudged_run(runner: StepRunner, snapshot: StepSnapshot, seed: int) -> dict[s
 
 @contextlib.contextmanager
 def _frozen_outputs_nudged(runner: StepRunner, seed: int) -> Iterator[None]:
-    """Nudging frozen weights would take a copy of them. Moving what their layers return by as much does the same.
+    """Nudge the outputs of frozen layers, since nudging their weights would take a copy of them.
 
     An offset that the values share is not nudged: digits that are lost to one are a fault, and no noise.
     """

@@ -29,7 +29,10 @@ from fp16doctor.workload.workload import Workload
 def open_runner(
     workload: Workload, settings: Settings, mode: str = "autocast", emulate: bool = True, trains: bool = False
 ) -> Iterator[StepRunner]:
-    """Without `emulate`, kernels are left alone, to be timed. `trains` if the caller will step the weights."""
+    """Build and place the workload's model, and give a runner for it. All is put back when the block ends.
+
+    Without `emulate`, kernels are left alone, to be timed. Pass `trains` if you will step the weights.
+    """
     is_inference = mode == "inference" or workload.is_inference
     device = choose_device(workload.device or settings.device)
     if settings.device is not None and choose_device(settings.device).type != device.type:
@@ -76,7 +79,7 @@ def _build(workload: Workload, is_inference: bool) -> nn.Module:
 
 
 def _widen_trainable(runner: StepRunner) -> None:
-    """The reference needs FP32 gradients."""
+    """Convert trainable 16-bit weights to FP32, since the reference needs FP32 gradients."""
     for name, weight in runner.weights.items():
         if weight.dtype in HALF_DTYPES and runner.workload.trains(weight):
             runner.trainable_in_half[name] = weight.dtype
@@ -84,7 +87,7 @@ def _widen_trainable(runner: StepRunner) -> None:
 
 
 def _initialise(runner: StepRunner) -> None:
-    """Lazy layers get their weights on the first call, and on a GPU that call shows what must stay on the CPU."""
+    """Call the model once, to give lazy layers their weights and to learn which inputs must stay on the CPU."""
     is_lazy = any(isinstance(weight, nn.UninitializedParameter) for weight in runner.model.parameters())
     if not is_lazy and runner.device.type == "cpu":
         return
@@ -109,7 +112,10 @@ def _initialise(runner: StepRunner) -> None:
 
 @contextlib.contextmanager
 def _put_back(model: nn.Module, steps_weights: bool) -> Iterator[ModelState]:
-    """Frozen weights are never copied, and trainable ones only if an optimizer will change them."""
+    """Restore a borrowed model's state, weights and gradients when the block ends.
+
+    Frozen weights are never copied, and trainable ones only if an optimizer will change them.
+    """
     if any(nn.parameter.is_lazy(tensor) for tensor in (*model.parameters(), *model.buffers())):
         raise InputError("The model has lazy layers with no weights yet. Call it once first.")
     state = ModelState(model)

@@ -1,4 +1,4 @@
-"""Which device a model and its batches go to. What the user has placed stays where it is."""
+"""Chooses the device for a model and its batches. What the user has placed stays where it is."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ _MOST_TRIES = 16
 
 
 def choose_device(name: str | None) -> torch.device:
+    """The device of this name, or the GPU if there is one. Raises InputError if it cannot be used."""
     name = (name or ("cuda" if torch.cuda.is_available() else "cpu")).lower()
     kind, _, index = name.partition(":")
     if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():

@@ -1,4 +1,4 @@
-"""How a long job says where it is."""
+"""The callback through which a long job reports its progress."""
 
 from collections.abc import Callable
 
@@ -7,4 +7,4 @@ OnProgress = Callable[[str, int, int | None], None]
 
 
 def quietly(stage: str, done: int, total: int | None) -> None:
-    """The default OnProgress."""
+    """Report nothing. This is the default OnProgress."""

@@ -49,11 +49,15 @@ class Reference:
         return self._irreproducible is None
 
     def doubts(self) -> list[Signal]:
+        """The signals for a run that was not wholly in FP32, or that did not repeat."""
         site = self.runner.half_op_in_fp32
         return [signal for signal in (site and Signal("half-in-fp32", site), self._irreproducible) if signal]
 
     def snapshots(self, again: bool = False) -> Iterator[StepSnapshot]:
-        """With `again`, batches that run out start over, under new random draws."""
+        """Run each batch in FP32, yield its snapshot, and then take the optimizer's step.
+
+        With `again`, batches that run out start over, under new random draws.
+        """
         runner, step = self.runner, 0
         while True:
             first = step
@@ -72,7 +76,7 @@ class Reference:
                 return
 
     def keep(self, snapshot: StepSnapshot) -> StepSnapshot:
-        """Call this on the latest snapshot, to come back to it with `at` once the optimizer has moved on."""
+        """Save the latest snapshot's weights to disk, so that `at` can return to it after the optimizer moves on."""
         if self._optimizer is not None and snapshot.step not in self._kept_weights:
             if self._file is None:
                 # It has no name, so the system removes it however this process ends.
@@ -96,7 +100,7 @@ class Reference:
             yield
 
     def rerun(self, snapshot: StepSnapshot) -> Choices:
-        """Check that the step gives the same again, and give the discrete choices that it makes."""
+        """Run the step again to check that it repeats, and give the discrete choices that it makes."""
         if snapshot.step not in self._choices and snapshot.finite:
             recorder = ChoiceRecorder(self.runner.tracker)
             with self.runner.step(snapshot, recorder=recorder) as step, user_code("loss()"):
@@ -135,7 +139,7 @@ class Reference:
             return step.run()
 
     def _run_another_way(self, snapshot: StepSnapshot, failure: UserCodeError) -> Tensor:
-        """The step raised. Find a way in which it runs, or else whose fault that is."""
+        """Try each Fp32Method on a step that raised. If none works, raise the error as the user's or as ours."""
         runner, first_method = self.runner, self.runner.fp32_method
         for runner.fp32_method in list(Fp32Method)[list(Fp32Method).index(first_method) :]:
             with contextlib.suppress(UserCodeError):
@@ -152,6 +156,7 @@ class Reference:
         raise failure
 
     def _advance(self, snapshot: StepSnapshot, gradients: list[Tensor | None]) -> None:
+        """Step the workload's optimizer, if it has one, with FP32's gradients."""
         if self._optimizer is None or not snapshot.finite:
             return
         self._current_step = None

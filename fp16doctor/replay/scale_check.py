@@ -12,7 +12,7 @@ from fp16doctor.replay.step_runner import StepRunner
 
 
 def ignored_scale(runner: StepRunner, snapshot: StepSnapshot, scale: float, worst: Deviation) -> Signal | None:
-    """Whether the loss scale alone, with no FP16 at all, gives the `worst` parameter its error."""
+    """The signal for a backward that drops the loss scale, if that alone gives the `worst` parameter its error."""
     scaled = _logged_run(runner, snapshot, scale)
     errors = runner.errors_from(snapshot, scale)
     if errors is None or (error := errors.error_of(worst.parameter)) < REPRODUCED_SHARE * min(worst.error, 1.0):

@@ -1,4 +1,4 @@
-"""The lowest loss scale that keeps gradients faithful."""
+"""Finds the lowest loss scale that keeps gradients faithful."""
 
 import math
 
@@ -15,7 +15,10 @@ from fp16doctor.replay.step import StepSnapshot
 def find_window(
     reference: Reference, half_runner: HalfRunner, snapshot: StepSnapshot, good: HalfRun, ceiling: float, start: float
 ) -> ScaleWindow:
-    """Read off the histograms where that leaves plenty of room, and measured on `snapshot` where it matters."""
+    """The loss scales that work, up to `ceiling`.
+
+    The lowest is read off the histograms where that leaves plenty of room, and else measured on `snapshot`.
+    """
     lowest = lowest_scale_from_histograms(reference.ranges.ranges(), half_runner.returns_fp16)
     matters = good.scale > start or lowest > start or lowest * NARROWEST_WINDOW > ceiling
     if matters and reference.is_reproducible:

@@ -37,7 +37,7 @@ def bfloat16_refusal(error: Exception | None, weights: list[Tensor], site: Site)
 
 
 def _refused_before_widening(runner: StepRunner) -> list[Signal]:
-    """The runner has widened trainable bfloat16 weights, so the scaler is tried on a stand-in for them."""
+    """Try the scaler on a stand-in for trainable bfloat16 weights, which the runner has widened."""
     names = [name for name, dtype in runner.trainable_in_half.items() if dtype == torch.bfloat16]
     if not names:
         return []

@@ -33,7 +33,7 @@ class StepSnapshot:
     outputs: OutputSamples = field(default_factory=dict)
     # In inference, the tokens that FP32 generated from this batch, and the logits that it chose them from.
     generated: tuple[Tensor, Tensor] | None = None
-    # Whether the loss and every gradient are.
+    # Whether the loss and every gradient are finite.
     finite: bool = False
     non_finite_buffers: list[BufferName] = field(default_factory=list)
     # One for each FP32 run that has been made with nudged weights.
@@ -50,7 +50,10 @@ class StepSnapshot:
 
 
 class Step:
-    """A forward and a backward pass. The last of `recorders` sees each op first; with no `tracker`, nothing watches."""
+    """One forward and backward pass, under recorders.
+
+    The last of `recorders` sees each op first. With no `tracker`, no module is hooked.
+    """
 
     def __init__(
         self,
@@ -65,7 +68,7 @@ class Step:
 
     @property
     def changed_choices(self) -> list[ChangedChoice]:
-        """Where the run would have chosen otherwise than its snapshot's script."""
+        """The discrete choices that the run would have made otherwise than its snapshot's script."""
         replayers = (recorder for recorder in self._recorders if isinstance(recorder, ChoiceReplayer))
         return [choice for replayer in replayers for choice in replayer.changed]
 
@@ -75,7 +78,7 @@ class Step:
 
     def backward(self, loss: Tensor, scale: float = 1.0) -> None:
         if not loss.requires_grad:
-            # Inference.
+            # Inference has no backward pass.
             return
         scaled = loss.float() * scale
         for recorder in self._recorders:
@@ -84,7 +87,7 @@ class Step:
             scaled.backward()
 
     def run(self, scale: float = 1.0) -> Tensor:
-        """Both passes. Gives the loss."""
+        """Run both passes, and give the loss."""
         loss = self.forward()
         self.backward(loss, scale)
         return loss.detach()

@@ -1,4 +1,4 @@
-"""The model under study: built, placed, stepped, and left as it was found."""
+"""Runs a model's steps from their snapshots, in FP32 or under a precision map."""
 
 import contextlib
 import enum
@@ -103,6 +103,7 @@ class StepRunner:
         return non_finite_buffers(self.tracker.names, self.self_updating)
 
     def batches(self, placed: bool = True, **options: int) -> Iterator[Any]:
+        """The workload's batches, on the model's device unless `placed` is false."""
         with user_code("batches()"):
             given = self.workload.batches(**options)
         if isinstance(given, (Tensor, dict, str)) or (
@@ -114,6 +115,7 @@ class StepRunner:
                 yield on_device(batch, self.device, self.left_on_cpu) if placed else batch
 
     def endless_batches(self, **options: int) -> Iterator[Any]:
+        """The workload's batches, started over whenever they run out."""
         while True:
             count = 0
             for count, batch in enumerate(self.batches(True, **options), start=1):  # noqa: B007 (read below)
@@ -125,6 +127,7 @@ class StepRunner:
         return modules_in_fp32(precision_map.modules, named_modules_for(self.model, precision_map))
 
     def optimizer(self) -> torch.optim.Optimizer | None:
+        """A new optimizer from the workload's `build_optimizer`, or None if it has none."""
         if self.workload.build_optimizer is None or not self.has_gradients:
             return None
         with user_code("build_optimizer()"):
@@ -134,6 +137,7 @@ class StepRunner:
         return optimizer
 
     def loss(self, batch: Any) -> Tensor:
+        """The workload's loss on this batch, checked to be a scalar with a gradient."""
         loss = self.workload.loss(self.model, batch)
         if not isinstance(loss, Tensor):
             raise InputError(f"loss() must return a scalar tensor, not {type(loss).__name__}.")
@@ -170,7 +174,7 @@ class StepRunner:
         return None
 
     def outputs(self) -> OutputSamples:
-        """Of the latest step. Apart from the loss, a few values are left out, as they can be near zero by chance."""
+        """Samples of the latest step's loss and outputs. Tiny outputs are left out: they may be near 0 by chance."""
         samples = self._outputs.samples.items()
         return {name: sample for name, sample in samples if len(sample.values) > FEW_VALUES or name == LOSS_VALUE}
 
@@ -187,7 +191,7 @@ class StepRunner:
     ) -> BaseException | None:
         """What the step raises with no hook or recorder of ours, which shows whose fault an exception is."""
         loss = self._rewind(snapshot, precision_map)
-        # This one only keeps NaN from tripping a device assert.
+        # This recorder records nothing. It keeps NaN from tripping a device assert.
         guards = [OpRecorder(self.tracker, equal_draws=False)] if self.device.type == "cuda" else []
         with self._enforcing(precision_map) if precision_map else contextlib.nullcontext() as enforcement:
             try:
@@ -247,6 +251,7 @@ class StepRunner:
             enforcement.remove()
 
     def _without_copies(self) -> contextlib.AbstractContextManager[None]:
+        """Cast frozen layers of the other 16-bit format one call at a time, so that autocast caches no copy."""
         in_other_format = {weight.dtype for weight in self.model.parameters()} & set(HALF_DTYPES) - {HALF.dtype}
         return casting_frozen_layers(HALF.dtype) if in_other_format else contextlib.nullcontext()
 

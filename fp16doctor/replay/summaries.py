@@ -1,4 +1,4 @@
-"""The parts of a profile that every command fills in the same way."""
+"""Fills in the parts of a Profile that are the same for every command."""
 
 import dataclasses
 import platform
@@ -42,7 +42,10 @@ def describe_run(command: str, runner: StepRunner, settings: Settings, mode: str
 def module_profiles(
     comparison: PrecisionComparison, inner: dict[str | None, float], at_start: bool = False
 ) -> tuple[ModuleProfile, ...]:
-    """Errors are those at each batch's best loss scale, or with `at_start` at the one that the scaler starts from."""
+    """Each module's ranges and errors. `inner` has the peaks inside modules' own code.
+
+    Errors are those at each batch's best loss scale, or with `at_start` at the one that the scaler starts from.
+    """
     runner, ranges = comparison.reference.runner, comparison.reference.ranges.ranges()
     fp32_modules = runner.fp32_modules(comparison.map)
     tally, profiles = comparison.tally, []
@@ -79,7 +82,10 @@ def inner_peaks(signals: list[Signal]) -> dict[str | None, float]:
 
 
 def with_peak(measured: Range, peak: float | None) -> Range:
-    """A layer has one peak in a report: the one that its finding gives, unless its output is clearly larger."""
+    """The range with its finding's peak as the maximum, so that a report gives one figure for the layer.
+
+    An output that is clearly larger keeps its own.
+    """
     if peak is None or peak * SAME_PEAK < (measured.max or 0.0):
         return measured
     return dataclasses.replace(measured, max=peak, histogram={int(peak).bit_length() - 1: 1} | measured.histogram)

@@ -61,12 +61,12 @@ def fp16_causes(
 
 
 def _are_plain(signals: list[Signal]) -> bool:
-    """Whether no rounding lies behind any of these, and FP32 cannot have them too."""
+    """Whether these are all plain overflows or flushes, which need no search for a rounding behind them."""
     return all(one.kind in ("overflow", "raises", "flushed") and not one.related for one in signals)
 
 
 def fp32_fault(runner: StepRunner, snapshot: StepSnapshot) -> Signal:
-    """Why a step is non-finite in FP32."""
+    """The signal that says why a step is non-finite in FP32: a bad weight, bad data or an op."""
     causes = NonFiniteCauses()
     origin = causes.origin_of(trace(runner, snapshot, None, 1.0, causes))
     if origin is None or origin.kind == "bad-values":

@@ -1,4 +1,4 @@
-"""Workload → Report."""
+"""Scans a Workload: runs each batch in FP32 and in FP16, and turns the differences into a Report."""
 
 import dataclasses
 import itertools
@@ -50,8 +50,9 @@ def scan(
     try_export: TryExport | None = None,
     on_fault: Callable[[list[Signal]], None] = lambda _: None,
 ) -> Report:
-    """Where plain FP16 is broken, the failing batch is then tried in bfloat16.
+    """Compare the workload's FP16 steps with FP32, under the `given` map or plainly, and diagnose them.
 
+    Where plain FP16 is broken, the failing batch is also tried in bfloat16, and an inference model with `try_export`.
     `amend` adds what was seen elsewhere, and `on_fault` is given the faults so far after each batch.
     """
     on_progress("Building the model", 0, None)
@@ -75,7 +76,10 @@ def scan(
 
 
 def _evidence(workload: Workload, found: Profile) -> tuple[Signal, ...]:
-    """Empty unless every fault is an overflow. `tune` tapes a script anew, so its steps are other ones."""
+    """The signals that let `tune` skip its own first scan. Empty unless every fault is an overflow.
+
+    A script gives none, since `tune` tapes other steps of it.
+    """
     faults = [one for one in found.signals if one.kind not in ("peak", "growth")]
     if workload.is_captured or not faults or any(one.kind != "overflow" or one.related for one in faults):
         return ()
@@ -85,7 +89,10 @@ def _evidence(workload: Workload, found: Profile) -> tuple[Signal, ...]:
 def _would_export(
     runner: StepRunner, report: Report, replayed: Report, try_export: TryExport, on_progress: OnProgress
 ) -> bool:
-    """`replayed` numbers its steps as the runner's batches, where a script's `report` has the script's own numbers."""
+    """Whether `export` would cure the batches that had findings.
+
+    `replayed` numbers its steps as the runner's batches, where a script's `report` has the script's own numbers.
+    """
     is_outside = any(one.op and one.module is None and one.severity == "error" for one in report.findings)
     # Without `infer`, an export covers the model's own calls, and none of the code around them.
     if is_outside and runner.workload.infer is None:
@@ -95,7 +102,7 @@ def _would_export(
 
 
 def _verdict_in_bf16(failed: PrecisionComparison, run: Run, selection: Selection) -> str | None:
-    """On the one batch at which FP16 failed, whose FP32 run is at hand. None if the step is written for FP16 alone."""
+    """The verdict in bfloat16 on the one batch at which FP16 failed. None if the step runs only in FP16."""
     if (snapshot := failed.batch_at_fault) is None:
         return None
     with judging("bf16"), also_emulating(BF16.dtype):
@@ -122,6 +129,7 @@ def _measured(
     on_progress: OnProgress,
     on_fault: Callable[[list[Signal]], None] = lambda _: None,
 ) -> tuple[Profile, PrecisionComparison]:
+    """Take every batch through both precisions. Gives the Profile, and the comparison that it came from."""
     precision_map = given or PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)
     runner.is_plain = given is None
     started, steps, dead = time.perf_counter(), 0, list[str]()
@@ -173,6 +181,7 @@ def _measured(
 
 
 def _half_parameters(runner: StepRunner, mode: str) -> list[Signal]:
+    """The signal for trainable weights that were loaded in FP16, if the scan had to give them master weights."""
     if mode_for_weights(runner, mode) == mode:
         return []
     owner = next(iter(runner.trainable_in_half)).rpartition(".")[0]
@@ -189,7 +198,7 @@ def _caveats(runner: StepRunner, steps: int, wanted: int) -> tuple[str, ...]:
 
 
 def _layers_without_gradient(reference: Reference) -> list[str]:
-    """Those whose gradient has been zero so far, as it is behind a gain that starts at zero."""
+    """The layers whose gradient has been zero so far, as it is behind a gain that starts at zero."""
     ranges = reference.ranges.ranges()
     return [name for name, kinds in ranges.items() if "weight_gradient" in kinds and kinds["weight_gradient"].max == 0]
 
@@ -207,6 +216,7 @@ def _without_gradient(reference: Reference, at_first: list[str]) -> tuple[str, .
 
 
 def _map_signals(runner: StepRunner, given: PrecisionMap | None, conclusion: Conclusion) -> list[Signal]:
+    """What is wrong with the given map itself: entries that never took effect, and a scaler floor that is too high."""
     if given is None:
         return []
     named = named_modules_for(runner.model, given)
