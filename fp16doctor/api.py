@@ -12,7 +12,7 @@ from torch import nn
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
+from fp16doctor.errors import MAX_COUNT, OUT_OF_MEMORY, InputError, is_out_of_memory
 from fp16doctor.listeners.capture.capture import Capture
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map, dtype_for, mode_for
@@ -64,6 +64,7 @@ def capture(steps: int = 16, *, skip: int = 0) -> Capture:
         steps: How many backward passes to capture. `scan` takes 8 by default, and `tune` 8 more for its proof.
         skip: Let the loop first train for this many optimizer steps, as it is written.
     """
+    _refuse_huge_counts(steps=steps)
     return Capture(steps, skip)
 
 
@@ -98,6 +99,7 @@ def scan(
     Returns:
         A report with a `verdict` and `findings`, which prints as the command does.
     """
+    _refuse_huge_counts(steps=steps)
     given = None if precision_map is None else as_map(precision_map)
     workload = _workload(model, batches, loss, build_optimizer)
     settings = Settings(steps, seed, device, dtype_for(given, dtype))
@@ -148,11 +150,18 @@ def tune(
     """
     from fp16doctor.tuning import tuner
 
+    _refuse_huge_counts(steps=steps, verify=verify)
     pins = [(names,) if isinstance(names, str) else tuple(names) for names in (keep_fp32, keep_fp16)]
     options = tuner.Options(mode_for(None, mode), headroom, pins[0], pins[1], trials, verify=verify, rescale=rescale)
     workload = _workload(model, batches, loss, build_optimizer)
     with _saying_what_to_lower():
         return TuneResult(**vars(tuner.tune(workload, Settings(steps, seed, device, dtype_for(None, dtype)), options)))
+
+
+def _refuse_huge_counts(**counts: int) -> None:
+    for name, count in counts.items():
+        if count > MAX_COUNT:
+            raise InputError(f"{name} is {count:,}, but must be at most {MAX_COUNT:,}.")
 
 
 @contextlib.contextmanager

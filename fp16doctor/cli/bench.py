@@ -11,7 +11,7 @@ from fp16doctor.cli import options
 from fp16doctor.cli.launching import launched
 from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, show
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
-from fp16doctor.errors import InputError
+from fp16doctor.errors import MAX_COUNT, InputError
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.map_file import load
 from fp16doctor.records.request import Request
@@ -55,7 +55,7 @@ def bench(
 
 def _sizes(text: str) -> list[int]:
     parts = text.replace(",", " ").split()
-    if not all(part.isdecimal() and 0 < float(part) <= options.MOST for part in parts):
-        wanted = f"whole numbers from 1 to {options.MOST:,}, such as 1,8,64"
+    if not all(part.isdecimal() and 0 < float(part) <= MAX_COUNT for part in parts):
+        wanted = f"whole numbers from 1 to {MAX_COUNT:,}, such as 1,8,64"
         raise InputError(f"--batch-sizes is {text!r}, but must be {wanted}.")
     return [int(part) for part in parts]

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from fp16doctor.errors import MAX_COUNT
+
 
 class Format(enum.StrEnum):
     """How findings are written to stdout."""
@@ -21,16 +23,13 @@ class FailOn(enum.StrEnum):
     WARNING = "warning"
 
 
-# Far above any real run. A larger count of steps or of examples is a slip, which would otherwise never end.
-MOST = 1_000_000
-
 MODEL_HELP = "A model file, FILE:ClassName, hf:NAME or a Transformers folder."
 TARGET_HELP = "A training script, a model file, FILE:ClassName, hf:NAME or a Transformers folder."
 
 
 def count(help: str, least: int = 1) -> Any:
-    """An option that takes a whole number, from `least` to `MOST`."""
-    return Option(min=least, max=MOST, metavar="N", help=help)
+    """An option that takes a whole number, from `least` to `MAX_COUNT`."""
+    return Option(min=least, max=MAX_COUNT, metavar="N", help=help)
 
 
 ScriptArguments = Annotated[list[str] | None, Argument(metavar="[-- ARGUMENTS]", help="A script's own, after --.")]

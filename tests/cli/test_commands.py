@@ -7,7 +7,9 @@ from pathlib import Path
 
 import jsonschema
 import pytest
+import torch
 
+import fp16doctor
 from tests.zoo import CASES, ROOT
 
 GOOD = (ROOT / "fp16doctor/workload/starter.txt").read_text()
@@ -117,6 +119,19 @@ def test_a_count_past_the_limit_is_refused_at_once(cli, arguments):
     result = cli(*arguments, "model.py")
     assert (result.exit_code, "1000000" in result.stderr.replace(",", "")) == (2, True)
     assert arguments[1] in result.stderr
+
+
+@pytest.mark.parametrize(("function", "option"), [("scan", "steps"), ("tune", "steps"), ("tune", "verify")])
+def test_the_python_api_refuses_such_a_count_before_it_reads_a_batch(function, option):
+    model = torch.nn.Linear(2, 2)
+    with pytest.raises(fp16doctor.InputError, match=f"{option} is 1,000,001, but must be at most 1,000,000"):
+        getattr(fp16doctor, function)(model, lambda: pytest.fail("A batch was read."), max, **{option: 1_000_001})
+
+
+def test_capture_takes_steps_up_to_the_limit_and_no_more():
+    assert len(fp16doctor.capture(1_000_000)) == 0
+    with pytest.raises(fp16doctor.InputError, match="steps is 1,000,001, but must be at most 1,000,000"):
+        fp16doctor.capture(1_000_001)
 
 
 def test_a_name_that_is_not_utf_8_reaches_each_report(cli):
