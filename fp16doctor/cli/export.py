@@ -48,7 +48,11 @@ def export(
     with outcomes():
         given: dict[str, Any] = {"target": target, "arguments": arguments or None, "allow_writes": allow_writes or None}
         given |= {"is_module": is_module or None, "is_script": is_script or None, "skip": None, "late_call": None}
-        request = _request(given | {"steps": steps, "seed": seed, "device": device}, loading)
+        given |= {"steps": steps, "seed": seed, "device": device, "mode": "inference"}
+        recalled = {} if target else last_scan.recall(or_tune=True)
+        if not (target or recalled):
+            raise InputError("Nothing has been scanned in this folder. Name a model file, hf:NAME or a script.")
+        request = last_scan.merged_request(given, loading, recalled)
         check_outputs([json], [request.target, request.loading["data"], request.loading["checkpoint"], out])
         folder = _checked_folder(out, request.target, json)
         with _draft_of(folder) as draft:
@@ -61,21 +65,6 @@ def export(
             write_json(json, result.to_dict())
         show(render(result, str(out)))
         raise typer.Exit(int(result.obstacle is not None))
-
-
-def _request(given: dict[str, Any], loading: dict[str, Any]) -> Request:
-    """Each option is as it was given, or else, with no target, as in the last scan, or else its default."""
-    recalled = {} if given["target"] else last_scan.recall(or_tune=True)
-    if not (given["target"] or recalled):
-        raise InputError("Nothing has been scanned in this folder. Name a model file, hf:NAME or a script.")
-    own, loaded = (
-        {name: recalled.get(name) if value is None else value for name, value in part.items()}
-        for part in (given, loading)
-    )
-    found: dict[str, Any] = {
-        name: tuple(one) if isinstance(one, list) else one for name, one in own.items() if one is not None
-    }
-    return Request(**found, mode="inference", loading=loaded)
 
 
 def _checked_folder(out: Path, target: str, json: Path | None) -> Path:

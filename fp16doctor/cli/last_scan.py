@@ -138,12 +138,24 @@ def evidence_for(request: Request) -> tuple[Signal, ...]:
     return ()
 
 
-def _request(saved: dict[str, Any]) -> Request:
-    own = {field.name for field in dataclasses.fields(Request)}
-    options: dict[str, Any] = {
-        name: tuple(one) if isinstance(one, list) else one for name, one in saved.items() if name in own
+def merged_request(given: dict[str, Any], loading: dict[str, Any], recalled: dict[str, Any]) -> Request:
+    """Build a Request from a command's options. One that is None takes its `recalled` value, or else its default.
+
+    Only the names in `given` and `loading` are looked up in `recalled`.
+    """
+
+    def filled(options: dict[str, Any]) -> dict[str, Any]:
+        return {name: recalled.get(name) if value is None else value for name, value in options.items()}
+
+    fields: dict[str, Any] = {
+        name: tuple(one) if isinstance(one, list) else one for name, one in filled(given).items() if one is not None
     }
-    return Request(**options, loading={name: one for name, one in saved.items() if name not in {"schema", *own}})
+    return Request(**fields, loading=filled(loading))
+
+
+def _request(saved: dict[str, Any]) -> Request:
+    fields = {field.name: None for field in dataclasses.fields(Request) if field.name != "loading"}
+    return merged_request(fields, {name: None for name in saved if name not in {"schema", *fields}}, saved)
 
 
 def _hash_of(file: str) -> str | None:

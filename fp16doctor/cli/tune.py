@@ -73,7 +73,8 @@ def tune(
             "fault_file": None,
             "late_call": None,
         }
-        request = _request(given, loading, {} if target else last_scan.recall())
+        request = last_scan.merged_request(given, loading, {} if target else last_scan.recall())
+        request = dataclasses.replace(request, mode=mode_for(None, request.mode), dtype=dtype_for(None, request.dtype))
         inputs = [request.target, request.loading["data"], request.loading["checkpoint"], storage]
         check_outputs([out, json, html], inputs)
         if target:
@@ -93,19 +94,6 @@ def tune(
             write_text(html, pages.tuning_page(tuning, str(out)))
         show(render(tuning, str(out)))
         raise typer.Exit(int(tuning.map is None))
-
-
-def _request(given: dict[str, Any], loading: dict[str, Any], recalled: dict[str, Any]) -> Request:
-    """Each option is as it was given, or else as in the last scan, or else its default."""
-
-    def chosen(options: dict[str, Any]) -> dict[str, Any]:
-        return {name: recalled.get(name) if value is None else value for name, value in options.items()}
-
-    own: dict[str, Any] = {
-        name: tuple(one) if isinstance(one, list) else one for name, one in chosen(given).items() if one is not None
-    }
-    own |= {"mode": mode_for(None, own.get("mode")), "dtype": dtype_for(None, own.get("dtype"))}
-    return Request(**own, loading=chosen(loading))
 
 
 def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tuning:
