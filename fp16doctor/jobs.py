@@ -208,7 +208,7 @@ def _listen_to_watch(request: Request, selection: Selection, loop: "Loop", link:
     return conclude
 
 
-def seeded(seed: int, is_probed: bool, job: Callable[[Link], Any], link: Link) -> Any:
+def seeded(seed: int, is_probed: bool, job: Callable[[Link], Result], link: Link) -> Result:
     """Do one of `fix`'s jobs. Each starts from the same seed, so that two runs of a script can be compared."""
     if is_probed and "torch" not in sys.modules:
         # TorchScript cannot compile a probe.

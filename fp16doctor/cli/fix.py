@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import typer
 from rich.console import Console
@@ -22,6 +22,8 @@ from fp16doctor.records.fixing import Fix, Fp32Results, Observation, Outcome
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 from fp16doctor.reporting.terminal import fix as terminal
+
+Result = TypeVar("Result")
 
 # A patch is proved on this many times the scan's steps, or with `--until-fault`, its time plus these seconds.
 _LONGER, _SPARE_SECONDS = 2, 10
@@ -42,11 +44,8 @@ def fix(
         is_written = apply and found.outcome is Outcome.CURED
         if is_written:
             patch.write(found.files)
-            last_scan.remember_files(
-                dataclasses.replace(
-                    found.after, run=dataclasses.replace(found.after.run, steps=scanned.steps, seconds=scanned.seconds)
-                )
-            )
+            run = dataclasses.replace(found.after.run, steps=scanned.steps, seconds=scanned.seconds)
+            last_scan.remember_files(dataclasses.replace(found.after, run=run))
         _show(found, is_written)
         raise typer.Exit(int(found.outcome not in (Outcome.CURED, Outcome.NOTHING_TO_DO)))
 
@@ -61,18 +60,15 @@ class _Program:
         self._short = dataclasses.replace(request, until_fault=False, fault_file=None)
 
     def scan(self, sources: Mapping[str, bytes]) -> Report:
-        report: Report = self._launched(partial(jobs.scan, self._long, None, choose()), sources)
-        return report
+        return self._launched(partial(jobs.scan, self._long, None, choose()), sources)
 
     def observe(self, sources: Mapping[str, bytes]) -> Observation:
-        observation: Observation = self._launched(partial(jobs.observe, self._short), sources, is_probed=True)
-        return observation
+        return self._launched(partial(jobs.observe, self._short), sources, is_probed=True)
 
     def in_fp32(self, sources: Mapping[str, bytes]) -> Fp32Results:
-        results: Fp32Results = self._launched(partial(jobs.in_fp32, self._short), sources)
-        return results
+        return self._launched(partial(jobs.in_fp32, self._short), sources)
 
-    def _launched(self, job: Callable[[Link], Any], sources: Mapping[str, bytes], is_probed: bool = False) -> Any:
+    def _launched(self, job: Callable[[Link], Result], sources: Mapping[str, bytes], is_probed: bool = False) -> Result:
         return quietly(partial(jobs.seeded, self._long.seed, is_probed, job), self._long, sources)
 
 

@@ -23,7 +23,8 @@ from fp16doctor.records.tuning import Tuning
 from fp16doctor.reporting import wording
 from fp16doctor.reporting.terminal.parts import text
 
-Result = TypeVar("Result", bound=Report | Tuning | Bench | Export)
+Result = TypeVar("Result")
+Record = TypeVar("Record", bound=Report | Tuning | Bench | Export)
 
 _NO_BACKSTOP = (
     "What your code writes through Python, torch or safetensors is held back. This system has no Landlock, so other "
@@ -69,7 +70,7 @@ class _Progress:
         self._shown = words
 
 
-def launched(job: Callable[[Link], Result], request: Request, **services: Any) -> Result:
+def launched(job: Callable[[Link], Record], request: Request, **services: Any) -> Record:
     """Do the job in a worker process, with the user's files protected. Its result says what was held back."""
     if not landlock.version():
         complain(_NO_BACKSTOP, "note")
@@ -77,10 +78,10 @@ def launched(job: Callable[[Link], Result], request: Request, **services: Any) -
     caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
     words = launcher.command(request.launched_with) if result.run.script else None
     run = dataclasses.replace(result.run, caveats=caveats, launcher=words, options=request.options())
-    return cast(Result, dataclasses.replace(result, run=run))
+    return cast(Record, dataclasses.replace(result, run=run))
 
 
-def quietly(job: Callable[[Link], Any], request: Request, sources: Mapping[str, bytes]) -> Any:
+def quietly(job: Callable[[Link], Result], request: Request, sources: Mapping[str, bytes]) -> Result:
     """Do the job with `sources` in place of those files, and with none of the program's output shown."""
     credentials.remember(request.arguments)
     # What passes through to the disk cannot be stood in for.
@@ -101,7 +102,7 @@ def launcher_settings() -> dict[str, str]:
     return found
 
 
-def with_progress(job: Callable[[Link], Any], request: Request, **services: Any) -> tuple[Any, list[str]]:
+def with_progress(job: Callable[[Link], Result], request: Request, **services: Any) -> tuple[Result, list[str]]:
     """Give the job's result, and the paths that were held back."""
     credentials.remember(request.arguments)
     # Transformers' own bars would fight with ours.
