@@ -56,9 +56,23 @@ def scan(
         check_outputs([json, html], [target, map_path, loading["data"], loading["checkpoint"]])
         given = load(map_path) if map_path else None
         mode, dtype = mode_for(given, mode), dtype_for(given, dtype)
-        of_script = (tuple(arguments or ()), is_module, is_script, skip or 0, tuple(allow_writes or ()))
-        waiting = (until_fault, timeout)
-        request = Request(target, *of_script, steps, seed, device, mode, dtype, loading, *waiting, launched_with)
+        request = Request(
+            target,
+            tuple(arguments or ()),
+            is_module,
+            is_script,
+            skip=skip or 0,
+            allow_writes=tuple(allow_writes or ()),
+            steps=steps,
+            seed=seed,
+            device=device,
+            mode=mode,
+            dtype=dtype,
+            loading=loading,
+            until_fault=until_fault,
+            timeout=timeout,
+            launched_with=launched_with,
+        )
         if timeout is not None and not 0 < timeout < math.inf:
             raise InputError(f"--timeout is {timeout:g}, but must be a number of seconds above 0.")
         # Also if the scan fails, or a bare `tune` would take the target before this one.

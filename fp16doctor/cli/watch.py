@@ -32,8 +32,15 @@ def watch(
     with outcomes():
         launched_with = launcher_settings()
         check_outputs([json, html], [script])
-        of_script = (options.after_separator(arguments), is_module, True, 0, tuple(allow_writes or ()))
-        request = Request(script, *of_script, steps, launched_with=launched_with)
+        request = Request(
+            script,
+            options.after_separator(arguments),
+            is_module,
+            is_script=True,
+            allow_writes=tuple(allow_writes or ()),
+            steps=steps,
+            launched_with=launched_with,
+        )
         # These are optimizer steps, and far more than `tune` needs.
         last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())
