@@ -1,1 +1,1 @@
-"""Starts the user's code as Python would, in a process where it can do no harm. Nothing here imports torch."""
+"""Runs the user's code as Python would, in a worker process whose file writes are held back. Imports no torch."""

@@ -1,7 +1,7 @@
-"""Reaches the processes that a script starts for its ranks, before any of its code runs in them.
+"""Hooks into the processes that a script starts for its ranks, before any of the script's code runs in them.
 
-These are the processes of `multiprocessing`, which `mp.spawn` uses, apart from a data loader's workers; and each
-Python that is started with a LOCAL_RANK of its own, as Lightning and torchrun start theirs.
+Two kinds are followed: processes of `multiprocessing`, which `mp.spawn` uses, apart from a data loader's workers; and
+each Python subprocess that is given a LOCAL_RANK of its own, as Lightning and torchrun do.
 """
 
 import base64
@@ -24,7 +24,7 @@ from fp16doctor.launch.script import Ending, Script
 
 Original = Callable[..., Any]
 
-# The kind of a process that was started with a LOCAL_RANK. Any other is known by the function or module that it runs.
+# The `kind` of a process that was started with a LOCAL_RANK. Any other's is the name of its function or module.
 RANK = "rank"
 _DATA_LOADER = "_worker_loop"
 _VARIABLE = "FP16DOCTOR_FOLLOWER"
@@ -34,27 +34,27 @@ _FLAGS_WITH_A_VALUE = ("-W", "-X")
 
 
 class Follower(Protocol):
-    """What is done about each of those processes. It must pickle."""
+    """Callbacks for the life of each followed child process. It is pickled to reach children that are not forks."""
 
     # Whether to follow a pool's workers and other daemons, which are killed and never end by themselves.
     follows_daemons: bool
 
     def started(self, process: int, kind: str) -> None:
-        """In the parent, once the child exists."""
+        """Called in the parent with the child's pid, once the child exists."""
 
     def arrive(self) -> None:
-        """In a new Python, before the script is imported. A fork has the parent's state instead."""
+        """Called in a new interpreter before the script is imported. Not in a fork, which has the parent's state."""
 
     def begin(self, kind: str) -> None:
-        """In the child, just before its work."""
+        """Called in the child just before its target function or script runs."""
 
     def end(self, ending: Ending) -> None:
-        """In the child, after its work. If this returns, the child ends as it would have."""
+        """Called in the child after its work. If this returns, the child exits as it would have."""
 
 
 @contextlib.contextmanager
 def followed(follower: Follower) -> Iterator[None]:
-    """Tell `follower` of the children that are started inside this, and of their own."""
+    """Patch `multiprocessing` and `subprocess`, so that `follower` is called for children and their descendants."""
     starting: list[BaseProcess] = []
 
     def is_followed(process: BaseProcess, kind: str) -> bool:
@@ -89,7 +89,7 @@ def followed(follower: Follower) -> Iterator[None]:
 
 
 def main(kind: str, is_module: bool) -> None:
-    """Run the script that the command line names, under the follower that the environment holds."""
+    """Entry point of a followed subprocess: run the script in `sys.argv` under the follower in the environment."""
     follower = pickle.loads(zlib.decompress(base64.b64decode(os.environ.pop(_VARIABLE))))
     script = Script(sys.argv[1], tuple(sys.argv[2:]), is_module)
     credentials.remember(script.arguments)
@@ -117,11 +117,12 @@ def _arrive(follower: Follower, arguments: Sequence[str]) -> None:
 
 
 def _run(follower: Follower, kind: str, work: Callable[[], None]) -> None:
+    """Run the work of a `multiprocessing` child between the follower's `begin` and `end`."""
     follower.begin(kind)
     try:
         work()
     except SystemExit as stop:
-        # `mp.spawn` turns an exception into an exit status.
+        # `mp.spawn` turns an exception into an exit status, so the real error is the exit's context.
         follower.end(Ending((stop.__context__ or stop) if stop.code else None))
         raise
     except Exception as error:
@@ -135,6 +136,7 @@ def _kind_of(process: BaseProcess) -> str:
 
 
 def _popen(follower: Follower, original: Original, process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+    """Replace `Popen.__init__`: start a rank or torchrun through `main`, and any other command unchanged."""
     environment: Mapping[Any, Any] = os.environ if kwargs.get("env") is None else kwargs["env"]
     is_plain = isinstance(args, (list, tuple)) and args and not more and not kwargs.get("shell")
     flags, script = _python_command(list(map(os.fsdecode, args))) if is_plain else ([], None)
@@ -151,7 +153,7 @@ def _popen(follower: Follower, original: Original, process: Any, args: Any, *mor
 
 
 def _python_command(words: list[str]) -> tuple[list[str], Script | None]:
-    """The interpreter's flags and the script, if these words run one with the Python that we are in."""
+    """Split a command into interpreter flags and a script. The script is None unless it is for this Python."""
     program = Path(shutil.which(words[0]) or words[0]).absolute()
     if program.stem == "torchrun":
         return [], Script(_TORCHRUN, tuple(words[1:]), is_module=True)
@@ -167,6 +169,7 @@ def _python_command(words: list[str]) -> tuple[list[str], Script | None]:
 
 @contextlib.contextmanager
 def _around(owner: Any, name: str, around: Original) -> Iterator[None]:
+    """Patch an attribute for the length of the block, so that calling it calls `around(original, ...)`."""
     original = getattr(owner, name)
     setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: around(original, *args, **kwargs)))
     try:

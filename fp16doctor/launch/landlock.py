@@ -1,4 +1,4 @@
-"""The backstop: Linux's Landlock denies a process and all its children the writes that were not redirected."""
+"""Uses Linux's Landlock to deny a process and its children any write that the overlay did not redirect."""
 
 import ctypes
 import os
@@ -22,12 +22,12 @@ def version() -> int:
 
 
 def deny_writes_outside(writable: Iterable[str]) -> None:
-    """Restrict this thread, and all that it starts, for good. Without Landlock it does nothing."""
+    """Irreversibly limit the writes of this thread, and all that it starts, to these paths. No-op without Landlock."""
     if not (supported := version()):
         return
     handled = _WRITE_FILE | _CHANGE_FOLDER | _REFER * (supported >= 2) | _TRUNCATE * (supported >= 3)
     ruleset = _checked(_call("syscall", _CREATE_RULESET, struct.pack("=Q", handled), 8, 0))
-    # A program may open /dev/stderr anew, and that may be a log file.
+    # A program may reopen /dev/stderr, which can lead to a log file outside the writable paths.
     for path in (*writable, "/dev/stderr"):
         # Not `os.open`, which would go through the overlay.
         if (handle := _call("open", os.fsencode(path), os.O_PATH)) >= 0:
@@ -40,6 +40,7 @@ def deny_writes_outside(writable: Iterable[str]) -> None:
 
 
 def _call(function: str, *arguments: Any) -> int:
+    """Call a function of the C library."""
     given = (ctypes.c_long(one) if isinstance(one, int) else one for one in arguments)
     return int(getattr(ctypes.CDLL(None, use_errno=True), function)(*given))
 

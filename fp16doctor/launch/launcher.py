@@ -1,7 +1,7 @@
-"""What torchrun or `accelerate launch` has told a command, and the same again for the ranks that we start.
+"""Reads the variables that torchrun or `accelerate launch` sets, and sets them again for the ranks that we start.
 
-A launcher starts the command once for each rank. The first alone goes on, and starts the others for each run of the
-script that it needs. So there is one report and one map, and a bare `tune` needs no launcher.
+A launcher starts the command once for each rank. Only the first goes on, and it starts the other ranks itself for each
+run of the script. So there is one report and one map, and a bare `tune` needs no launcher.
 """
 
 import os
@@ -34,9 +34,9 @@ def settings() -> dict[str, str]:
 
 
 def command(given: Mapping[str, str]) -> str | None:
-    """The words that go before `-m fp16doctor` to get these settings."""
+    """The launcher's command line that gives these settings, to go before `-m fp16doctor`. None if there is none."""
     size, precision = given.get("WORLD_SIZE"), given.get("ACCELERATE_MIXED_PRECISION")
-    # That launcher sets this one whatever its options are.
+    # `accelerate launch` always sets this variable, so without it the launcher was torchrun.
     if "ACCELERATE_DYNAMO_BACKEND" not in given:
         return size and shlex.join(["torchrun", "--nproc-per-node", size])
     options = ["--num_processes", size or "1", *(["--mixed_precision", precision] if precision else [])]
@@ -44,7 +44,7 @@ def command(given: Mapping[str, str]) -> str | None:
 
 
 def become_first_rank(given: Mapping[str, str]) -> None:
-    """Set this process's variables as torchrun would, with a meeting place that no earlier run has used."""
+    """Set this process's variables as torchrun would for rank 0, with a free port for the rendezvous."""
     os.environ.update(given)
     if (size := given.get("WORLD_SIZE")) is not None:
         with socket.create_server((_HOST, 0)) as free:

@@ -13,7 +13,7 @@ _GRACE_SECONDS = 1.0
 
 
 def marked_with(folder: str) -> list[psutil.Process]:
-    """Every process that has this folder on its PYTHONPATH, as one still does that has outlived its parent."""
+    """Find the processes that have `folder` on their PYTHONPATH. This finds a script's orphaned children too."""
     everyone = psutil.process_iter(["environ"])
     return [one for one in everyone if folder in (one.info["environ"] or {}).get("PYTHONPATH", "")]
 
@@ -30,7 +30,7 @@ def end(processes: list[psutil.Process]) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """End this process and its children, with no turn for the script's `finally` blocks or exit handlers."""
+    """End this process and its children, without running the script's `finally` blocks or exit handlers."""
     sys.stdout.flush()
     sys.stderr.flush()
     for child in psutil.Process().children(recursive=True):

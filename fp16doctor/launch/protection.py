@@ -39,12 +39,12 @@ except Exception as error:
     os._exit(1)
 """
 _PROGRAM = "import sys, _fp16doctor_overlay.programs as programs; sys.exit(programs.main(*sys.argv[1:]))"
-# What the Hub's and torch.hub's caches have at their top.
+# The names found at the top level of the Hugging Face Hub's cache and torch.hub's.
 _CACHES_OWN = re.compile(r"(models|datasets|spaces)--.*|\..*|CACHEDIR.TAG|version.*txt|checkpoints|trusted_list")
 
 
 class Protection:
-    """The protection of one launch, until `remove`. The script may really write to the `allowed` paths."""
+    """The overlay folder and settings of one launch. Writes to the `allowed` paths and to caches reach the disk."""
 
     def __init__(self, allowed: Sequence[str]) -> None:
         self._allowed = [Path(path).expanduser().resolve() for path in allowed]
@@ -58,7 +58,10 @@ class Protection:
         self._settings = (self.folder, self.writable[1:], project, is_new)
 
     def prepare(self) -> None:
-        """Make our own files, and each path that passes through, since the kernel can allow only what exists."""
+        """Write the `sitecustomize` and the shell wrappers, and create each missing path that passes through.
+
+        Landlock can only allow a path that exists.
+        """
         for path in (self._boot, *self._passing):
             missing = [one for one in (path, *path.parents) if not os.path.lexists(one)]
             with contextlib.suppress(OSError):
@@ -82,7 +85,7 @@ class Protection:
         Path(held).write_bytes(content)
 
     def _holds_nothing_else(self, cache: Path) -> bool:
-        """A variable such as HF_HUB_CACHE=models may name a folder that has the user's own work in it too."""
+        """Whether a cache folder is safe to leave writable. HF_HUB_CACHE=models may name one with the user's work."""
         if self._project.is_relative_to(cache):
             return False
         if not cache.is_relative_to(self._project) or not cache.is_dir():
@@ -91,7 +94,7 @@ class Protection:
         return bool(is_named_so) or all(_CACHES_OWN.fullmatch(entry.name) for entry in cache.iterdir())
 
     def environment(self) -> dict[str, str]:
-        """The worker's environment."""
+        """The worker's environment: the overlay's boot folder first on its paths, a private TMPDIR, no trackers."""
 
         def before(name: str, first: str, separator: str) -> dict[str, str]:
             return {name: separator.join(filter(None, (first, os.environ.get(name))))}
@@ -108,7 +111,7 @@ class Protection:
         }
 
     def deliver(self) -> None:
-        """Write out each allowed path that was held back all the same, as one is that the script made or replaced."""
+        """Copy to the disk each allowed path that ended up in the overlay, as when the script replaced it whole."""
         files = Overlay(*self._settings)
         for path in self._allowed:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -120,11 +123,11 @@ class Protection:
                     self._made = [one for one in self._made if one != path]
 
     def prune(self, since: float) -> list[str]:
-        """Empty the old checkpoints among what is held back, and give their paths."""
+        """Truncate the old checkpoints that are held back, to save disk space, and return their paths."""
         return pruning.prune(Overlay(*self._settings), since)
 
     def held_back(self) -> list[str]:
-        """The outermost paths that the script would have changed, from the current folder where they lie in it."""
+        """The outermost paths that the script would have changed, relative to the project if they lie in it."""
         changed = set(map(Path, Overlay(*self._settings).changed()))
         delivered = {*self._passing, *(parent for path in self._allowed for parent in path.parents)}
         changed -= {path for path in changed if path in delivered or not set(self._allowed).isdisjoint(path.parents)}
@@ -181,7 +184,7 @@ def _caches() -> list[Path]:
 
 
 def _inductor_cache() -> Path:
-    """Where torch would put it if the script did not have a temporary folder of its own."""
+    """Inductor's usual cache folder. Left to its default, it would move into the script's private TMPDIR."""
     try:
         user = getpass.getuser()
     except (KeyError, OSError):

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from fp16doctor.launch.overlay.view import View
 
-# Below this much in all nothing is touched, so a script that reads an old checkpoint back usually can.
+# Below this total nothing is pruned, so a script that reads an old checkpoint back usually can.
 _MOST_BYTES = 2**27
 # A smaller file is a log, a config or one sample of a cache.
 _LEAST_BYTES = 2**18
@@ -19,7 +19,7 @@ _KEPT_OF_A_SERIES = 2
 def prune(view: View, since: float) -> list[str]:
     """Empty all but the latest of each numbered series of large files that were written after the time `since`.
 
-    They keep their names, since the script may remove them itself. Gives the paths by which it knows them.
+    They are truncated and not deleted, since the script may remove them itself. Returns their paths as it sees them.
     """
     series = defaultdict[str, list[tuple[float, int, str]]](list)
     for folder, _, names in os.walk(view.root):
@@ -31,7 +31,7 @@ def prune(view: View, since: float) -> list[str]:
     excess = sum(size for files in series.values() for _, size, _ in files) - _MOST_BYTES
     emptied = []
     for _, size, path in sorted(file for files in series.values() for file in sorted(files)[:-_KEPT_OF_A_SERIES]):
-        # A file with other names may be the script's `best.pt` too.
+        # A file with other hard links may be the script's `best.pt` too.
         with contextlib.suppress(OSError):
             if excess > 0 and os.lstat(path).st_nlink == 1:
                 os.truncate(path, 0)

@@ -20,7 +20,7 @@ from fp16doctor.errors import InputError, suggestion
 
 
 class Ending(NamedTuple):
-    """The script's own exception, if it had one, and its global names if it ran to its end."""
+    """How a script ended: the exception that it raised, if any, and its globals if it ran to its last line."""
 
     crash: BaseException | None = None
     names: dict[str, Any] | None = None
@@ -42,18 +42,21 @@ class Script:
         return " ".join(["-m"] * self.is_module + [shlex.quote(self.target), *credentials.shell_words(self.arguments)])
 
     def path(self) -> Path:
-        """Raises InputError if there is no such script. Unlike an import, this runs no `__init__.py`."""
+        """Find the script's file, without running any `__init__.py`. Raises InputError if missing or invalid."""
         path = self._module_path() if self.is_module else Path(self.target)
         read_code(path)
         return path.resolve()
 
     def execute(self, caught: type[BaseException] = Exception) -> Ending:
-        """Make the script this process's `__main__`, for good, and run it. An exit is always `caught`."""
+        """Run the script as this process's `__main__`, which it then stays.
+
+        SystemExit and exceptions of the type `caught` are returned in the Ending. An exit with status 0 is no crash.
+        """
         path, process = self.path(), os.getpid()
         main = sys.modules["__main__"] = ModuleType("__main__")
         vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
         sys.argv = [self.target, *self.arguments]
-        # In place of the folder that Python put there for us.
+        # Replace the entry that Python put first on the path for our own command.
         sys.path[: int(not sys.flags.safe_path)] = [str(Path.cwd() if self.is_module else path.parent)]
         try:
             if self.is_module:
@@ -65,7 +68,7 @@ class Script:
                 exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
             ending = Ending(None, vars(main))
         except (caught, SystemExit) as error:
-            # As Python has it, the traceback starts in the script.
+            # Drop our frame, so that the traceback starts in the script, as it does under plain Python.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             ending = Ending(None if isinstance(error, SystemExit) and not error.code else error)
         if os.getpid() != process:
@@ -104,7 +107,7 @@ def read_code(path: Path) -> bytes:
 
 @contextlib.contextmanager
 def exits_reported_to(end: Callable[[Ending], NoReturn]) -> Iterator[None]:
-    """Take an `os._exit` on this thread for a crash of the script, and not for the end of the process."""
+    """Patch `os._exit` so that a call on this thread goes to `end` as a crash, and does not kill the process."""
     stock, caller = os._exit, (os.getpid(), threading.get_ident())
 
     def _exit(status: int) -> NoReturn:
@@ -120,7 +123,7 @@ def exits_reported_to(end: Callable[[Ending], NoReturn]) -> Iterator[None]:
 
 
 def exit_status(crash: BaseException | None) -> int:
-    """What Python would exit with."""
+    """The status that Python would exit with after this exception, or after none."""
     if isinstance(crash, SystemExit) and isinstance(crash.code, int):
         return crash.code
     return int(crash is not None)

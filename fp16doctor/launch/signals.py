@@ -24,12 +24,13 @@ def raising() -> contextlib.AbstractContextManager[None]:
 
 
 def ignored() -> contextlib.AbstractContextManager[None]:
-    """For cleaning up, which a second Ctrl-C must not cut short."""
+    """Ignore the signals that have a Python handler, so that a second Ctrl-C cannot cut a clean-up short."""
     return _handled(signal.SIG_IGN, callable)
 
 
 @contextlib.contextmanager
 def _handled(handler: Any, replaces: Any) -> Iterator[None]:
+    """Install `handler` for each signal whose present one satisfies `replaces`. Only the main thread can do so."""
     is_main = threading.current_thread() is threading.main_thread()
     with contextlib.ExitStack() as undo:
         for number in (getattr(signal, name) for name in _NAMES if is_main and hasattr(signal, name)):

@@ -1,4 +1,4 @@
-"""Does a job in a worker process, serves it meanwhile, and leaves nothing of it behind."""
+"""Runs a job in a protected worker process, answers its calls, and then removes its processes and files."""
 
 import contextlib
 import multiprocessing
@@ -28,11 +28,11 @@ def launch(
     services: Mapping[str, Any],
     sources: Mapping[str, bytes] | None = None,
 ) -> tuple[Result, list[str]]:
-    """Give the job's result, and the paths whose changes were held back. The job's exception is raised here.
+    """Run `job` in a worker, and return its result and the paths that were held back. Its exception is raised here.
 
     Args:
-        job: A function that pickles.
-        arguments: The script's own. Any secret among them is kept out of what comes back.
+        job: A picklable function, which is called with the worker's Link to this process.
+        arguments: The script's arguments. Any secret among them is kept out of what comes back.
         allowed: Paths that the job may really write to.
         services: Objects that the job may call, by name. "files" is its Protection.
         sources: For a trial of a patch: what the job sees in place of these files. It then has no terminal.
@@ -58,14 +58,14 @@ def launch(
 
 
 def _python_calling(function: Callable[[Any], Any], argument: object) -> list[str]:
-    """A command line for a new Python that finds its modules where this one does."""
+    """A command line that calls `function(argument)` in a new Python with this one's `sys.path`."""
     call = f"from {function.__module__} import {function.__name__} as main; main({argument!a})"
     return [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; {call}"]
 
 
 @contextlib.contextmanager
 def _janitor(folder: str) -> Iterator[None]:
-    """Keep a small process in reserve, which cleans up if this one is killed outright."""
+    """Keep a small process waiting, which ends the worker and deletes `folder` if this one is killed outright."""
     command = _python_calling(_clean_up_once_alone, folder)
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as janitor:
         yield
@@ -73,13 +73,17 @@ def _janitor(folder: str) -> Iterator[None]:
 
 
 def _clean_up_once_alone(folder: str) -> None:
+    """The janitor's main function. Its stdin reaches end-of-file when the command's process dies."""
     sys.stdin.read()
     processes.end(processes.marked_with(folder))
     remove_folder(folder)
 
 
 def _start(environment: dict[str, str], has_terminal: bool) -> tuple[Any, subprocess.Popen[bytes]]:
-    """The worker shares our terminal, so that a script's prompts work. Its stdout goes to stderr."""
+    """Start the worker, and return our end of its pipe and its process.
+
+    With `has_terminal` it shares our stdin, so that a script's prompts work, and its stdout goes to our stderr.
+    """
     ours, theirs = multiprocessing.Pipe()
     with theirs:
         getattr(os, "set_handle_inheritable", os.set_inheritable)(theirs.fileno(), True)
@@ -91,6 +95,7 @@ def _start(environment: dict[str, str], has_terminal: bool) -> tuple[Any, subpro
 
 
 def _serve(pipe: Any, worker: subprocess.Popen[bytes], services: Mapping[str, Any]) -> Any:
+    """Answer the worker's calls to `services` until it sends its result or its exception."""
     while True:
         kind, content = _next_message(pipe, worker)
         if kind == "result":
@@ -121,7 +126,10 @@ def _next_message(pipe: Any, worker: subprocess.Popen[bytes]) -> Any:
 
 
 def _end(worker: subprocess.Popen[bytes], protection: Protection) -> None:
-    """The worker is killed first, or it would report the end of its data loaders as their failure."""
+    """End the worker and all its descendants, and write out the allowed paths.
+
+    The worker is killed first, or it would report the end of its data loaders as their failure.
+    """
     with signals.ignored():
         family = []
         with contextlib.suppress(psutil.Error):

@@ -20,11 +20,11 @@ class Services(Protocol):
     """A way to reach objects in the command's process, whose files are not held back."""
 
     def service(self, name: str) -> Any:
-        """A stand-in for the object of that name."""
+        """Return a proxy whose method calls run on the command's object of that name."""
 
 
 class Link:
-    """A job's way back to the command that launched it. Any thread may use it."""
+    """The worker's connection to the command that launched it. It is thread-safe."""
 
     def __init__(self, pipe: Any) -> None:
         self._pipe, self._lock, self._exit = pipe, threading.Lock(), os._exit
@@ -40,7 +40,7 @@ class Link:
         except BaseException as error:
             message = ("error", portable(error))
         if os.getpid() != process:
-            # A fork of the user's code has come back here.
+            # This is a fork made by the user's code. Only the original process may answer.
             self._exit(0)
         _flush()
         try:
@@ -61,7 +61,7 @@ class Link:
 
 
 class Remote:
-    """Passes each call of a method on, by its name."""
+    """A proxy that turns `proxy.method(...)` into `call("method", ...)`."""
 
     def __init__(self, call: Callable[..., Any]) -> None:
         self._call = call
@@ -71,7 +71,7 @@ class Remote:
 
 
 def silence() -> None:
-    """End the script's last line, and drop all further output. Its progress bar may go on drawing from a thread."""
+    """End the current line, and discard all further output, since a script's progress bar may still be drawing."""
     _flush()
     os.write(2, b"\n")
     with Path(os.devnull).open("wb") as nowhere:
@@ -80,7 +80,7 @@ def silence() -> None:
 
 
 def main(handle: int) -> NoReturn:
-    """`handle` is this end of the command's pipe, down which the job comes."""
+    """The worker's entry point: read a job from the pipe with this handle, switch Landlock on, and run the job."""
     if sys.platform == "win32":
         pipe = connection.PipeConnection(handle)
     else:
@@ -100,14 +100,17 @@ def main(handle: int) -> NoReturn:
 
 
 def _flush() -> None:
-    """The script may have closed or replaced these."""
+    """Flush stdout and stderr, which the script may have closed or replaced."""
     with contextlib.suppress(OSError, ValueError, AttributeError):
         sys.stdout.flush()
         sys.stderr.flush()
 
 
 def portable(error: BaseException) -> BaseException:
-    """An exception of the same kind that the command can load without torch. Its note is the traceback to show."""
+    """Convert an exception to one that the command can unpickle without torch, with secrets concealed.
+
+    Any traceback that should be shown is attached as a note.
+    """
     message, note = credentials.conceal(str(error)), None
     copy: BaseException
     if isinstance(error, InputError):

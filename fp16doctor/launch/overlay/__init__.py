@@ -1,4 +1,4 @@
-"""Holds back a Python process's changes to files, and lets it see them as if they had been made.
+"""A copy-on-write file overlay: a process's changes go to a temporary folder, and it sees them as if they were real.
 
 Every Python that a script starts loads this package by its path. So it imports only the standard library, and itself
 relatively.
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def install(folder: str, *settings: Any) -> None:
-    """Redirect this process's writes for good. The arguments are those of `Overlay`."""
+    """Redirect this process's file calls for the rest of its life. The arguments are those of `Overlay`."""
     from . import children, libraries, standard, uploads
     from .changes import Overlay
 
@@ -23,7 +23,7 @@ def install(folder: str, *settings: Any) -> None:
     libraries.redirect(files)
     children.pass_on(files)
     uploads.switch_off(os.path.join(folder, "tmp", "mlflow.db"))
-    # Ours has been run in place of any `sitecustomize` that this Python has already.
+    # Our `sitecustomize` has shadowed any that this Python already has, so import that one too.
     sys.path[:] = [path for path in sys.path if path != files.boot]
     ours = sys.modules.pop("sitecustomize")
     try:

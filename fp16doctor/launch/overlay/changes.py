@@ -1,7 +1,7 @@
-"""Makes the script's changes in the overlay.
+"""The writing half of the overlay: creates, copies, renames and removes files for the script.
 
-Each change first brings what it touches into the overlay, and then has the kernel do the rest there. So its errors, and
-what is atomic about it, are the kernel's own.
+Each change first brings what it touches into the overlay, and then makes the real system call there. So errors and
+atomicity are the kernel's own. `view.py` explains the layout and the terms.
 """
 
 from __future__ import annotations
@@ -22,9 +22,10 @@ class Overlay(View):
     """A View that can be changed."""
 
     def file_to_write(self, entry: Entry, keeps_content: bool, creates: bool = True, needs_folder: bool = False) -> str:
-        """The path to open for writing. One of the user's files is copied first, or emptied.
+        """Return the path to open for writing. For one of the user's files, that is a copy in the overlay.
 
-        With `needs_folder`, for a writer that makes drafts beside it, so is an allowed file in a protected folder.
+        The copy is empty unless `keeps_content`. `needs_folder` is for a writer that makes temporary files beside its
+        target: a file that may be written is then copied too, if its folder is protected.
         """
         if (status := status_of(entry.actual)) is None:
             return self.place_for(entry) if creates else entry.actual
@@ -35,14 +36,14 @@ class Overlay(View):
         return self._copy_in(entry, keeps_content)
 
     def copy_to_change(self, entry: Entry) -> str:
-        """An empty file that stands for this one, read-only or not. If its changes pass through, the file itself."""
+        """Shadow a file, even a read-only one, with an empty writable one. A file that passes through is kept."""
         if self.passes(entry.actual):
             return entry.actual
         real.chmod(copy := self._copy_in(entry, False), 0o644)
         return copy
 
     def file_to_restamp(self, entry: Entry) -> str:
-        """The path whose mode, owner or times to change."""
+        """Return the path on which to change mode, owner or times: a copy of a file, or a folder's status file."""
         actual = os.path.normpath(entry.actual)
         mode = real.lstat(actual).st_mode
         if self.is_held(actual) or self.passes(actual):
@@ -76,7 +77,10 @@ class Overlay(View):
         self.note(entry.slot)
 
     def rename(self, source: Entry, target: Entry, kernels: Callable[[str, str], None]) -> None:
-        """`kernels` is the real `rename` or `replace`. Raises EXDEV where the caller must copy and remove."""
+        """Rename an entry with `kernels`, which is the real `os.rename` or `os.replace`.
+
+        Raises EXDEV where the caller must copy and remove instead.
+        """
         is_folder = stat.S_ISDIR(real.lstat(source.actual).st_mode)
         old, new = self.seen_as(source.slot), self.seen_as(target.slot)
         if source.slot == target.slot:
@@ -86,7 +90,7 @@ class Overlay(View):
         if is_within(old, new):
             raise error(errno.ENOTEMPTY)
         if not self.is_held(target.slot) and self.is_held(source.slot) and self._has_users_files(source):
-            # A stub must never leave the overlay.
+            # Outside the overlay a stub would be just a file that holds a path, so the content must be copied.
             raise error(errno.EXDEV)
         if self.is_held(target.slot):
             self._refuse_to_lose(source.actual, new)
@@ -97,11 +101,11 @@ class Overlay(View):
             self._append([old, new])
 
     def cleared_for(self, target: Entry, is_folder: bool) -> str:
-        """The slot of a rename's target, with all that the kernel must see there to allow or refuse it."""
+        """Return the slot of a rename's target, filled in so that the kernel allows or refuses it as on the disk."""
         return self._take_if_empty(target) if is_folder else self._take(target)
 
     def copy(self, actual: str, destination: str) -> None:
-        """Really copy a file, a link or a whole folder, as the script sees it."""
+        """Copy a file, a link or a whole folder, as the script sees it, to the real path `destination`."""
         status = self.status(actual)
         if stat.S_ISDIR(status.st_mode):
             _make_folders(destination)
@@ -117,7 +121,7 @@ class Overlay(View):
                 raise
 
     def note(self, slot: str) -> None:
-        """Tell the report, and the script's other processes, of a change."""
+        """Record a change in the journal, which the report and the script's other processes read."""
         if self.is_held(slot):
             self._append([self.seen_as(slot)])
 
@@ -133,11 +137,11 @@ class Overlay(View):
         return [path for path in paths if status_of(path) is not None or is_there(path)]
 
     def _refuse_to_lose(self, actual: str, target: str) -> None:
-        """What the script may really write over must not be moved aside to a place that is thrown away."""
+        """Refuse to move an older file of the user's from an allowed path into the overlay, which is thrown away."""
         is_allowed = any(is_within(actual, path) and not is_new for path, is_new in self.allowed.items())
         is_old = _is_folder(actual) or real.lstat(actual).st_mtime < real.lstat(self.boot).st_mtime
         if is_allowed and is_old and not any(is_within(target, path) for path in self.allowed):
-            # No OSError, after which `shutil.move` would copy and remove.
+            # Not an OSError, since `shutil.move` would catch that, and then copy and remove.
             raise RuntimeError(f"{actual} would be lost, since {target} is held back. Pass --allow-writes for both.")
 
     def _has_users_files(self, entry: Entry) -> bool:
@@ -151,7 +155,10 @@ class Overlay(View):
             journal.write(json.dumps(paths).encode() + b"\n")
 
     def _enter(self, entry: Entry, changes_folder: bool = True) -> None:
-        """Make the mirror that an entry's slot lies in. `changes_folder` unless only a file's content changes."""
+        """Create the mirror folder for an entry's slot, and record the change.
+
+        With `changes_folder`, as for a new or removed name, also check write access to the folder and update its time.
+        """
         held = os.path.dirname(entry.slot)
         if os.path.basename(held) == HELD:
             if changes_folder:
@@ -164,13 +171,14 @@ class Overlay(View):
         self.note(entry.slot)
 
     def _hide(self, entry: Entry) -> None:
+        """Mark the user's own file of this name as replaced or removed."""
         held, name = os.path.split(entry.slot)
         if os.path.basename(held) == HELD:
             _make_folders(hidden := os.path.join(os.path.dirname(held), HIDDEN))
             real.open_file(os.path.join(hidden, name), "ab").close()
 
     def _take(self, entry: Entry) -> str:
-        """Give an entry's slot, with a stub in it if the entry is the user's, ready to be moved or removed."""
+        """Return an entry's slot, ready to be moved or removed. If the entry is the user's, a stub is put there."""
         self._enter(entry)
         if entry.actual != entry.slot and status_of(entry.slot) is None and status_of(entry.actual) is not None:
             self._stub(entry.slot, entry.actual)
@@ -187,6 +195,7 @@ class Overlay(View):
         return entry.slot
 
     def _stub(self, slot: str, origin: str) -> None:
+        """Atomically put a stub in `slot` that points to the user's file or folder `origin`."""
         draft = _draft_beside(slot)
         if is_folder := _is_folder(origin):
             real.mkdir(draft)
@@ -215,6 +224,7 @@ class Overlay(View):
         return self.real_folder(folder) if os.path.basename(folder) == HELD else folder, name
 
     def _status_file(self, folder: str) -> str:
+        """Return the file that holds a folder's mode and times for the script, creating it on first use."""
         path = os.path.join(self.mirror(folder), STATUS)
         if status_of(path) is None:
             _make_folders(os.path.dirname(path))
@@ -229,7 +239,7 @@ def _is_folder(path: str) -> bool:
 
 
 def _require_access(path: str) -> None:
-    """What the script could not have written, it cannot write here either."""
+    """Raise EACCES if the real path is not writable, so that the overlay grants no more than the disk would."""
     if not real.access(path, os.W_OK):
         raise error(errno.EACCES)
 

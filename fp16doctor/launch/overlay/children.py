@@ -15,10 +15,10 @@ from .stand_ins import StandIn, once_imported, replace_everywhere, step_into
 
 Original = Callable[..., Any]
 
-# Each keeps Python from loading our `sitecustomize`. Beside it are the flags that keep the rest of its meaning.
+# Flags that keep Python from loading our `sitecustomize`, each with its nearest harmless replacement.
 _ISOLATING = {"-I": ["-s"], "-E": [], "-S": []}
 _TAKING_A_VALUE = ("-W", "-X")
-# Where `cwd` comes among Popen's arguments after the first. `env` is the next.
+# The position of `cwd` among Popen's arguments after `args`. `env` comes next.
 _CWD = 8
 
 
@@ -69,7 +69,10 @@ def pass_on(files: Overlay) -> None:
 
 
 def _with_actual_paths(files: Overlay, words: list[str], folder: str | None) -> list[str]:
-    """A program is given the actual path of what the script has written. Python needs only that of its own script."""
+    """Rewrite a command's arguments that name held-back files to their paths in the overlay.
+
+    A Python child installs the overlay itself, so only its script's path is rewritten, and its isolating flags.
+    """
 
     def actual(word: str) -> str:
         with contextlib.suppress(OSError, ValueError):

@@ -12,7 +12,7 @@ from .stand_ins import once_imported, step_into
 from .view import status_of
 
 _DATABASE = "sqlite"
-# By module: a function, the position and the name of its path argument, and what it does with the file. That is a
+# By module: a function, the position and keyword of its path argument, and how it opens the file. The last is a
 # mode as `open` takes it, or the position, name and default of the argument that holds one.
 _OPENERS: dict[str, list[tuple[str, int, str, Any]]] = {
     "torch": [
@@ -56,9 +56,10 @@ def redirect(files: Overlay) -> None:
 def _with_actual_path(
     files: Overlay, position: int, name: str, mode: Any, original: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Call `original` with its path argument redirected through the overlay."""
     if not isinstance(mode, str):
         given = args[mode[0]] if len(args) > mode[0] else kwargs.get(mode[1], mode[2])
-        # A flag says whether a file is mapped for writing.
+        # For torch's `from_file` it is the flag `shared`, which maps the file for writing.
         mode = given if isinstance(given, str) else "r+" if given else "r"
     if len(args) > position:
         args = (*args[:position], _actual(files, args[position], mode), *args[position + 1 :])
@@ -68,6 +69,7 @@ def _with_actual_path(
 
 
 def _actual(files: Overlay, given: Any, mode: str) -> Any:
+    """Return the path that native code should open in this mode. URLs and file objects are returned unchanged."""
     if not isinstance(given, (str, bytes, os.PathLike)) or (path := os.fsdecode(given)) in ("", ":memory:"):
         return given
     if mode == _DATABASE:
@@ -78,14 +80,15 @@ def _actual(files: Overlay, given: Any, mode: str) -> Any:
     try:
         entry = files.find(path, is_read=is_read)
     except OSError:
-        # The library has its own way to say that a path leads nowhere, if on the disk it does so too.
+        # The folder does not exist for the script. Pass a path that is missing on the disk too, so that the library
+        # raises its own error.
         return given if status_of(os.path.dirname(path) or ".") is None else os.path.join(files.root, "removed", "file")
     # Anything but a plain "w" needs the old file, if only to refuse it.
     return entry.actual if is_read else files.file_to_write(entry, mode not in ("w", "wb"), needs_folder=True)
 
 
 def _actual_database(files: Overlay, name: str) -> str:
-    """SQLite's journals hold its latest rows, so they are copied with the database. The name may be a URI."""
+    """Redirect an SQLite path or URI. The journals hold the latest rows, so they are copied with the database."""
     from urllib.parse import quote, unquote, urlsplit
 
     if name.startswith("file:"):

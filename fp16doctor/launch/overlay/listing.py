@@ -1,4 +1,4 @@
-"""What `os.scandir` gives for a folder under the overlay."""
+"""A replacement for the iterator of `os.scandir` that lists a folder as the script sees it."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ class Listing(contextlib.AbstractContextManager["Listing"]):
 
     def _listed(self) -> Iterator[Any]:
         stock = {}
-        # The system's own entries know their kind without a call each, which counts in a folder of a million images.
+        # Use real DirEntry objects where possible: they know their type without a `stat`, which matters in a folder of
+        # a million images.
         if status_of(os.path.join(self._files.mirror(self._folder), HELD)) is None and not self._files.is_held(
             self._folder
         ):
@@ -50,7 +51,7 @@ class Listing(contextlib.AbstractContextManager["Listing"]):
 
 
 class _Entry:
-    """Stands in for an `os.DirEntry`, of which Python lets nobody make one."""
+    """A substitute for `os.DirEntry`, which cannot be instantiated."""
 
     __class__ = os.DirEntry  # type: ignore[assignment]
 

@@ -45,7 +45,7 @@ def _inside(target: str, path: str) -> str:
     return os.path.join(target, os.path.basename(path.rstrip("/"))) if os.path.isdir(target) else target
 
 
-# Each program's short flags that are understood here, what it does with one path, and where its other operand stands.
+# By program: the short flags supported here, the function for one path, and the position of its other operand.
 PROGRAMS: dict[str, tuple[str, Callable[..., object], int | None]] = {
     "mkdir": ("pv", _mkdir, None),
     "rm": ("rRfv", _rm, None),
@@ -57,7 +57,7 @@ PROGRAMS: dict[str, tuple[str, Callable[..., object], int | None]] = {
 
 
 def main(folder: str, name: str, *arguments: str) -> int:
-    """Act as the program, whose stand-in lies in `folder`. With any other flag, the real one is run."""
+    """Run one of PROGRAMS for its wrapper script in `folder`. Unsupported arguments go to the real program."""
     known, act, position = PROGRAMS[name]
     try:
         options, paths = getopt.gnu_getopt(list(arguments), known)

@@ -1,4 +1,4 @@
-"""Puts other functions in the place of those of any module, whenever that is imported."""
+"""Patches functions and classes of other modules, at once or when the module is imported."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class StandIn:
 
 
 def replace_everywhere(replacements: dict[Any, Any]) -> None:
-    """Replace each function under every name that an imported module has for it, and where `tempfile` keeps it."""
+    """Replace each function under every name that an imported module has for it, and in `tempfile`'s defaults."""
     by_id = {id(original): replacement for original, replacement in replacements.items()}
     for module in list(sys.modules.values()):
         for name, value in list(getattr(module, "__dict__", {}).items()):
@@ -64,7 +64,7 @@ def replace_everywhere(replacements: dict[Any, Any]) -> None:
 
 
 def step_into(module: ModuleType, path: str, around: Callable[..., Any]) -> None:
-    """Let `around(original, ...)` stand in for a function, class or method. One that this version lacks is left out."""
+    """Patch the function, class or method at the dotted `path` to call `around(original, ...)`, if it exists."""
     *owners, name = path.split(".")
     owner = functools.reduce(lambda parent, child: getattr(parent, child, None), owners, module)  # type: ignore[arg-type,return-value]
     if owner is None or (original := getattr(owner, name, None)) is None:
@@ -109,6 +109,7 @@ _finder = _ImportHooks()
 
 
 def once_imported(name: str, hook: Callable[[ModuleType], None]) -> None:
+    """Call `hook` with the module once it has been imported, or at once if it already is."""
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
     if name in sys.modules:

@@ -53,7 +53,7 @@ def redirect(files: Overlay) -> None:
 
 
 class _Calls:
-    """Each method stands in for the function of `os` that it is given first."""
+    """Replacements for the file functions of `os`. Each takes the original function, then the caller's arguments."""
 
     def __init__(self, files: Overlay) -> None:
         self._files = files
@@ -110,13 +110,14 @@ class _Calls:
         original(path, length)
 
     def restamp(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+        """Replace the calls that change a file's mode, owner or times."""
         follow = kwargs.get("follow_symlinks", _RESTAMPING[original.__name__])
         if not isinstance(path, int):
             original(
                 self._files.file_to_restamp(self._to_change(path, follow, kwargs.pop("dir_fd", None))), *args, **kwargs
             )
         elif self._is_users(actual := _path_of(path)):
-            # A file that is open for reading is the user's own.
+            # The descriptor was opened for reading, so it leads to the user's real file. Go by path instead.
             by_path = getattr(os, original.__name__.removeprefix("f"))
             by_path(self._files.seen_as(actual), *args, **kwargs)
         else:
@@ -167,6 +168,7 @@ class _Calls:
             self._files.rename(source, target, original)
 
     def _is_users(self, actual: str) -> bool:
+        """Whether this is a real file that must be protected."""
         is_named = os.path.isabs(actual) and status_of(actual) is not None
         return is_named and not self._files.is_held(actual) and not self._files.passes(actual)
 
@@ -182,7 +184,7 @@ class _Calls:
 
 
 def _naming_paths(around: Original) -> Original:
-    """Have an error name the script's own paths, and not those in the overlay."""
+    """Wrap a replacement so that its OSErrors name the paths that the script gave, not those in the overlay."""
 
     def named(original: Original, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -198,13 +200,14 @@ def _naming_paths(around: Original) -> Original:
 
 
 def _open_file(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """`open` goes to the system by itself, unless it is given an opener."""
+    """Replace `open`, which makes its own system call unless it is given an opener, so that it uses `os.open`."""
     if len(args) < 8 and kwargs.get("opener") is None:
         kwargs["opener"] = _opener
     return original(*args, **kwargs)
 
 
 def _file_class() -> type:
+    """Make a replacement for `io.FileIO` that opens through `os.open`, and that stock files are instances of."""
     stock = io.FileIO
 
     class LikeStock(type):
@@ -227,7 +230,7 @@ def _opener(path: Any, flags: int) -> int:
 
 @contextlib.contextmanager
 def _copying_across_devices(copy: Callable[[], None]) -> Iterator[None]:
-    """The overlay may lie on another device than the script expects."""
+    """Call `copy` if the block fails with EXDEV. The overlay may be on another device than the user's files."""
     try:
         yield
     except OSError as failure:

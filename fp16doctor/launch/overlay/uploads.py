@@ -15,7 +15,7 @@ _HUB_VERBS = (
     "add", "batch", "cancel", "comment", "copy", "create", "delete", "duplicate", "grant", "merge", "move", "pause",
     "permanently", "preupload", "request", "restart", "resume", "scale", "set", "super", "suspend", "update", "upload",
 )  # fmt: skip
-# These read the repository that they have just made, so they are skipped whole.
+# These read back the repository that they have just created, so the whole method is skipped.
 _PUSHES = {
     "transformers.utils.hub": "PushToHubMixin.push_to_hub",
     "diffusers.utils.hub_utils": "PushToHubMixin.push_to_hub",
@@ -31,7 +31,7 @@ _MLFLOW = [
 
 
 def switch_off(mlflow_store: str) -> None:
-    """MLflow has no off switch, so it is given this database instead."""
+    """Disable each library's uploads as it is imported. MLflow has no off switch, so it logs to `mlflow_store`."""
     once_imported("huggingface_hub.hf_api", _switch_off_hub)
     once_imported("wandb", functools.partial(step_into, path="init", around=_disabled_run))
     for module, path in _PUSHES.items():
@@ -44,7 +44,7 @@ def switch_off(mlflow_store: str) -> None:
 
 def _switch_off_hub(module: ModuleType) -> None:
     def skipped(original: Callable[..., Any], api: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Give the least that callers go on to use: a repository's URL, a commit, or a future of one."""
+        """Skip the request, and return a dummy of what callers expect: a RepoUrl, a commit, or a future of one."""
         from concurrent.futures import Future
 
         url = f"{api.endpoint}/{kwargs.get('repo_id') or 'held/back'}"

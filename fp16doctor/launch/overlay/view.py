@@ -1,4 +1,4 @@
-"""Finds what a path means to the script, once its held-back changes are laid over the disk.
+"""The reading half of the overlay: resolves a path as the script sees it, with its changes laid over the disk.
 
 The overlay mirrors each of the user's folders that the script has changed. In the mirror of /home/me:
 
@@ -8,6 +8,9 @@ The overlay mirrors each of the user's folders that the script has changed. In t
 
 A file or folder of the user's that is moved is not copied: a stub in its new place holds its real path. All this
 lies on disk, so the script's processes share it.
+
+A path is *held* if it lies in the overlay, and *passes* if changes to it reach the real disk. An *actual* path is one
+that the kernel can open, in either place.
 """
 
 from __future__ import annotations
@@ -46,7 +49,7 @@ class View:
         folder: Where the overlay and its journal are kept.
         passing: Files and folders whose changes are not held back.
         project: A folder that is protected even if it lies in one of those, as it may in /dev/shm.
-        allowed: The passing paths that the user has named, each with whether it was made only for the kernel's sake.
+        allowed: The passing paths that the user has named, each with whether it had to be created for Landlock.
     """
 
     def __init__(self, folder: str, passing: list[str], project: str | None, allowed: dict[str, bool]) -> None:
@@ -54,12 +57,12 @@ class View:
         self.boot = os.path.join(folder, "boot")
         self._project, self.allowed = project, allowed
         self._open = tuple(os.path.join(path, "") for path in passing)
-        # What has been read of the journal: its length, the folders that were moved, and lookups made since.
+        # The bytes of the journal read so far, the folder moves in them, and a cache of lookups made since.
         self._length, self._moves = 0, list[list[str]]()
         self._folders: dict[tuple[str, str], str] = {}
 
     def has_changes(self) -> bool:
-        """Whether the script sees anything but the disk as it is. It takes in what its processes have done since."""
+        """Read any new lines of the journal, and return whether the script's view differs from the disk."""
         length = getattr(status_of(self.journal), "st_size", 0)
         if length != (start := self._length):
             added = self.read_journal(start)
@@ -69,7 +72,10 @@ class View:
         return bool(length) or any(self.allowed.values())
 
     def read_journal(self, start: int = 0) -> list[bytes]:
-        """Each line is a list: one changed path, or a folder's old path and its new one."""
+        """Return the complete lines from byte `start`. Each is a JSON list: a changed path, or a folder's move.
+
+        A move is the old path and the new one. An empty list only signals that something has changed.
+        """
         if status_of(self.journal) is None:
             return []
         with real.open_file(self.journal, "rb") as file:
@@ -108,7 +114,7 @@ class View:
         return not (real.listdir(path) if stat.S_ISDIR(status.st_mode) else status.st_size)
 
     def names_in(self, folder: str) -> list[str]:
-        """What a folder holds, given by its actual path."""
+        """List a folder, given by its actual path, as the script sees it."""
         names = dict.fromkeys(real.listdir(folder))
         if not self.is_held(folder) and not self.passes(folder):
             absent = [name for name in names if self.allowed and self.is_placeholder(os.path.join(folder, name))]
@@ -129,7 +135,7 @@ class View:
         return os.stat_result(fields, status.__reduce__()[1][1] | times)  # type: ignore[operator]
 
     def seen_as(self, actual: str) -> str:
-        """The path by which the script knows a folder, or something inside the overlay."""
+        """Translate the actual path of a folder, or of anything held, to the path by which the script knows it."""
         self.has_changes()
         inside = ""
         if self.is_held(actual):
@@ -140,7 +146,7 @@ class View:
         return actual.rstrip(os.sep) + inside if inside else actual
 
     def real_folder(self, held: str) -> str:
-        """The user's folder in whose mirror this lies."""
+        """The user's folder whose mirror contains this held path."""
         folder = held[len(self.root) :].partition(os.sep + HELD)[0] or os.sep
         return folder.replace(_COLON, ":", 1).lstrip(os.sep) if os.name == "nt" else folder
 
@@ -160,6 +166,7 @@ class View:
         return any(is_within(actual, path) and is_within(path, self._project) for path in self.passing)
 
     def _walk(self, folder: str, path: str, follow: bool) -> Entry:
+        """Resolve `path` one name at a time from the actual path `folder`, following links and stubs."""
         drive, rest = os.path.splitdrive(path)
         folder = drive + os.sep if os.path.isabs(path) else folder
         names, links = rest.split(os.sep)[::-1], 0
