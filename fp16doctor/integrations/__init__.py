@@ -1,1 +1,1 @@
-"""The runtime inside Transformers, Accelerate and Lightning."""
+"""Applies a precision map inside the trainers of Transformers, Accelerate and Lightning."""

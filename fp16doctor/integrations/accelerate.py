@@ -1,4 +1,7 @@
-"""`precision = attach(accelerator, model, "precision_map.json")`, before `accelerator.prepare`."""
+"""Applies a precision map under Accelerate.
+
+Call `precision = attach(accelerator, model, "precision_map.json")` before `accelerator.prepare`.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,7 +26,7 @@ from fp16doctor.runtime.precision import (
 
 __all__ = ["attach"]
 
-# They scale the loss themselves.
+# The distributed types that scale the loss themselves, and so cannot use our scaler.
 _OWN_SCALING = ("DEEPSPEED", "MEGATRON_LM", "XLA")
 
 
@@ -68,8 +71,8 @@ def attach(accelerator: Any, model: nn.Module, precision_map: MapSource = None, 
                 wrapped = wrapped.optimizer
             precision.scaler.unscale_(wrapped)
 
-    # Accelerate's own autocast would start inside the model's forward, and only on a GPU. Without it Accelerate
-    # no longer unscales before clipping, so that is ours too.
+    # Accelerate's own autocast would start inside the model's forward, and only on a GPU. With `native_amp` off,
+    # Accelerate does not unscale before clipping, so `unscale_gradients` is replaced too.
     replacements = {
         "native_amp": False,
         "scaler": precision.scaler,
@@ -111,7 +114,7 @@ class _Attachments:
 
 
 def _with_scaler_kwargs(accelerator: Any) -> PrecisionMap:
-    """With no map to say otherwise, the scaler takes the settings of the user's GradScalerKwargs."""
+    """An empty map with the scaler settings of the user's GradScalerKwargs, for an `attach` that is given no map."""
     given = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
     if not given.pop("enabled", True):
         raise InputError("GradScalerKwargs switches the scaler off, and FP16 needs one.")

@@ -1,4 +1,4 @@
-"""`Trainer(plugins=[PrecisionPlugin("precision_map.json")])`."""
+"""Applies a precision map under Lightning: `Trainer(plugins=[PrecisionPlugin("precision_map.json")])`."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ __all__ = ["PrecisionPlugin"]
 
 
 class PrecisionPlugin(MixedPrecision):
-    """Takes the place of `precision="16-mixed"`.
+    """A precision plugin that trains under a precision map. Use it in place of `precision="16-mixed"`.
 
     Args:
         precision_map: A map, its file, or a result of `tune`.
@@ -52,11 +52,11 @@ class PrecisionPlugin(MixedPrecision):
 
     @contextlib.contextmanager
     def autocast_context_manager(self) -> Iterator[None]:  # type: ignore[override]
-        # The block spans a whole `training_step`, in which manual optimization changes the weights.
+        # No weight cache: the block spans a whole `training_step`, in which manual optimization changes the weights.
         with without_weight_cache(), self.runtime.autocast() if self.runtime else super().autocast_context_manager():
             yield
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # A run that was switched off saved nothing.
+        # A disabled scaler saves an empty state, which an enabled one refuses to load.
         if state_dict:
             super().load_state_dict(state_dict)

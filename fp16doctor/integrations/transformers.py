@@ -1,4 +1,7 @@
-"""`precision = attach(trainer, "precision_map.json")`, before `trainer.train()`."""
+"""Applies a precision map under the Transformers Trainer.
+
+Call `precision = attach(trainer, "precision_map.json")` before `trainer.train()`.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What every package needs of torch: private APIs, nested containers, tensor facts and random state."""
+"""Torch helpers that every package shares: private APIs, nested containers, tensor checks and random state."""
 
 import torch
 

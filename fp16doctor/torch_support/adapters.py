@@ -1,4 +1,4 @@
-"""PEFT's adapter layers, each of which takes the place of one layer of a network and holds it."""
+"""Recognises PEFT's adapter layers, each of which wraps one layer of a network and takes its place."""
 
 import sys
 

@@ -6,13 +6,16 @@ from typing import Any
 
 import torch
 
-# They came with torch 2.9.
+# The `fp32_precision` flags came with torch 2.9. The older ones are `allow_tf32` and the matmul precision.
 _HAS_PRECISION_FLAGS = hasattr(torch.backends, "fp32_precision")
 
 
 @contextlib.contextmanager
 def without_tf32(device: torch.device) -> Iterator[None]:
-    """TF32 has FP16's ten fraction bits, and cuDNN uses it by default. A CPU can be set to use bfloat16 likewise."""
+    """Make FP32 ops use full FP32 precision inside the block.
+
+    TF32 has FP16's ten fraction bits, and cuDNN uses it by default. A CPU can be set to use bfloat16 likewise.
+    """
     backends: Any = torch.backends
     newer = []
     if _HAS_PRECISION_FLAGS:
@@ -47,13 +50,16 @@ def allows_tf32() -> bool:
 
 
 def _restore_precision(flags: Any, precision: str) -> None:
-    """A flag that is written no longer follows its parent, so one that is right already is left alone."""
+    """Put a precision flag back only if it has changed, since a flag that is written stops following its parent."""
     if flags.fp32_precision != precision:
         flags.fp32_precision = precision
 
 
 def tf32_products(device: torch.device, enabled: bool) -> contextlib.AbstractContextManager[None]:
-    """Only for matrix products. Convolutions use TF32 by default, so that is part of what people call FP32."""
+    """Switch TF32 on or off for a GPU's matrix products inside the block.
+
+    Convolutions are left alone: they use TF32 by default, so that is part of what people call FP32.
+    """
     if device.type != "cuda":
         return contextlib.nullcontext()
     # Once anyone has set the newer flag, reading the older one raises.
@@ -73,7 +79,10 @@ def _set(flags: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_autocast() -> Iterator[None]:
-    """Undo the caller's own autocast. A `with autocast(enabled=False)` would keep stale casts in the weight cache."""
+    """Switch off any autocast that the caller has open.
+
+    `with autocast(enabled=False)` would raise the nesting depth, and so keep stale casts in the weight cache.
+    """
     with contextlib.ExitStack() as undo:
         for device in ("cpu", "cuda"):
             undo.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))

@@ -23,7 +23,7 @@ KeySet = Any  # torch._C.DispatchKeySet
 _AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
 
 
-# The function with which `custom_fwd` casts the tensors of one device type.
+# Private functions that we patch, each as its owner and its name. First, the one with which `custom_fwd` casts.
 CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 
 # The method behind `Module.to`, `half` and `float`.
@@ -97,12 +97,12 @@ def set_aside(mode: Any) -> Iterator[None]:
 
 
 def place_mode(mode: Any, is_wanted: bool) -> None:
-    """Enter a torch mode beneath those of the script, whose `with` blocks may then end at any time; or leave it."""
+    """Enter or leave a torch mode beneath the script's own modes, so that their `with` blocks still nest properly."""
     stack = _stack_functions(mode)[0]()
     if mode in stack and not is_wanted:
         _at_depth(mode, stack.index(mode) + 1, lambda: mode.__exit__(None, None, None))
     elif is_wanted and mode not in stack:
-        # That of `set_default_device` must be the lowest of all.
+        # The mode of `set_default_device` must stay at the bottom of the stack.
         default_device = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
         lower = [one is default_device or type(one).__module__.startswith("fp16doctor.") for one in stack]
         _at_depth(mode, [*lower, False].index(False), mode.__enter__)
@@ -168,7 +168,10 @@ def is_repeatable(node: Any) -> bool:
 
 
 def runs_users_code(node: Any) -> bool:
-    """Whether running the node would: it is a custom one, or hooks hold its tensors, as a checkpoint's do."""
+    """Whether calling this autograd node may run user code: a custom backward, or a saved tensor's unpack hook.
+
+    Activation checkpointing installs such hooks.
+    """
     saved = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
     tensors = [tensor for item in saved for tensor in (item if isinstance(item, tuple) else (item,))]
     # Torch 2.7 does not tell whether a tensor has hooks, so there any may.
@@ -206,12 +209,12 @@ def device_of(scaler: torch.amp.GradScaler) -> str:
 
 
 def was_told_to_skip(optimizer: Any) -> bool:
-    """Whether a scaler has handed a fused optimizer the flag of an overflow. It calls `step` all the same."""
+    """Whether a scaler has flagged an overflow to a fused optimizer, whose `step` is called but does nothing."""
     return bool(getattr(optimizer, "found_inf", False))
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The pack and unpack hooks that are in force. Torch 2.7 does not tell."""
+    """The pack and unpack hooks that are in force. None if there are none, and always in torch 2.7."""
     top = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
     hooks: Any = top and top(False)
     return hooks or None
@@ -222,13 +225,14 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 
 def ops_with_kernel(dispatch_key: str) -> list[str]:
+    """The names of the aten ops that have a kernel for this dispatch key."""
     names = torch._C._dispatch_get_registrations_for_dispatch_key(dispatch_key)
     return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
 
 
 @functools.cache
 def is_composite(op: Op) -> bool:
-    """Whether the op has no kernel of its own."""
+    """Whether this aten op is CompositeImplicitAutograd: written in terms of other ops."""
     keys, has = torch._C.DispatchKey, functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
     return op.namespace == "aten" and torch._C._dispatch_has_kernel(op.name()) and has(keys.CompositeImplicitAutograd)
 
@@ -239,7 +243,7 @@ def run_as_parts(op: Op, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def autocast_excluded() -> Any:
-    """A context in which autocast is off on every device. Unlike `torch.autocast`, it is no event of a loop."""
+    """A context in which autocast is off on every device. Unlike `torch.autocast`, no listener of a Loop sees it."""
     return torch._C._DisableAutocast()
 
 
@@ -264,7 +268,7 @@ def dynamo_follows_module_calls() -> Iterator[None]:
 
 
 def forget_dispatch(op: Op) -> None:
-    """Drop what the compiler's own dispatcher remembers of which kernels this op has."""
+    """Clear the op's cache in the Python dispatcher, which the compiler uses, after its kernels have changed."""
     op._dispatch_cache.clear()
 
 
@@ -275,7 +279,7 @@ def replace_kernel(library: torch.library.Library, name: str, kernel: Callable[.
 
 
 def finished_work() -> Any:
-    """What a collective's kernel returns, for one that there is no need to wait for."""
+    """A completed c10d Work, boxed as a collective's kernel must return it."""
     done: torch.futures.Future[None] = torch.futures.Future()
     done.set_result(None)
     c10d: Any = torch._C._distributed_c10d
@@ -319,7 +323,7 @@ def running_node() -> Any:
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often the tensor's memory has been written to in place."""
+    """The tensor's version counter, which each in-place write raises."""
     return tensor._version
 
 
@@ -350,7 +354,7 @@ def is_replica(module: nn.Module) -> bool:
 
 
 def weight_tables(module: nn.Module) -> list[dict[str, Any]]:
-    """Where the module's own weights are now. DataParallel and FSDP1 make plain attributes of them."""
+    """The dicts that hold the module's own weights. DataParallel and FSDP1 make plain attributes of them."""
     is_plain = is_replica(module) or getattr(module, "_is_fsdp_managed_module", False)
     return [module._parameters, vars(module)] if is_plain else [module._parameters]
 
@@ -476,4 +480,5 @@ def is_compiled_in_place(module: nn.Module) -> bool:
 
 
 def has_stepped(scheduler: Any) -> bool:
+    """Whether a learning-rate scheduler has made a step, counting the one that its constructor makes."""
     return hasattr(scheduler, "_last_lr")

@@ -1,4 +1,4 @@
-"""bitsandbytes' 4- and 8-bit linear layers, as plain products of their values in a dtype of our choice.
+"""Runs bitsandbytes' 4- and 8-bit linear layers as plain matrix products of their dequantised weights.
 
 Their own kernels compute in a dtype that is fixed at loading, or always in FP16, and no recorder can see into them.
 """
@@ -25,7 +25,10 @@ def is_quantised(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def as_plain_products(modules: Iterable[nn.Module], dtype: torch.dtype | None = None) -> Iterator[None]:
-    """Without a `dtype`, each quantised layer among these keeps the one that its own kernel computes in."""
+    """Have each quantised layer among `modules` compute a plain matrix product inside the block.
+
+    The product is in `dtype`, or without one, in the dtype that the layer's own kernel would use.
+    """
     with contextlib.ExitStack() as undo:
         for layer in filter(is_quantised, modules):
             # A `device_map` hook has moved `forward` here, and must go on running before it.
@@ -49,9 +52,10 @@ def _forward(layer: Any, dtype: torch.dtype | None, x: Tensor) -> Tensor:
 
 
 def _as_its_kernel_casts(layer: Any, x: Tensor) -> Tensor:
-    """An 8-bit layer computes in FP16. A 4-bit one casts to its compute dtype and then calls `F.linear`.
+    """Cast the input as the layer's own kernel would.
 
-    Autocast acts on that call as on any other, so a compute dtype of FP32 or bfloat16 does not keep it out of FP16.
+    An 8-bit layer computes in FP16. A 4-bit one casts to its compute dtype and then calls `F.linear`. Autocast acts on
+    that call as on any other, so a compute dtype of FP32 or bfloat16 does not keep it out of FP16.
     """
     if _state_4bit(layer) is None:
         return x.half()
@@ -60,7 +64,7 @@ def _as_its_kernel_casts(layer: Any, x: Tensor) -> Tensor:
 
 
 class _Product(torch.autograd.Function):
-    """The weight is dequantised again in the backward pass, so that no copy of it is kept."""
+    """`x @ weight.T` for a quantised layer. Backward dequantises the weight again, so that no copy of it is kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: Any) -> Tensor:
@@ -77,6 +81,7 @@ def _state_4bit(layer: Any) -> Any:
 
 
 def _values(layer: Any, dtype: torch.dtype) -> Tensor:
+    """The layer's dequantised weight."""
     values: Tensor
     with contextlib.nullcontext() if torch.compiler.is_compiling() else private.without_modes():
         if (state := _state_4bit(layer)) is None:

@@ -1,4 +1,4 @@
-"""The same random draws in an FP32 run and an FP16 run."""
+"""Makes an FP32 run and an FP16 run draw the same random numbers."""
 
 import functools
 import pickle
@@ -15,7 +15,7 @@ from fp16doctor.torch_support.private import Op
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
-# Their draws depend on the dtype that they fill.
+# The random ops whose draws depend on the dtype of their result.
 SAMPLERS = frozenset({
     "bernoulli", "bernoulli_", "cauchy_", "exponential_", "geometric_", "log_normal_", "multinomial", "native_dropout",
     "normal", "normal_", "poisson", "rand", "rand_like", "randn", "randn_like", "uniform_",
@@ -32,7 +32,7 @@ GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, rando
 
 
 class RandomState:
-    """Python's, NumPy's and torch's generators as they are now, and any of GENERATORS that a model holds itself."""
+    """A snapshot of Python's, NumPy's and torch's global generators, and of any further `generators`."""
 
     def __init__(self, generators: Sequence[Any] = (), only_torch: bool = False) -> None:
         on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
@@ -73,7 +73,7 @@ def _state_of(generator: Any) -> bytes:
 
 @functools.lru_cache(maxsize=16)
 def _shared(state: bytes) -> bytes:
-    """One copy of equal states. A tape keeps a state for each call, and few calls draw anything."""
+    """Intern a generator's state. A tape keeps a state for each call, and few calls draw anything."""
     return state
 
 

@@ -1,4 +1,4 @@
-"""Small questions about a tensor, and conversions between FP16 and FP32."""
+"""Predicates on tensors, and casts between 16-bit formats and FP32."""
 
 import mmap
 from typing import Any
@@ -28,12 +28,12 @@ def has_values(value: Any) -> bool:
 
 
 def storage_key(tensor: Tensor) -> torch.UntypedStorage:
-    """The same for a tensor and all its views. As a weak key, it keeps no activation alive."""
+    """A key that a tensor shares with all its views. Held weakly, it keeps no activation alive."""
     return tensor.untyped_storage()
 
 
 def in_memory_order(tensor: Tensor) -> Tensor:
-    """Reducing or flattening a transposed tensor would otherwise copy it first."""
+    """A view with its dimensions sorted by stride, so that reducing or flattening it needs no copy."""
     if tensor.is_contiguous():
         return tensor
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
@@ -53,7 +53,10 @@ def narrow(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
 
 
 def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
-    """In FP32: each original where the value is still its rounding, and the value itself where it has been changed."""
+    """Widen FP16 `values` to FP32, restoring the lost bits from the FP32 `originals` where they still apply.
+
+    An element takes its original if it still equals that original's rounding, and otherwise keeps its own value.
+    """
     if originals is None or originals.shape != values.shape or values.dtype != torch.float16:
         return values.float()
     originals = originals.to(values.device, torch.float32)
@@ -61,7 +64,11 @@ def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
 
 
 def brief_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """On a CPU it gets pages of its own. The C allocator would hold on to them, and end up with a copy of the model."""
+    """Cast a weight for short-lived use.
+
+    On a CPU the copy is memory-mapped, so that freeing it returns the memory. The C allocator would keep the pages, and
+    end up holding a copy of the model.
+    """
     if weight.device.type != "cpu" or not weight.is_contiguous() or not weight.numel():
         return weight.to(dtype)
     pages = mmap.mmap(-1, weight.numel() * dtype.itemsize)

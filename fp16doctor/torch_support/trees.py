@@ -1,4 +1,4 @@
-"""Tensors inside containers. Torch's pytree says what a container holds, so any type registered there works."""
+"""Finds and maps the tensors in nested containers, including any type that is registered with torch's pytree."""
 
 import copy
 import dataclasses
@@ -30,17 +30,20 @@ def measurable_in(value: Any) -> Iterator[Tensor]:
 
 
 def are_finite(value: Any) -> bool:
-    """Whether no tensor in it holds NaN or +inf, with one read from the device. Beside other values, -inf is a mask."""
+    """Whether each tensor's maximum is finite, with one read from the device. So -inf passes as a mask's value.
+
+    A tensor that is -inf throughout does not pass.
+    """
     with private.without_modes():
         peaks = [tensor.detach().amax().double() for tensor in measurable_in(value)]
         return not peaks or bool(torch.stack([peak.to(peaks[0].device) for peak in peaks]).isfinite().all())
 
 
 def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tuple[Any, Any]] | None = None) -> Any:
-    """Apply `change` throughout. Unlike `tree_map`, this keeps any container in which nothing changes, since a module
-    may fill a cache that it is handed.
+    """Apply `change` to each tensor in `value`.
 
-    `copies` collects (original, copy) for everything that was replaced, innermost first.
+    Unlike `tree_map`, this keeps any container in which nothing changes, since a module may fill a cache that it is
+    handed. `copies` collects (original, copy) for everything that was replaced, innermost first.
     """
     copies = [] if copies is None else copies
     if isinstance(value, Tensor):
@@ -48,7 +51,7 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
         if result is value:
             return value
     elif (parts := parts_of(value)) is not None:
-        # By counting, since torch.compile cannot ask whether two containers are the same object.
+        # Changes are detected by counting, since torch.compile cannot compare containers by identity.
         count = len(copies)
         items = [map_tensors(change, item, copies) for item in parts[0]]
         if len(copies) == count:
@@ -61,7 +64,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, copies: list[tup
 
 
 def parts_of(value: Any) -> Parts | None:
-    """Pytree takes subclasses and dataclasses for leaves unless they are registered, and users' batches never are."""
+    """Split one level of a container into its items and a function that rebuilds it. None for a leaf.
+
+    Pytree takes unregistered subclasses and dataclasses for leaves, and users' batches are often of such types.
+    """
     if (registered := private.pytree_parts(value)) is not None:
         return registered
     if isinstance(value, (tuple, list)):

@@ -1,4 +1,7 @@
-"""FP32 results from large 16-bit weights, which are widened a slice at a time. One table can be a third of a model."""
+"""Matrix products in FP32 of large 16-bit weights, widened a slice at a time to save memory.
+
+One embedding table can be a third of a model.
+"""
 
 import threading
 from collections.abc import Sequence
@@ -33,7 +36,7 @@ def product_by_slices(
     bias = widen(args[0]).expand(rows, columns) if op == "addmm" else None
     if not by_rows and second.numel() <= 2 * _SLICE:
         return _product(widen(first), _widened_briefly(second), bias).to(dtype)
-    # Along whichever dimension keeps a slice of the weight in one piece of memory.
+    # Slice along whichever dimension keeps each slice of the weight contiguous.
     if not by_rows and second.is_contiguous():
         total = first.new_zeros(rows, columns, dtype=torch.float32)
         for part in _slices(inner, columns):
@@ -54,7 +57,10 @@ def product_by_slices(
 
 
 def _widened_briefly(matrix: Tensor) -> Tensor:
-    """Valid until the next call. The C allocator seldom reuses such blocks, so new ones would add up to a copy."""
+    """Widen a matrix to FP32. On a CPU the result is in a scratch buffer, and valid only until the next call.
+
+    The C allocator seldom reuses blocks of this size, so new ones would add up to a copy of the weight.
+    """
     if matrix.device.type != "cpu" or matrix.numel() > 2 * _SLICE:
         return widen(matrix)
     if not hasattr(_scratch, "values"):

@@ -12,14 +12,14 @@ def is_wrapper(module: nn.Module) -> bool:
 
 
 def down_to_data_parallel(model: nn.Module) -> nn.Module:
-    """Without wrappers, apart from a DataParallel, which splits the batch and so changes what is computed."""
+    """Strip DDP and compile wrappers, but stop at a DataParallel, whose split of the batch changes the results."""
     while is_wrapper(model) and not isinstance(model, nn.DataParallel):
         model = next(model.children())
     return model
 
 
 def networks_in(module: nn.Module) -> list[nn.Module]:
-    """The children that have weights, without their wrappers, if the module has no weights of its own."""
+    """The unwrapped children that have weights, such as a GAN's two networks. Empty if `module` has its own."""
     children = {id(one): one for one in map(without_wrappers, module.children()) if _has_weights(one)}
     return [] if _has_weights(module, recurse=False) else list(children.values())
 
