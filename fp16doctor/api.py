@@ -1,4 +1,4 @@
-"""`scan` and `tune` for notebooks."""
+"""The Python API for notebooks: `capture`, `scan` and `tune`, which run in the caller's own process."""
 
 import contextlib
 import dataclasses
@@ -43,9 +43,10 @@ class ScanResult(Report):
 
 
 class TuneResult(Tuning):
-    """Its `map` is None if nothing passed, and `failure` says why."""
+    """The result of `tune`. Its `map` is None if nothing passed, and `failure` says why."""
 
     def save(self, path: StrPath) -> None:
+        """Write the precision map as JSON."""
         as_map(self).save(path)
 
     def __repr__(self) -> str:
@@ -166,6 +167,7 @@ def _refuse_huge_counts(**counts: int) -> None:
 
 @contextlib.contextmanager
 def _saying_what_to_lower() -> Iterator[None]:
+    """Add a note to an out-of-memory error that says how to use less."""
     try:
         yield
     except Exception as error:
@@ -189,6 +191,7 @@ def _workload(
 
 
 def _repeatable(batches: Batches) -> Callable[[], Iterable[Any]]:
+    """Return a function that gives the batches from the start on each call. An iterator's are cached for that."""
     if callable(batches):
         return batches
     if not isinstance(batches, Iterator):
@@ -205,6 +208,6 @@ def _repeatable(batches: Batches) -> Callable[[], Iterable[Any]]:
 
 
 def _framed(page: str) -> str:
-    """In a frame of its own, so that its styles and the notebook's keep apart."""
+    """Wrap an HTML page in an iframe, so that its styles and the notebook's do not mix."""
     style = "width:100%;height:720px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'

@@ -10,11 +10,11 @@ _SECRET_NAME = re.compile(
     r"SECRET|PASSWORD|PASSWD|^(TOKEN|KEY|PASS)$|(API|HUB|HF|ACCESS|AUTH|PRIVATE|WANDB|DB)_?(TOKEN|KEY|PASS)"
     r"|(^|_)(PASSPHRASE|PWD?|JWT|AUTH|AUTHORIZATION|CREDS|CREDENTIALS?|COOKIE|DSN|SIG|SIGNATURE|WEBHOOK(_URL)?)$"
 )
-# With these it may also hold a special token, a count or a column's name, so the value decides.
+# An option with such a name may instead hold a special token, a count or a column's name, so its value decides.
 _DOUBTFUL_NAME = re.compile(r"(TOKEN|KEY|_PAT)(_|$)")
 _ORDINARY_VALUE = re.compile(r".{,11}|[a-z]+([_./ -][a-z]+)+|<.*>")
 _HARMLESS_VALUES = ("", "true", "false", "none", "null")
-# Secrets that show what they are, whatever they are called.
+# Secrets that are recognised by their form, whatever they are called. The key is the placeholder's name.
 _SHAPES = {
     "HF_TOKEN": re.compile(r"\b(hf_[A-Za-z0-9]{20,})"),
     "API_KEY": re.compile(
@@ -24,14 +24,14 @@ _SHAPES = {
     "TOKEN": re.compile(r"https?://([^/\s:@]{12,})@"),
     "WEBHOOK": re.compile(r"(?:hooks\.slack\.com/services|discord\.com/api/webhooks)/([\w/-]+)"),
 }
-# As Weights & Biases' keys are. So is a git commit, which its option's name tells apart.
+# The form of a Weights & Biases key. A git commit has it too, and is told apart by its option's name.
 _HEX_KEY = re.compile(r"[0-9a-f]{40}")
 _COMMIT_NAME = re.compile(r"REV|COMMIT|SHA|HASH")
 # A setting inside an argument: a URL's query, JSON, an HTTP header, or one of Hydra's overrides.
 _SETTING = re.compile(
     r"""(?<![\w.-])([\w.-]+)["']?\s*[:=]\s*["']?(?=(?:Bearer |Basic |[Tt]oken )?((?<=")[^"]+|[^\s"'&,}]+))"""
 )
-# A shorter secret is hidden in its command alone. In other text it would be found by chance.
+# A shorter secret is hidden only in the command line. In free text it would match by chance.
 _SHORTEST_IN_TEXT = 6
 
 # Where a secret starts and ends in some text, and its placeholder's name.
@@ -48,7 +48,7 @@ def remember(arguments: Sequence[str]) -> None:
 
 
 def conceal(text: str) -> str:
-    """Free text, such as an exception's message, with a placeholder for each secret."""
+    """Replace each secret in free text, such as an exception's message, with a placeholder like $HF_TOKEN."""
     known = [(*found.span(), name) for value, name in _known.items() for found in re.finditer(re.escape(value), text)]
     return _replaced(text, known + _by_shape(text), lambda piece, _: piece)
 
@@ -64,6 +64,7 @@ def shell_words(arguments: Sequence[str]) -> list[str]:
 
 
 def _replaced(text: str, secrets: list[_Secret], change_rest: Callable[[str, bool], str]) -> str:
+    """Replace each secret with its placeholder, and each piece around them with `change_rest(piece, is_first)`."""
     result, done = "", 0
     for start, end, name in sorted(secrets, key=lambda secret: (secret[0], -secret[1])):
         if start >= done:
@@ -73,6 +74,7 @@ def _replaced(text: str, secrets: list[_Secret], change_rest: Callable[[str, boo
 
 
 def _with_secrets(arguments: Sequence[str]) -> Iterator[tuple[str, list[_Secret]]]:
+    """Yield each argument with the secrets found in it."""
     for before, argument in zip(["", *arguments], arguments, strict=False):
         settings = [(*found.span(2), found[1]) for found in _SETTING.finditer(argument)]
         if option := re.match(r"\+*([\w.-]+)=", argument):
@@ -89,6 +91,7 @@ def _by_shape(text: str) -> list[_Secret]:
 
 
 def _variable(name: str) -> str:
+    """Turn an option's name into an environment variable's: `--hubToken` becomes HUB_TOKEN."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
     return "_".join(words).upper().lstrip("0123456789_")
 

@@ -1,4 +1,4 @@
-"""The exceptions that users meet."""
+"""The exceptions that users meet, and helpers that tell the user's errors from ours."""
 
 import contextlib
 import difflib
@@ -51,7 +51,10 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 @contextlib.contextmanager
 def user_code(what: str) -> Iterator[None]:
-    """Tell the user's exceptions from ours, so that they are shown with the user's frames."""
+    """Re-raise an exception of the user's code as UserCodeError, so that it is shown with the user's frames.
+
+    `what` names that code in the message. Our own errors and out-of-memory errors pass unchanged.
+    """
     try:
         yield
     except (InputError, InternalError):
@@ -64,7 +67,10 @@ def user_code(what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def errors_to(handler: Callable[[Exception], None] | None) -> Iterator[None]:
-    """For our measuring inside a user's run, which an error of ours must not end. With no handler it is raised."""
+    """Pass any exception in the block to `handler`, or with no handler, let it propagate.
+
+    It guards measurements inside a user's run, which an error of ours must not end.
+    """
     try:
         yield
     except Exception as error:
@@ -74,7 +80,10 @@ def errors_to(handler: Callable[[Exception], None] | None) -> Iterator[None]:
 
 
 def reraise_unless_the_steps(error: Exception) -> None:
-    """For code that takes an exception as a result of the step: bad input and a full memory are not."""
+    """Re-raise an error that says nothing about the step's numerics: bad input, a bug of ours, or out of memory.
+
+    For callers that treat any other exception as the step's result.
+    """
     if isinstance(error, (InputError, InternalError)) or is_out_of_memory(error):
         raise error
 
@@ -90,5 +99,6 @@ def users_traceback(error: BaseException) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """A " Did you mean ...?" sentence with the closest known name, or "" if none is close."""
     nearest = difflib.get_close_matches(name, list(known), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

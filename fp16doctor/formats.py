@@ -17,7 +17,7 @@ class FloatFormat:
     """An IEEE-style binary format, from the widths of its two fields."""
 
     name: str
-    # As torch spells it. Reports need the limits without importing torch.
+    # The dtype's name in torch. It is a string, since reports need the limits without importing torch.
     dtype_name: str
     exponent_bits: int
     fraction_bits: int
@@ -40,7 +40,7 @@ class FloatFormat:
 
     @functools.cached_property
     def rounds_to_infinity(self) -> float:
-        """Halfway from the largest value to the next step up."""
+        """The least magnitude that a cast turns into infinity: half a gap above the largest value."""
         return (2 - self.spacing / 2) * 2.0**self._bias
 
     @functools.cached_property
@@ -86,7 +86,10 @@ HALF = dataclasses.replace(FP16)
 
 @contextlib.contextmanager
 def judging(name: str) -> Iterator[None]:
-    """Make HALF this format, for the whole process, since a backward pass may run on another thread."""
+    """Make HALF the format of this name inside the block.
+
+    HALF is changed in place and for the whole process, since a backward pass may run on another thread.
+    """
     before = dict(vars(HALF))
     vars(HALF).clear()
     vars(HALF).update(vars(FORMATS[name]))
@@ -98,7 +101,7 @@ def judging(name: str) -> Iterator[None]:
 
 
 def reworded(text: str) -> str:
-    """Our own prose is written for FP16."""
+    """Replace "FP16" in a message of ours with the name of the format that is being judged."""
     return text.replace("FP16", HALF.name)
 
 

@@ -11,7 +11,7 @@ Value = TypeVar("Value")
 
 
 class IdentityDict(MutableMapping[Key, Value]):
-    """Keeps its keys alive, and in the order in which they came."""
+    """A dict keyed by identity. It keeps its keys alive, and in insertion order."""
 
     def __init__(self, items: Iterable[tuple[Key, Value]] = ()) -> None:
         self._items = {id(key): (key, value) for key, value in items}
@@ -36,7 +36,7 @@ class IdentityDict(MutableMapping[Key, Value]):
 
 
 class IdentitySet(MutableSet[Key]):
-    """Keeps its members alive, and in the order in which they came."""
+    """A set that compares by identity. It keeps its members alive, and in insertion order."""
 
     def __init__(self, members: Iterable[Key] = ()) -> None:
         self._members = {id(member): member for member in members}

@@ -1,4 +1,7 @@
-"""What each command has done in the worker process, where the user's code runs. Only records come back.
+"""The part of each command that runs in the worker process, with the user's code. Each job returns a plain record.
+
+A job on a script never returns: `_follow` sends its result to the command. Each `_listen_to_*` function attaches
+listeners to the script's Loop, and returns the function that makes that result once the script has stopped.
 
 The command's own process imports this module too, so each job imports torch for itself.
 """
@@ -34,15 +37,16 @@ if TYPE_CHECKING:
     from fp16doctor.workload.workload import Workload
 
 Result = TypeVar("Result")
-# What a command does with a workload, in a mode. Like each function that listens, it pickles, for a script's ranks.
+# What a command does with a workload, given the mode. It must pickle, like each `_listen_to_*`, to reach other ranks.
 Work = Callable[[Services, "Workload", str], Result]
 Conclude = Callable[[Ending], Result]
-# An edit acts on every step alike, so a few show what it does in FP32.
+# An edit acts on every step alike, so a few steps are enough to show what it changes in FP32.
 _FP32_STEPS = 2
 
 
 def scan(request: Request, given: PrecisionMap | None, selection: Selection, link: Link) -> Report:
-    # No unedited script can run in these.
+    """Scan a model file or a script, under the map `given` if there is one."""
+    # An unedited script cannot run in these modes or in bfloat16, so its steps are captured and replayed instead.
     is_hypothetical = request.dtype != "fp16" or request.mode in ("master", "memory-efficient")
     if is_hypothetical and request.until_fault:
         raise InputError("--until-fault runs the script as it is written, so it takes no other --mode or --dtype.")
@@ -69,7 +73,7 @@ def _scan_workload(
 
 
 def _try_export(runner: "StepRunner", steps: set[int]) -> bool:
-    """SciPy is imported only once a scan has found a fault in inference."""
+    """Whether `export` would cure the fault. Imported late, so that SciPy loads only after a fault in inference."""
     from fp16doctor.export.exporter import would_work
 
     return would_work(runner, steps)
@@ -105,7 +109,10 @@ def _listen_to_scan(
 
 
 def tune(request: Request, options: dict[str, Any], link: Link) -> Tuning:
-    """`options` are those of the search. The study is kept by the command, which alone may write to the disk."""
+    """Search for a precision map. `options` are the fields of `tuner.Options`.
+
+    The study's storage stays in the command's process, which alone may write to the disk.
+    """
     from fp16doctor.tuning import tuner
 
     # Bad options are refused before the user's code starts.
@@ -220,7 +227,7 @@ def seeded(seed: int, is_probed: bool, job: Callable[[Link], Result], link: Link
 
 
 def observe(request: Request, link: Link) -> Observation:
-    """Run the program in FP16, and collect what its probes see."""
+    """Run the program in FP16, and collect what the probes that `fix` has put in its source see."""
     if _is_script(request):
         _follow(request, partial(_listen_to_observe, request), link)
     return _with_workload(request, request.steps, partial(_observe_workload, request), link)
@@ -250,7 +257,7 @@ def _listen_to_observe(request: Request, loop: "Loop", link: Services) -> Conclu
 
 
 def in_fp32(request: Request, link: Link) -> Fp32Results:
-    """Samples of the program's first steps in FP32."""
+    """Run the program's first steps in FP32 and sample the results, so that `fix` can check that a patch keeps them."""
     few = dataclasses.replace(request, steps=_FP32_STEPS, skip=0)
     return _with_workload(few, few.steps, partial(_workload_in_fp32, few), link)
 
@@ -262,7 +269,10 @@ def _workload_in_fp32(request: Request, _: Services, workload: "Workload", mode:
 
 
 def _with_workload(request: Request, steps: int, work: Work[Result], link: Link) -> Result:
-    """A Workload holds closures, so the work on it is done here, in the middle of the script that was recorded."""
+    """Load the target as a Workload, or capture `steps` steps if it is a script, and do `work` on it.
+
+    A Workload holds closures and cannot be sent to the command, so the work is done in this process.
+    """
     from fp16doctor.workload import sources
 
     _settings(request)
@@ -274,6 +284,7 @@ def _with_workload(request: Request, steps: int, work: Work[Result], link: Link)
 def _listen_to_record(
     request: Request, steps: int, work: Work[Result], loop: "Loop", link: Services
 ) -> Conclude[Result]:
+    """Capture the script's steps as a Workload, and conclude by doing `work` on it."""
     import torch
 
     from fp16doctor.listeners.capture import loading
@@ -304,6 +315,7 @@ def _is_script(request: Request) -> bool:
 
 
 def _as_model_file(request: Request, ending: Ending) -> "Workload":
+    """Load the target as a model file, after it has been run as a script and has called no model."""
     from fp16doctor.listeners.capture import loading
 
     return loading.without_a_model(_script(request), ending, _source(request), request.is_module or request.is_script)
@@ -320,7 +332,10 @@ def _script(request: Request) -> Script:
 
 
 def _settings(request: Request, workload: "Workload | None" = None) -> "Settings":
-    """In inference, each of a script's tapes holds many steps."""
+    """Build and validate the replay's settings. A captured inference run counts its tapes, not `request.steps`.
+
+    Each of those tapes holds many steps.
+    """
     from fp16doctor.replay.step_runner import Settings
 
     steps = len(list(workload.batches())) if workload is not None and workload.is_inference else request.steps

@@ -65,9 +65,10 @@ def _options(
 
 
 def main() -> None:
+    """The entry point of the `fp16doctor` command."""
     try:
         app(prog_name="fp16doctor")
     except run.Interrupted:
-        # Its traceback has been shown. Python now runs the exit handlers, and ends by the signal.
+        # `run` has shown the traceback already. Python now runs the exit handlers, and ends by SIGINT.
         sys.excepthook = lambda *_: None
         raise KeyboardInterrupt from None

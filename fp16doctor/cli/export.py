@@ -68,7 +68,7 @@ def export(
 
 
 def _checked_folder(out: Path, target: str, json: Path | None) -> Path:
-    """Refuse, before the work, a folder that could not be put in place whole, or only at the cost of other files."""
+    """Resolve `--out`. Raises InputError if one rename could not put it in place, or other files would be at risk."""
     folder, source = out.resolve(), Path(target.removeprefix("hf:")).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Nothing is overwritten, so name another.")
@@ -89,7 +89,7 @@ def _existing_parent(folder: Path) -> Path:
 
 @contextlib.contextmanager
 def _draft_of(folder: Path) -> Iterator[Path]:
-    """A hidden folder on the same disk, so that one rename publishes it. It is removed unless that has happened."""
+    """Make a hidden folder on the disk of `folder`, for one rename to publish. It is deleted if it is not renamed."""
     draft = _existing_parent(folder) / f".fp16doctor-export-{uuid.uuid4().hex[:12]}"
     draft.mkdir()
     try:
@@ -99,9 +99,10 @@ def _draft_of(folder: Path) -> Iterator[Path]:
 
 
 def _publish(draft: Path, folder: Path, card: str) -> None:
+    """Add the model card to the draft, and rename it to `folder`."""
     (draft / "README.md").write_text(card, encoding="utf-8")
     for file in draft.rglob("*.safetensors"):
-        # Safetensors writes through a temporary file, which a server's own user could not read.
+        # Safetensors leaves the owner-only mode of its temporary file, which a server's account could not read.
         shutil.copymode(draft / "README.md", file)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # Both calls fail, and lose nothing, if files have come into the folder meanwhile.

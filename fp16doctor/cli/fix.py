@@ -51,7 +51,10 @@ def fix(
 
 
 class _Program:
-    """Runs the last scan's target again, for twice as many steps, so that a patch is proved on unseen ones too."""
+    """Runs the last scan's target with patched sources, for the search.
+
+    Its scans are twice as long as the last one, so that a patch is proved on unseen steps too.
+    """
 
     def __init__(self, request: Request, scanned: last_scan.Scanned) -> None:
         steps = _LONGER * (request.steps if request.until_fault else max(request.steps, scanned.steps))
@@ -73,7 +76,7 @@ class _Program:
 
 
 def _show(found: Fix, is_written: bool) -> None:
-    """Piped, the diff has the files' own bytes. `git apply` passes over the prose around it."""
+    """Print the result and its diff. When piped, the diff keeps the files' own bytes, so `git apply` accepts it."""
     root = os.path.relpath(patch.diff_root(found.files), Path.cwd())
     show(terminal.above_the_diff(found))
     if (diff := patch.unified_diff(found.files)) and Console().is_terminal:

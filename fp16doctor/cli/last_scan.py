@@ -1,4 +1,4 @@
-"""The last scan or watch in this folder, which `fix` and a bare `tune` repeat."""
+"""Stores the last scan or watch in `.fp16doctor`, so that `fix`, and a `tune` or `export` with no target, reuse it."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ _MOST_BYTES = 2**22
 
 
 def state_folder() -> Path:
-    """`.fp16doctor` here, or if that cannot be written, a folder for this one in `.fp16doctor` at home."""
+    """The folder for this project's state: `./.fp16doctor`, or if that is not writable, one in `~/.fp16doctor`."""
     folder = Path(".fp16doctor").absolute()
     if os.access(folder if folder.is_dir() else folder.parent, os.W_OK):
         return folder
@@ -28,7 +28,7 @@ def state_folder() -> Path:
 
 
 def made_state_folder() -> Path | None:
-    """None if there is nowhere to keep it."""
+    """Create the state folder if need be, and return it. None if it cannot be created."""
     with contextlib.suppress(OSError, RuntimeError):
         if not (folder := state_folder()).is_dir():
             folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +48,10 @@ def remember_tune(request: Request) -> None:
 
 
 def _store(name: str, request: Request, without: tuple[str, ...], forgotten: tuple[str, ...]) -> None:
-    """Arguments may be secret, so the file is its owner's alone."""
+    """Write a request to the file `name`, and delete the `forgotten` files. Failures to write are ignored.
+
+    A script's arguments may hold secrets, so only the owner can read the file.
+    """
     options = {key: value for key, value in dataclasses.asdict(request).items() if key not in without}
     if (folder := made_state_folder()) is not None:
         with contextlib.suppress(OSError, InputError):
@@ -59,7 +62,10 @@ def _store(name: str, request: Request, without: tuple[str, ...], forgotten: tup
 
 
 def with_fault_file(request: Request) -> Request:
-    """The same request, allowed to store the step that fails. That holds a batch, so it is its owner's alone too."""
+    """Add to a request the file in which `--until-fault` stores the failing step.
+
+    The file holds a batch of the user's data, so only the owner can read it.
+    """
     if (folder := made_state_folder()) is None:
         return request
     (folder / _FAULT).touch(0o600)
@@ -68,7 +74,7 @@ def with_fault_file(request: Request) -> Request:
 
 
 def remember_result(request: Request, run: Run) -> None:
-    """Add what only the scan could tell: where a late fault came."""
+    """Update the stored request with where the scan met a late fault, so that a bare `tune` can include that step."""
     if run.script is not None and run.mode == "inference":
         remember(dataclasses.replace(request, late_call=run.late_step or 0))
     elif request.until_fault:
@@ -78,7 +84,7 @@ def remember_result(request: Request, run: Run) -> None:
 
 
 def recall(or_tune: bool = False) -> dict[str, Any]:
-    """The options of the last scan by name. With `or_tune`, those of a `tune` that has named a target since."""
+    """The last scan's options by name, or {}. With `or_tune`, those of a `tune` that has named a target since."""
     files = (state_folder() / name for name in (*[_TUNED] * or_tune, _NAME))
     if (file := next(filter(Path.exists, files), None)) is None:
         return {}
@@ -109,6 +115,7 @@ class Scanned(NamedTuple):
 
 
 def remember_files(report: Report) -> None:
+    """Store the scan's outcome and the hashes of its source files, for `unchanged_scan`."""
     with contextlib.suppress(OSError, InputError):
         files = [file_of(_request(recall())), *(one.file for one in report.findings)]
         evidence = [(one.kind, one.site, one.values) for one in report.evidence]
@@ -118,7 +125,7 @@ def remember_files(report: Report) -> None:
 
 
 def unchanged_scan() -> tuple[Request, Scanned]:
-    """Raises InputError if no scan has finished, or one of its files has changed since."""
+    """The last scan's request and outcome. Raises InputError if none has finished, or its files have changed."""
     try:
         scanned = Scanned(**json.loads(read_text(state_folder() / _FILES, _MOST_BYTES)))
         changed = [file for file, old in scanned.hashes.items() if _hash_of(file) != old]
@@ -130,7 +137,7 @@ def unchanged_scan() -> tuple[Request, Scanned]:
 
 
 def evidence_for(request: Request) -> tuple[Signal, ...]:
-    """That of the last scan, if it ran this very request and its files are as they were."""
+    """The signals that the last scan found, if it ran this very request and its files are unchanged."""
     with contextlib.suppress(InputError, ValueError, TypeError):
         scanned_request, scanned = unchanged_scan()
         if scanned_request == request:

@@ -33,9 +33,9 @@ _NO_BACKSTOP = (
 
 
 class _Progress:
-    """On stderr, so that stdout holds only the result.
+    """Shows a job's progress and messages on stderr, so that stdout holds only the result.
 
-    The bar waits for the first stage that is counted. Until then the user's code is loading, and may show a prompt.
+    The bar starts at the first stage that has a total. Until then the user's code is loading, and may show a prompt.
     """
 
     def __init__(self) -> None:
@@ -60,11 +60,11 @@ class _Progress:
     def close(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
-        # A stopped script's own progress bar may have hidden it.
+        # A stopped script's own progress bar may have left the cursor hidden.
         self._console.show_cursor()
 
     def show(self, words: str) -> None:
-        """Ranks that raise the same exception have it shown once."""
+        """Print a message unless it repeats the last one, as when several ranks raise the same exception."""
         if words != self._shown:
             self._console.print(text(words), soft_wrap=True)
         self._shown = words
@@ -82,9 +82,9 @@ def launched(job: Callable[[Link], Record], request: Request, **services: Any) -
 
 
 def quietly(job: Callable[[Link], Result], request: Request, sources: Mapping[str, bytes]) -> Result:
-    """Do the job with `sources` in place of those files, and with none of the program's output shown."""
+    """Run a job that sees `sources` in place of those files, and show none of its output."""
     credentials.remember(request.arguments)
-    # What passes through to the disk cannot be stood in for.
+    # The overlay cannot shadow a file that passes through, so drop the allowed paths that contain a source.
     allowed = [
         path
         for path in request.allow_writes
@@ -95,7 +95,7 @@ def quietly(job: Callable[[Link], Result], request: Request, sources: Mapping[st
 
 
 def launcher_settings() -> dict[str, str]:
-    """Those of torchrun or `accelerate launch`. For any rank but the first, which does the work, the command ends."""
+    """Return the variables set by torchrun or `accelerate launch`. On any rank but the first, exit instead."""
     found = launcher.settings()
     if launcher.is_a_later_rank():
         raise typer.Exit
@@ -103,7 +103,7 @@ def launcher_settings() -> dict[str, str]:
 
 
 def with_progress(job: Callable[[Link], Result], request: Request, **services: Any) -> tuple[Result, list[str]]:
-    """Give the job's result, and the paths that were held back."""
+    """Run a job in a worker with a progress bar, and return its result and the paths that were held back."""
     credentials.remember(request.arguments)
     # Transformers' own bars would fight with ours.
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -16,6 +16,7 @@ from fp16doctor.reporting.terminal.report import render
 
 
 def publish(report: Report, style: Format, json: Path | None, html: Path | None) -> None:
+    """Print the report, write the files that were asked for, and store its outcome for `fix` and `tune`."""
     last_scan.remember_files(report)
     if json:
         write_json(json, report.to_dict())

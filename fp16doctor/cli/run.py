@@ -42,10 +42,11 @@ def run(
 
 
 class Interrupted(BaseException):
-    """Takes the script's KeyboardInterrupt past Typer, which would make an exit status of it."""
+    """Carries the script's KeyboardInterrupt past Typer, which would turn it into an exit status."""
 
 
 def _end_as_python_does(crash: BaseException | None, stock_hook: object) -> NoReturn:
+    """Print the script's exception and exit as Python would. If the script has set `sys.excepthook`, that prints."""
     if isinstance(crash, SystemExit):
         if not isinstance(crash.code, int):
             print(credentials.conceal(str(crash.code)), file=sys.stderr)
@@ -57,6 +58,9 @@ def _end_as_python_does(crash: BaseException | None, stock_hook: object) -> NoRe
 
 
 def _refuse(reason: str) -> NoReturn:
-    """End the run from inside the script, whose `finally` might save an untrained model over a good one."""
+    """Print an error and exit at once, from inside the script.
+
+    An exception would run the script's `finally`, which might save an untrained model over a good one.
+    """
     complain(reason)
     processes.exit_now(BAD_INPUT)

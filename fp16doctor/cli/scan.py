@@ -75,7 +75,7 @@ def scan(
         )
         if timeout is not None and not 0 < timeout < math.inf:
             raise InputError(f"--timeout is {timeout:g}, but must be a number of seconds above 0.")
-        # Also if the scan fails, or a bare `tune` would take the target before this one.
+        # Stored first, so that after a failed scan a bare `tune` does not take an earlier target.
         last_scan.remember(request)
         selection = choose(rules or (), select or (), ignore or ())
         launch = last_scan.with_fault_file(request) if until_fault else request

@@ -1,4 +1,4 @@
-"""What every command needs around its work: checking its outputs, and turning exceptions into exit statuses."""
+"""What all commands share: printing, checking output paths, and turning exceptions into exit statuses."""
 
 import contextlib
 import signal

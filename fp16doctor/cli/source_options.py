@@ -1,4 +1,4 @@
-"""The options that say how a model and its data are loaded, which `scan`, `tune` and `bench` share."""
+"""The options that say how a model and its data are loaded, which `scan`, `tune`, `export` and `bench` share."""
 
 import dataclasses
 import functools

@@ -97,6 +97,7 @@ def tune(
 
 
 def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tuning:
+    """Run the search, and for a script in FP16 autocast or inference mode, prove the map by running the script."""
     from fp16doctor.tuning.storage import open_storage, quiet_optuna
 
     if storage is None and (folder := last_scan.made_state_folder()) is not None:
@@ -117,7 +118,8 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
         tuning = dataclasses.replace(tuning, run=dataclasses.replace(tuning.run, needs_amp=True))
         proof = with_progress(partial(jobs.prove, request, found, True), request)[0]
     if proof.failure is not None and found.loss != "fp32" and LOSS not in search["keep_fp16"]:
-        # A tape cannot follow a dtype or a number through Python. With FP32 predictions, that code has FP32's.
+        # A tape misses dtypes and numbers that pass through plain Python, so the real loss code can fail where its
+        # replay passed. Search again with the loss in FP32.
         again = _tuned(request, search | {"keep_fp32": (*search["keep_fp32"], LOSS)}, storage)
         if again.map is not None:
             reasons = again.map.reasons | {LOSS: f"With this code in FP16, the script itself meets {proof.failure}"}
@@ -126,4 +128,5 @@ def _tuned(request: Request, search: dict[str, Any], storage: str | None) -> Tun
 
 
 def _names(values: list[str] | None) -> tuple[str, ...]:
+    """Split the values of a repeatable option at their commas."""
     return tuple(name.strip() for value in values or () for name in value.rstrip(", ").split(","))

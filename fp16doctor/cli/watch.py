@@ -41,7 +41,7 @@ def watch(
             steps=steps,
             launched_with=launched_with,
         )
-        # These are optimizer steps, and far more than `tune` needs.
+        # `steps` is not stored: it counts optimizer steps here, and is far more than a bare `tune` needs.
         last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())
         report = launched(partial(jobs.watch, request, selection), request)
