@@ -23,7 +23,8 @@ KeySet = Any  # torch._C.DispatchKeySet
 _AUTOCAST_CPU = torch._C.DispatchKey.AutocastCPU
 
 
-# Private functions that we patch, each as its owner and its name. First, the one with which `custom_fwd` casts.
+# Each (owner, name) pair below is a private function that we patch.
+# The function with which `custom_fwd` casts the tensors of one device type.
 CUSTOM_FWD_CAST = (torch.amp.autocast_mode, "_cast")
 
 # The method behind `Module.to`, `half` and `float`.
