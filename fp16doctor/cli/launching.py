@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import typer
 from rich.console import Console
@@ -78,7 +78,7 @@ def launched(job: Callable[[Link], Record], request: Request, **services: Any) -
     caveats = (*result.run.caveats, *([credentials.conceal(wording.held_back(held))] if held else []))
     words = launcher.command(request.launched_with) if result.run.script else None
     run = dataclasses.replace(result.run, caveats=caveats, launcher=words, options=request.options())
-    return cast(Record, dataclasses.replace(result, run=run))
+    return dataclasses.replace(result, run=run)
 
 
 def quietly(job: Callable[[Link], Result], request: Request, sources: Mapping[str, bytes]) -> Result:
