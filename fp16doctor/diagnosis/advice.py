@@ -3,10 +3,14 @@
 A rule file gives the advice for an elementwise op in training under autocast.
 """
 
+import math
+
 from fp16doctor.diagnosis.rule import Rule
+from fp16doctor.formats import HALF
 from fp16doctor.records.op_kinds import CASTS, EXPONENTIALS, LOGS, PRODUCTS
 from fp16doctor.records.profile import Signal
 
+_INSIDE_THE_OP = "The {op} should give {peak}, but a value inside it, such as a total, passes FP16's {largest}."
 _OWN_CAST = (
     "Remove the cast to FP16 on this line, or move it after the ops that need the range or the digits. Integers need "
     ".float() in its place."
@@ -67,6 +71,12 @@ def title_for(rule: Rule, signal: Signal) -> str:
     """The overflow rules are named for ops of a forward pass, and a step may run a backward pass inside its own."""
     is_gradient = rule.built_in and signal.kind == "overflow" and signal.values.get("inner_gradient")
     return "gradient overflows FP16" if is_gradient else rule.title
+
+
+def message_for(rule: Rule, signal: Signal) -> str:
+    """The rule's message, unless the op's true result fits in FP16 and only a value inside its kernel overflowed."""
+    is_inside = signal.kind in ("overflow", "side-overflow") and signal.values.get("peak", math.inf) <= HALF.largest
+    return _INSIDE_THE_OP if rule.built_in and is_inside else rule.message
 
 
 def fix_for(rule: Rule, signal: Signal, mode: str = "autocast") -> str:

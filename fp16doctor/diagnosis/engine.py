@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fp16doctor.credentials import conceal
-from fp16doctor.diagnosis.advice import fix_for, title_for
+from fp16doctor.diagnosis.advice import fix_for, message_for, title_for
 from fp16doctor.diagnosis.phrases import worded_values
 from fp16doctor.diagnosis.rule import Match, Rule, fill
 from fp16doctor.diagnosis.selection import Selection
@@ -75,7 +75,7 @@ def finding(rule: Rule, signal: Signal, mode: str = "autocast") -> Finding:
         file=_short_path(site.file) if site.file else None,
         line=site.line,
         source=conceal(source) or None,
-        message=fill(worded(rule.message), signal),
+        message=fill(worded(message_for(rule, signal)), signal),
         fix=fill(worded(fix_for(rule, signal, mode)), signal),
         step=signal.step,
         values=signal.values,

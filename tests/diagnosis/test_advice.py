@@ -217,3 +217,14 @@ def test_a_line_that_rounds_a_vector_to_zero_is_named_before_the_norm_whose_grad
 
     first, *later = scan(erased).findings
     assert (first.source.startswith("shifted ="), [finding.code for finding in later]) == (True, ["LS005"])
+
+
+def test_a_mean_whose_total_overflows_inside_the_kernel_is_not_said_to_be_too_large_itself():
+    def loss(model, images):
+        logits = model(images)
+        with torch.autocast("cpu", enabled=False):
+            return F.cross_entropy(logits, torch.zeros(4, 128, 128, dtype=torch.long))
+
+    torch.manual_seed(0)
+    report = fp16doctor.scan(nn.Conv2d(3, 8, 1), [torch.randn(4, 3, 128, 128)], loss, steps=1)
+    assert re.search(r"should give 2\.\d+, but a value inside it, such as a total, passes", report.findings[0].message)
