@@ -1,6 +1,8 @@
 """The README's commands and every example, run as a user runs them."""
 
+import functools
 import json
+import math
 import os
 import re
 import shutil
@@ -12,10 +14,31 @@ from pathlib import Path
 
 import pytest
 
+from tests.export.test_command import MODEL_FILE
 from tests.zoo import ROOT
 
 EXAMPLES = ROOT / "examples"
 README = (ROOT / "README.md").read_text(encoding="utf-8")
+OVERFLOWING_SCRIPT = """
+import torch
+
+class Scores(torch.nn.Linear):
+    def forward(self, x):
+        h = super().forward(x) * 300
+        return h @ h.T
+
+torch.manual_seed(0)
+model, scaler = Scores(16, 16).cuda(), torch.amp.GradScaler()
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(12):
+    optimizer.zero_grad()
+    with torch.autocast("cuda", torch.float16):
+        loss = (model(torch.randn(8, 16).cuda()).float() / 1e5).square().mean()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+print(loss.item())
+"""
 
 
 def run(*command, status=0, **options):
@@ -63,7 +86,7 @@ def test_the_readmes_demo_sets_itself_up_and_cures_the_example(checkout, package
 
 @pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
-def test_an_installed_copy_scans_and_tunes_outside_the_checkout(checkout, form):
+def test_an_installed_copy_finds_and_cures_faults_outside_the_checkout(checkout, form):
     source = f"git+{checkout.as_uri()}"
     if form == "wheel":
         python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "wheels", checkout)
@@ -75,10 +98,14 @@ def test_an_installed_copy_scans_and_tunes_outside_the_checkout(checkout, form):
     assert sorted(path.name for path in Path("site").iterdir() if "-info" not in path.name) == ["bin", "fp16doctor"]
     assert len(list(Path("site/fp16doctor/rules").glob("*.toml"))) == len(list((ROOT / "rules").glob("*.toml")))
     run("site/bin/fp16doctor", "init", **installed)
-    assert "OV001" in run(
-        "site/bin/fp16doctor", "scan", EXAMPLES / "quickstart.py", "--html", "a.html", status=1, **installed
-    )
-    assert "blocks.1.attn" in run("site/bin/fp16doctor", "tune", **installed)
+    Path("train.py").write_text(OVERFLOWING_SCRIPT)
+    Path("net.py").write_text(MODEL_FILE)
+    doctor = functools.partial(run, "site/bin/fp16doctor", **installed)
+    assert "OV001" in doctor("scan", "train.py", "--steps", 2, "--html", "a.html", status=1)
+    assert doctor("fix").startswith("cured")
+    doctor("tune")
+    assert math.isfinite(float(doctor("run", "--map", "precision_map.json", "train.py")))
+    assert doctor("export", "net.py", "--out", "out").startswith("exported")
 
 
 @pytest.mark.filterwarnings("ignore:.*FP16 will be slower")
@@ -92,13 +119,21 @@ def test_the_readmes_loop_runs_as_printed(cli):
     assert names["precision"].stats()["steps"] == 3
 
 
+def test_the_readmes_diff_is_what_fix_prints(cli):
+    cli("scan", shutil.copy(EXAMPLES / "quickstart.py", "."), "--steps", 2)
+    (diff,) = re.findall(r"```diff\n(.*?)```", README, re.DOTALL)
+    assert diff in cli("fix").stdout
+
+
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted((ROOT / "docs").glob("*.md")))])
 def test_the_manuals_links_files_and_options_exist(cli, page):
     text = (ROOT / page).read_text(encoding="utf-8")
     links = [(ROOT / page).parent / link for link in re.findall(r"\]\((?!http|#)([^)#]+)", text)]
     files = [ROOT / name for name in re.findall(r"\b(?:examples|benchmarks|tests)/[\w/]+\.(?:py|sh)", text)]
     assert [path for path in links + files if not path.exists()] == []
-    for command, arguments in re.findall(r"fp16doctor (scan|tune|bench|watch|run|rules|init)\b([^\n`#]*)", text):
+    for command, arguments in re.findall(
+        r"fp16doctor (scan|tune|fix|export|bench|watch|run|rules|init)\b([^\n`#]*)", text
+    ):
         known = cli(command, "--help").stdout
         assert [
             option for option in re.findall(r"--[\w-]+", arguments.split("train.py")[0]) if option not in known
