@@ -61,8 +61,15 @@ def with_a_penalty(model, x, label):
     return slope.square().sum() + sum(weight.square().sum() for weight in model.parameters())
 
 
+def with_flipped_labels(model, x, label):
+    logits = model(x)
+    label ^= 1
+    return F.cross_entropy(logits, label)
+
+
 STEPS = {
     "in place": written_in_place,
+    "bitwise in place": with_flipped_labels,
     "hook": through_a_hook,
     "penalty": with_a_penalty,
     "custom function": lambda model, x, label: F.cross_entropy(Reversed.apply(model(x)), label),

@@ -57,6 +57,9 @@ _WRITES = frozenset(
         "__ipow__",
         "__iand__",
         "__ior__",
+        "__ixor__",
+        "__ilshift__",
+        "__irshift__",
     }
 )
 
