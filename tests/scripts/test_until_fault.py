@@ -66,6 +66,25 @@ def test_routine_overflows_are_no_fault_and_the_last_steps_get_the_verdict(cli):
     assert "80 steps" in report["run"]["caveats"][0]
 
 
+LARGE_GRADIENTS = """
+import torch
+torch.manual_seed(0)
+model = torch.nn.Linear(100, 1, bias=False).half()
+optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+for step in range(12):
+    print(step, file=open("steps.txt", "a"))
+    optimizer.zero_grad()
+    model(torch.full((100,), 1e4 * (-1) ** step).half()).float().sum().backward()
+    optimizer.step()
+"""
+
+
+def test_finite_gradients_are_no_fault_though_their_norm_overflows_fp16(cli):
+    Path("train.py").write_text(LARGE_GRADIENTS)
+    report = scan(cli, "train.py", "--until-fault", "--steps", 2)
+    assert (steps_taken(), report["run"]["late_step"]) == (list(range(12)), None)
+
+
 def test_a_silent_fault_in_the_last_steps_is_found(cli):
     line = "if step > 40: loss = F.cross_entropy(out + 6000, label)"
     assert faults(until_fault(cli, loss=line))[0][1] == line

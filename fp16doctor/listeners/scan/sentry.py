@@ -88,4 +88,5 @@ class Sentry:
 def _gradients_are_finite(weights: Iterable[Tensor]) -> bool:
     with private.without_modes():
         gradients = [one.grad for one in weights if one.grad is not None and not one.grad.is_sparse]
-        return bool(nn.utils.get_total_norm(gradients, 2.0).isfinite())
+        # The norm is the cheap test, but that of finite FP16 gradients can itself overflow.
+        return bool(nn.utils.get_total_norm(gradients, 2.0).isfinite()) or all(g.isfinite().all() for g in gradients)
