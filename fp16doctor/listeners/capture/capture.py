@@ -17,7 +17,7 @@ from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.listeners.capture.held_weights import HeldWeights
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
-from fp16doctor.listeners.capture.taping import TapeRecorder
+from fp16doctor.listeners.capture.taping import Detail, TapeRecorder
 from fp16doctor.listeners.capture.workloads import workload_of
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.loop import events
@@ -156,8 +156,8 @@ class Capture:
 
     def _start(self) -> None:
         """From here on the loop is taped, its autocast stays off and its weights stay still."""
-        if not self.recorder.is_on:
-            self._held.is_on = self.recorder.is_on = True
+        if self.recorder.detail is Detail.OFF:
+            self._held.is_on, self.recorder.detail = True, Detail.FULL
             self._loop.hold(autocast_left_off())
 
     def _on_call(self, call: events.ModuleCall) -> Any:
@@ -167,7 +167,7 @@ class Capture:
                 self._guard.is_on = True
                 self._start()
                 self._widen_trainable(call.model)
-        if self.recorder.is_on:
+        if self.recorder.detail is not Detail.OFF:
             # DDP would wait for gradients that the check of a tape takes away.
             call.args = (down_to_data_parallel(call.subject), *call.args[1:])
         if not self._tapes and self._counter.steps > self._skip + self._wanted:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import enum
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -64,6 +65,16 @@ _WRITES = frozenset(
 )
 
 
+class Detail(enum.Enum):
+    """How much of the loop a TapeRecorder records."""
+
+    OFF = enum.auto()
+    # Cheap enough for a whole run. An inner module's output is noted only if the module has a forward hook. Taping
+    # pauses from each backward pass to the next autocast block or module call, unless steps begin earlier than that.
+    LIGHT = enum.auto()
+    FULL = enum.auto()
+
+
 class Failure(NamedTuple):
     """An exception, and the tape whose last call raised it, or whose backward pass did."""
 
@@ -73,13 +84,10 @@ class Failure(NamedTuple):
 
 
 class TapeRecorder(TorchFunctionMode):
-    """Tapes the loop while `is_on`. `on_tape` is given each tape, its loss, and the backward call to make."""
+    """Tapes the loop once `detail` is set. `on_tape` is given each tape, its loss, and the backward call to make."""
 
     def __init__(self, loop: Loop, on_tape: Callable[[Tape, Tensor, Callable[[], None]], None]) -> None:
-        self.is_on = False
-        # With this, it is cheap enough for a whole run. It notes a result from inside a model only if a hook sees it,
-        # and sleeps from a backward pass to the next block or call of a module, unless steps begin earlier than that.
-        self.is_light = False
+        self.detail = Detail.OFF
         # If this is a list, it collects the calls that follow a model, whether or not they lead to a loss.
         self.calls: list[Call] | None = None
         self.failure: Failure | None = None
@@ -178,7 +186,7 @@ class TapeRecorder(TorchFunctionMode):
             self.bad_reading = frames.calling_line()
 
     def _is_outermost(self) -> bool:
-        is_listening = self.is_on and not self._is_paused and not self._loop.is_unseen
+        is_listening = self.detail is not Detail.OFF and not self._is_paused and not self._loop.is_unseen
         return is_listening and self._running is None and self._loop.is_on_its_thread()
 
     @contextlib.contextmanager
@@ -314,7 +322,7 @@ class TapeRecorder(TorchFunctionMode):
     def _on_inner_call(self, event: events.Call[nn.Module]) -> Any:
         """Note a result from inside a taped call, which the script may take with a forward hook."""
         result, module = event.proceed(), event.subject
-        is_wanted = not self.is_light or private.forward_hooks(module)
+        is_wanted = self.detail is not Detail.LIGHT or private.forward_hooks(module)
         if self._running is not None and not self._is_paused and is_wanted:
             for position, tensor in enumerate(tensors_within(result)):
                 key = ("output", id(module), self._inner_calls[id(module)], position)
@@ -394,7 +402,7 @@ class TapeRecorder(TorchFunctionMode):
             finally:
                 self.end_step()
         self._steps_begin_early |= any(call.is_early for call in tape.calls[:-1])
-        if self.is_light and not self._steps_begin_early:
+        if self.detail is Detail.LIGHT and not self._steps_begin_early:
             self._asleep.enter_context(private.set_aside(self))
 
 

@@ -17,7 +17,7 @@ from fp16doctor.identity import IdentitySet
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.inference import InferenceTapes, results_are_finite
 from fp16doctor.listeners.capture.tape import Tape
-from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, TapeRecorder
+from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, Detail, TapeRecorder
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.listeners.scan.live import LiveRecord
 from fp16doctor.listeners.scan.precision import LivePrecision
@@ -94,7 +94,7 @@ class ScanListener:
         self.precision = LivePrecision(loop, given, amp, self._refused)
         self.sentry = Sentry(loop, self._on_gradient_fault)
         self.recorder = self.inference.recorder = TapeRecorder(loop, self._on_tape)
-        self.recorder.is_on, self.recorder.calls = True, []
+        self.recorder.detail, self.recorder.calls = Detail.FULL, []
         self.side = SideCode(self.recorder, request.steps)
         self.live = LiveRecord(loop, script, self._after_update)
         self.inference.has_failed_outside = functools.partial(self.live.has_met_non_finite, only_outside_models=True)
@@ -119,7 +119,7 @@ class ScanListener:
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._steps_left = phase, self.request.steps - len(self.fault)
-        self.recorder.is_on, self.recorder.is_light = phase is not Phase.SKIPPING, phase is Phase.WAITING
+        self.recorder.detail = {Phase.SKIPPING: Detail.OFF, Phase.WAITING: Detail.LIGHT}.get(phase, Detail.FULL)
         self.sentry.is_on = phase is Phase.WAITING
         if phase in (Phase.SKIPPING, Phase.WAITING):
             self.live.pause()
