@@ -16,9 +16,16 @@ from fp16doctor.diagnosis.signals import as_side_fault, is_error
 from fp16doctor.errors import InputError, InternalError, UserCodeError
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture import stored_fault
-from fp16doctor.listeners.capture.capture import NO_GRADIENT, OWN_MAP, ended_while_skipping
+from fp16doctor.listeners.capture.capture import NO_GRADIENT, OWN_MAP, ended_while_skipping, not_captured
 from fp16doctor.listeners.capture.tape import Tape
-from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, of_script, workload_of
+from fp16doctor.listeners.capture.workloads import (
+    first_failure,
+    has_fp16_weights,
+    has_precision_map,
+    models_of,
+    of_script,
+    workload_of,
+)
 from fp16doctor.listeners.ranks.alone import SHARDED
 from fp16doctor.listeners.ranks.board import is_first_to
 from fp16doctor.listeners.scan import checks
@@ -29,7 +36,7 @@ from fp16doctor.records.profile import Profile, Signal, Site
 from fp16doctor.records.report import Report
 from fp16doctor.replay.progress import OnProgress
 from fp16doctor.replay.step_runner import Settings
-from fp16doctor.runtime import parallel, roles
+from fp16doctor.runtime import parallel
 from fp16doctor.scanning import scan as scanning
 from fp16doctor.scanning import untested
 from fp16doctor.scanning.merging import IN_FP32_TOO, UNPLACED, merged, renumbered
@@ -129,9 +136,7 @@ class ScriptScan:
         steps = [step for step in kept.latest if any(one in kept.trained for one in step.tape.reached_weights)]
         if not steps:
             return self._without_comparison(NO_GRADIENT if listener.count else None)
-        if self._given is None and any(
-            roles.is_governed(part) for model in models_of([steps[0].tape]) for part in model.modules()
-        ):
+        if self._given is None and has_precision_map([steps[0].tape]):
             return self._without_comparison(OWN_MAP)
         if listener.is_a_rank and any(map(parallel.is_sharded, models_of([steps[0].tape]))):
             return self._without_comparison(SHARDED)
@@ -231,10 +236,10 @@ class ScriptScan:
         listener, models = self._listener, models_of(tapes)
         if not tapes:
             return self._without_comparison(None)
-        if self._given is None and any(roles.is_governed(part) for model in models for part in model.modules()):
+        if self._given is None and has_precision_map(tapes):
             return self._without_comparison(OWN_MAP)
         listener.precision.lift(models)
-        if (failure := next(filter(None, (tape.failure for tape in tapes)), None)) is not None:
+        if (failure := first_failure(tapes)) is not None:
             return self._without_comparison(failure)
         has_fp16 = any(tape.has_fp16_block for tape in tapes) or any(map(has_fp16_weights, models))
         # With no map and the script's own blocks, a replay in autocast mode is the script as it is written.
@@ -307,7 +312,7 @@ class ScriptScan:
         listener, signals = self._listener, self._live_signals()
         count = listener.inference.calls if self._is_inference else min(listener.count, self._request.steps)
         if count and not any(map(is_error, signals)):
-            reason = f"The step could not be captured: {failure or 'it is not finite in FP32 either'}."
+            reason = not_captured(failure or "it is not finite in FP32 either")
             signals.append(Signal("not-captured", Site(module=""), {"reason": reason}))
         mode = "inference" if self._is_inference else "autocast"
         run = dataclasses.replace(self._live.run, steps=count, mode=mode, caveats=(untested.not_compared(failure),))

@@ -18,7 +18,7 @@ from fp16doctor.listeners.capture.held_weights import HeldWeights
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
 from fp16doctor.listeners.capture.taping import Detail, TapeRecorder
-from fp16doctor.listeners.capture.workloads import workload_of
+from fp16doctor.listeners.capture.workloads import has_precision_map, workload_of
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
@@ -26,7 +26,6 @@ from fp16doctor.loop.points import autocast_left_off
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import OpInfo, eager
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.runtime import roles
 from fp16doctor.runtime.swaps import widening_layers
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.private import Op
@@ -38,6 +37,10 @@ from fp16doctor.workload.workload import Workload
 NO_GRADIENT = "no call of backward() gave a model's weights a gradient"
 OWN_MAP = "it applies a precision map of its own"
 _WHOLE_STEP = "The script opens no FP16 autocast, so its whole step was put under one."
+
+
+def not_captured(reason: str) -> str:
+    return f"The step could not be captured: {reason}."
 
 
 def ended_while_skipping(steps: int, skip: int) -> str:
@@ -124,11 +127,11 @@ class Capture:
     def workload(self, source: str) -> Workload:
         """Raises CaptureError if the steps cannot be trusted."""
         if self._failure is not None:
-            raise CaptureError(f"The step could not be captured: {self._failure}.")
+            raise CaptureError(not_captured(self._failure))
         if not self._tapes:
             if self._counter.steps <= self._skip > 0:
                 raise InputError(ended_while_skipping(self._counter.steps, self._skip))
-            raise CaptureError(f"The step could not be captured: {NO_GRADIENT}.")
+            raise CaptureError(not_captured(NO_GRADIENT))
         honours_blocks = any(tape.has_fp16_block for tape in self._tapes)
         workload = workload_of(
             [*self._stored, *self._tapes], self._loop.models, self.surroundings, honours_blocks, self._trained
@@ -196,7 +199,7 @@ class Capture:
             self._loop.stop()
         failure = mismatch(tape, loss, backward)
         weights = [weight for weight in tape.weights if weight.grad is not None and tape.models]
-        if any(roles.is_governed(module) for model in tape.models for module in model.modules()):
+        if has_precision_map([tape]):
             failure = OWN_MAP
         is_first, self._has_tried = not self._has_tried, True
         if failure not in (None, OWN_MAP) and is_first and any(call.is_early for call in tape.calls):

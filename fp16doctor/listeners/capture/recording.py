@@ -11,10 +11,10 @@ from fp16doctor.emulation.audience import whole_script
 from fp16doctor.errors import CaptureError, InputError
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.amp.data_parallel import TrainersAutocast
-from fp16doctor.listeners.capture.capture import Capture
+from fp16doctor.listeners.capture.capture import Capture, not_captured
 from fp16doctor.listeners.capture.inference import InferenceTapes
 from fp16doctor.listeners.capture.stored_fault import StoredFault
-from fp16doctor.listeners.capture.workloads import has_fp16_weights, models_of, of_script, workload_of
+from fp16doctor.listeners.capture.workloads import first_failure, has_fp16_weights, models_of, of_script, workload_of
 from fp16doctor.listeners.ranks.alone import SHARDED
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
@@ -69,14 +69,14 @@ class ScriptRecording:
             self.capture.put_first(tape)
         workload = self.capture.workload("")
         if parallel.is_distributed() and parallel.is_sharded(workload.build_model()):
-            raise CaptureError(f"The step could not be captured: {SHARDED}. Tune it on one rank, and then run on all.")
+            raise CaptureError(f"{not_captured(SHARDED)} Tune it on one rank, and then run on all.")
         caveats = [] if self._fault is None else [_WITHOUT_BATCH if tape is None else _FROM_THE_FAULT]
         return dataclasses.replace(workload, caveats=(*workload.caveats, *caveats))
 
     def _of_inference(self) -> tuple[Workload, str]:
         tapes = list(self._inference.tapes.values())
-        if (failure := next(filter(None, (tape.failure for tape in tapes)), None)) is not None:
-            raise CaptureError(f"The step could not be captured: {failure}.")
+        if (failure := first_failure(tapes)) is not None:
+            raise CaptureError(not_captured(failure))
         has_blocks = any(tape.has_fp16_block for tape in tapes)
         workload = workload_of(tapes, self._loop.models, self.capture.surroundings, has_blocks)
         if has_blocks or not any(map(has_fp16_weights, models_of(tapes))):

@@ -12,6 +12,7 @@ from fp16doctor.identity import IdentitySet
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.loop.models import Models, as_one_model
+from fp16doctor.runtime import roles
 from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.workload import model_file
 from fp16doctor.workload.workload import Workload
@@ -40,6 +41,16 @@ def weights_that_move(model: nn.Module) -> list[Tensor]:
 
 def has_fp16_weights(model: nn.Module) -> bool:
     return any(weight.dtype == torch.float16 for weight in model.parameters())
+
+
+def has_precision_map(tapes: Sequence[Tape]) -> bool:
+    """Whether a precision map is in force on any model that these tapes call."""
+    return any(roles.is_governed(module) for model in models_of(tapes) for module in model.modules())
+
+
+def first_failure(tapes: Sequence[Tape]) -> str | None:
+    """The first reason why one of these tapes cannot be replayed, or None if all can."""
+    return next((tape.failure for tape in tapes if tape.failure), None)
 
 
 def workload_of(
