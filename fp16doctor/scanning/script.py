@@ -81,15 +81,14 @@ class ScriptScan:
                 self._place(crash)
             report = self._of_inference(tapes) if self._is_inference else self._of_training()
         caveats = (*untested.of_run(listener, self._live, crash is not None), *self._caveats, *report.run.caveats)
+        late_step = next((step.number for step in listener.fault), None)
         run = dataclasses.replace(
             report.run,
             command="scan",
             seconds=round(time.perf_counter() - started, 2),
             caveats=caveats,
             needs_amp=listener.precision.has_added_amp and not self._is_inference,
-            late_step=listener.inference.failed_at
-            if self._is_inference
-            else next((s.number for s in listener.fault), None),
+            late_step=listener.inference.failed_at if self._is_inference else late_step,
         )
         return dataclasses.replace(report, run=run)
 
@@ -194,17 +193,15 @@ class ScriptScan:
 
     def _store(self, at_fault: Sequence[TapedStep], sound: Sequence[TapedStep]) -> None:
         """Keep the first of these steps for a bare `tune`, if that could not reach it by itself."""
-        step, is_wanted = (
-            next(iter(at_fault), None),
-            self._request.fault_file and self._listener.phase is not Phase.WATCHING,
-        )
-        if is_wanted and step is not None and step.moment is not None and math.isfinite(step.moment.total):
-            if self._listener.is_a_rank and not is_first_to("store its fault"):
-                return
-            self._listener.steps.weights.go_to(step.moment)
-            stored_fault.store(
-                Path(str(self._request.fault_file)), step.tape, self._listener.loop.models, step in sound
-            )
+        listener, file = self._listener, self._request.fault_file
+        if not file or not at_fault or listener.phase is Phase.WATCHING:
+            return
+        step = at_fault[0]
+        if step.moment is None or not math.isfinite(step.moment.total):
+            return
+        if not listener.is_a_rank or is_first_to("store its fault"):
+            listener.steps.weights.go_to(step.moment)
+            stored_fault.store(Path(file), step.tape, listener.loop.models, step in sound)
 
     def _beside_the_step(self, step: TapedStep, trained: Sequence[torch.nn.Module]) -> list[Signal]:
         listener = self._listener
@@ -260,12 +257,8 @@ class ScriptScan:
         tapes = list(workload.batches())
 
         def with_the_real_run(found: Profile) -> Profile:
-            if (
-                mode == "autocast"
-                and not self._has_raised
-                and found.run.mode != "master"
-                and any(one.kind == "raises" for one in found.signals)
-            ):
+            is_as_written = mode == "autocast" and found.run.mode != "master"
+            if is_as_written and not self._has_raised and any(one.kind == "raises" for one in found.signals):
                 raise InputError("it raises where the script itself did not")
             replayed = [self._fitted(one) for one in renumbered(_outside_autocast(found.signals, tapes), numbers)]
             signals = merged(self._live_signals(), [*filter(None, replayed), *side])

@@ -57,9 +57,8 @@ def of_steps(steps: Sequence[TapedStep], compared: Sequence[TapedStep]) -> list[
 
 
 def of_calls(compared: int, count: int) -> list[str]:
-    return [f"{compared} of {count} calls were compared with FP32. The others were checked for NaN."] * (
-        compared < count
-    )
+    line = f"{compared} of {count} calls were compared with FP32. The others were checked for NaN."
+    return [line] if compared < count else []
 
 
 def not_compared(failure: str | None) -> str:

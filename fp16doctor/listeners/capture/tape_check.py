@@ -67,10 +67,10 @@ def difference(
     if wanted is None:
         return None
     if not sketch.are_finite(wanted):
-        return (
-            "running it again gives finite gradients, where the script's were not" if sketch.are_finite(got) else None
-        )
+        if sketch.are_finite(got):
+            return "running it again gives finite gradients, where the script's were not"
+        return None
     error = GradientErrors(sketch.compare(got, wanted)).whole_error() or 0.0
-    return (
-        None if error <= tolerance else f"running it again gives gradients that are {percent(error)} from the script's"
-    )
+    if error <= tolerance:
+        return None
+    return f"running it again gives gradients that are {percent(error)} from the script's"

@@ -155,12 +155,8 @@ class TapeRecorder(TorchFunctionMode):
             hook = TapedHook(args[1])
             args, taped, given = (args[0], hook), hook.register_again, args[:1]
         call = self._new_call(taped, given, kwargs, step, only_torch_draws=True)
-        if (
-            name in _PRODUCTS
-            and len(args) == 2
-            and isinstance(args[1], (int, float))
-            and not getattr(args[0], "ndim", 1)
-        ):
+        is_times_a_number = name in _PRODUCTS and len(args) == 2 and isinstance(args[1], (int, float))
+        if is_times_a_number and not getattr(args[0], "ndim", 1):
             call.factor = args[1]
         call.is_early = not self._step_has_begun and call.block is None and step == self._sources.step
         for tensor in written:
@@ -238,9 +234,8 @@ class TapeRecorder(TorchFunctionMode):
     ) -> Call:
         step = self._sources.step if step is None else step
         template, inputs = self._sources.template((args, kwargs), step)
-        state = RandomState(
-            [value for value in kwargs.values() if isinstance(value, torch.Generator)], only_torch_draws
-        )
+        generators = [value for value in kwargs.values() if isinstance(value, torch.Generator)]
+        state = RandomState(generators, only_torch_draws)
         call = Call(
             function, template, inputs, frames.calling_line(), self._block(), torch.is_grad_enabled(), state, step
         )
@@ -273,7 +268,8 @@ class TapeRecorder(TorchFunctionMode):
             with private.without_modes():
                 tensors = list(tensors_within(result))
                 call.floats = tuple(position for position, tensor in enumerate(tensors) if has_values(tensor))
-                for first in (tensors[position] for position in call.floats[:1]):
+                if call.floats:
+                    first = tensors[call.floats[0]]
                     call.dtype, call.is_large = first.dtype, first.numel() > FEW_VALUES
             self.calls += [call] if tensors else []
 

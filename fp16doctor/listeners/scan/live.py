@@ -59,10 +59,8 @@ class LiveRecord:
                 Signal("weights-non-finite", update_line, {"cause": "step"}, "optimizer", step.number - 1)
             )
         elif not step.was_dropped and (step.scale <= 1 or not math.isfinite(step.loss)):
-            site, phase = (
-                Site(None, None, *step.tape.calls[-1].line),
-                "backward" if math.isfinite(step.loss) else "forward",
-            )
+            site = Site(None, None, *step.tape.calls[-1].line)
+            phase = "backward" if math.isfinite(step.loss) else "forward"
             self._untraced.append(Signal("non-finite", site, {}, phase, step.number))
 
     def has_met_non_finite(self, only_outside_models: bool = False) -> bool:

@@ -3,7 +3,6 @@
 import os
 import time
 import traceback
-from typing import Any
 
 from fp16doctor.launch.worker import Services
 
@@ -32,12 +31,9 @@ class LongRun:
 
     def emptied_file_read_by(self, crash: BaseException) -> str | None:
         """The checkpoint that the script was reading as it raised, if that is one which we have emptied."""
-        values: list[Any] = [
-            one for frame, _ in list(traceback.walk_tb(crash.__traceback__))[1:] for one in frame.f_locals.values()
-        ]
-        paths = (
-            os.path.realpath(one)
-            for one in values
-            if issubclass(type(one), (str, os.PathLike)) and "\0" not in str(one)
-        )
-        return next((path for path in paths if path in self._emptied), None) if self._emptied else None
+        if not self._emptied:
+            return None
+        stack = list(traceback.walk_tb(crash.__traceback__))[1:]
+        values = [one for frame, _ in stack for one in frame.f_locals.values()]
+        paths = (one for one in values if issubclass(type(one), (str, os.PathLike)) and "\0" not in str(one))
+        return next((path for path in map(os.path.realpath, paths) if path in self._emptied), None)

@@ -28,8 +28,11 @@ class AverageProbe:
             return None
         # The first of a list stands for all.
         args = [one[:1] if isinstance(one, (list, tuple)) else one for one in args]
+        if name != "copy":
+            halves = (one for one in tensors_in(args) if has_values(one) and one.dtype == torch.float16)
+            self._read |= set(map(storage_key, halves))
         average = next(tensors_in(args[0]), None)
-        if not self._may_be_an_average(name, average, args) or average is None:
+        if average is None or not self._may_be_an_average(name, average, args):
             return None
         copies = map_tensors(lambda tensor: widen(tensor.detach()).clone(), args)
         result = op(*copies, **kwargs)
@@ -43,17 +46,8 @@ class AverageProbe:
         )
         return float((exact.half() == average)[moved].float().mean()) if is_lost else None
 
-    def _may_be_an_average(self, name: str, average: Tensor | None, args: list[Any]) -> bool:
-        if name != "copy":
-            self._read |= {
-                storage_key(one) for one in tensors_in(args) if has_values(one) and one.dtype == torch.float16
-            }
-        if (
-            average is None
-            or not has_values(average)
-            or average.dtype != torch.float16
-            or average.numel() <= FEW_VALUES
-        ):
+    def _may_be_an_average(self, name: str, average: Tensor, args: list[Any]) -> bool:
+        if not has_values(average) or average.dtype != torch.float16 or average.numel() <= FEW_VALUES:
             return False
         # A copy from FP32 masters loses nothing, unless what is copied was computed from the FP16 values.
         if name == "copy":

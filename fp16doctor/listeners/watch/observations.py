@@ -49,7 +49,8 @@ class Observations:
         self._tracker = tracker
         self._history = PeakHistory()
         self._faults = FirstSightings()
-        self._scales: list[float] = []
+        # The scale after the latest `scaler.update()`.
+        self._latest_scale = 1.0
         # The scale that each step's backward pass was run at.
         self._scales_used: list[float] = []
         self._skipped: list[bool] = []
@@ -172,7 +173,7 @@ class Observations:
         tracer.forget_step()
         self.ranges.flush()
         if scale is not None:
-            self._scales += [scale] if self._scales else [self.ranges.scale, scale]
+            self._latest_scale = scale
             self._skipped.append(self._step_failed)
             self._scales_used.append(self.ranges.scale)
         elif self._step_failed and self._backward_fault is not None and not self._faults.signals:
@@ -202,18 +203,13 @@ class Observations:
         signals = self._faults.signals
         if self.untraced_failure is not None and not signals:
             signals.append(Signal("side-fault", self.untraced_failure, _UNTRACED_FAILURE, step=self.steps))
-        signals += [] if signals else loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
-        signals += (
-            []
-            if signals
-            else loss_scale.restarted_scale(self._scales_used, self._skipped, self._new_runs, self.scaler_line)
-        )
-        if (
-            len(self._skipped) >= HOPELESS_SKIPS
-            and all(self._skipped[-HOPELESS_SKIPS:])
-            and not (signals or self.late_signals)
-        ):
-            signals += [self._backward_fault] if self._backward_fault else []
+        if not signals:
+            signals += loss_scale.stuck_scale(self._scales_used, self._skipped, self.scaler_line)
+        if not signals:
+            signals += loss_scale.restarted_scale(self._scales_used, self._skipped, self._new_runs, self.scaler_line)
+        is_hopeless = len(self._skipped) >= HOPELESS_SKIPS and all(self._skipped[-HOPELESS_SKIPS:])
+        if is_hopeless and self._backward_fault is not None and not (signals or self.late_signals):
+            signals.append(self._backward_fault)
         # A gradient that flushes on one batch in many does no harm.
         counts = Counter(sample.kind for sample in self.samples)
         rare = {kind for kind in ("no-scaler", "starved") if 2 * counts[kind] < self.steps - sum(self._skipped)}
@@ -223,7 +219,7 @@ class Observations:
             signals += [] if signal.kind in rare or is_seldom else [signal]
         signals += self.late_signals
         if self._skipped:
-            signals.append(loss_scale.scale_history_signal(self._scales[0], self._scales[-1], self._skipped))
+            signals.append(loss_scale.scale_history_signal(self._scales_used[0], self._latest_scale, self._skipped))
         if self.steps and not saw_fp16:
             signals.append(Signal("no-fp16", Site(module=""), {"asked": self.asked_for_fp16}))
         return signals + self._history.peaks() + self._history.growth()

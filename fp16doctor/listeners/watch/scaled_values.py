@@ -121,13 +121,8 @@ class ScaledValues:
             self._follow(name, info.mutates, args, outputs, site)
             return
         for index, output in enumerate(outputs):
-            self._follow(
-                name,
-                info.mutates,
-                [one[index] if isinstance(one, (list, tuple)) else one for one in args],
-                output,
-                site,
-            )
+            items = [one[index] if isinstance(one, (list, tuple)) else one for one in args]
+            self._follow(name, info.mutates, items, output, site)
 
     def multiplies_by_scale(self, info: OpInfo, args: Any) -> bool:
         """Whether this is `loss * scaler.get_scale()`."""
@@ -135,11 +130,8 @@ class ScaledValues:
         return is_loss and self._power_in(args[1]) == 1
 
     def _follow(self, name: str, mutates: bool, args: Sequence[Any], result: Any, site: Site) -> None:
-        known = [
-            value
-            for tensor in tensors_in(list(args[1:] if name == "copy" else args))
-            if (value := self.of(tensor)) is not None
-        ]
+        read = tensors_in(list(args[1:] if name == "copy" else args))
+        known = [value for value in map(self.of, read) if value is not None]
         if name in _CLEARING or name.endswith("_like") or name.startswith("new_") or not known:
             if mutates and is_plain(args[0]):
                 self._values.pop(storage_key(args[0]), None)

@@ -33,10 +33,6 @@ class UpdateProbe:
         self._first_totals: tuple[float, float] | None = None
         self._step_line = Site()
 
-    @property
-    def optimizers(self) -> list[Optimizer]:
-        return list(self._rates)
-
     def offered(self, optimizer: Optimizer, models_weights: Sequence[Tensor], site: Site) -> None:
         rate = max((float(group.get("lr") or 0.0) for group in optimizer.param_groups), default=0.0)
         self._rates.setdefault(optimizer, []).append((rate, False))
@@ -55,8 +51,11 @@ class UpdateProbe:
                 found.append(Signal("schedule-missed", self.scheduler_line or self._step_line, values, "optimizer"))
         return found + self._never_moved(models_weights)
 
+    def _first_optimizers_weights(self) -> list[Tensor]:
+        return weights_of(next(iter(self._rates)))
+
     def _totals(self, models_weights: Sequence[Tensor]) -> tuple[float, float]:
-        return total_of(_trainable(models_weights)), total_of(weights_of(self.optimizers[0]))
+        return total_of(_trainable(models_weights)), total_of(self._first_optimizers_weights())
 
     def _never_moved(self, models_weights: Sequence[Tensor]) -> list[Signal]:
         count = sum(was_taken and rate > 0 for steps in self._rates.values() for rate, was_taken in steps)
@@ -66,9 +65,8 @@ class UpdateProbe:
             now == first for now, first in zip(self._totals(models_weights), self._first_totals, strict=True)
         )
         # The optimizer may hold master copies, which should reach the model, or an input, which need not.
-        holds_copies = [one.shape for one in weights_of(self.optimizers[0])] == [
-            one.shape for one in _trainable(models_weights)
-        ]
+        shapes = [one.shape for one in _trainable(models_weights)]
+        holds_copies = [one.shape for one in self._first_optimizers_weights()] == shapes
         is_stuck = of_model and (of_optimizer or holds_copies)
         return [Signal("weights-stuck", self._step_line, {"steps": count}, "optimizer")] if is_stuck else []
 
