@@ -48,7 +48,7 @@ def ended_while_skipping(steps: int, skip: int) -> str:
 
 
 class _Enough(BaseException):
-    """Ends a `with capture()` block. It is no Exception, so that the loop's own handlers let it by."""
+    """Ends a `with capture()` block. As a BaseException, it passes through the loop's `except Exception`."""
 
 
 def _end_block() -> NoReturn:
@@ -56,7 +56,7 @@ def _end_block() -> NoReturn:
 
 
 class _LateGuard(Fp32Guard):
-    """It waits for the first model call. Before that, `model.half()` must do what it says."""
+    """An Fp32Guard that is off until the first model call, so that an earlier `model.half()` still takes effect."""
 
     is_on = False
 
@@ -67,7 +67,7 @@ class _LateGuard(Fp32Guard):
 class Capture:
     """The backward passes of a training loop, captured by a `with` block. `fp16doctor.capture` makes one.
 
-    While it captures, the loop runs in FP32 and its optimizers change nothing. `len()` is how many it has.
+    While it captures, the loop runs in FP32 and its optimizers change nothing. `len()` is the steps captured.
     """
 
     def __init__(self, steps: int, skip: int = 0, device: str | None = None, is_told: Audience = own_code) -> None:
@@ -78,6 +78,7 @@ class Capture:
         self._tapes: list[Tape] = []
         self._failure: str | None = None
         self._has_tried = False
+        # Tapes from another run, which go before this run's.
         self._stored: list[Tape] = []
         self._guard = _LateGuard(ModuleTracker(IdentityDict()), True, (), lambda *_: None)
         self._models: IdentitySet[nn.Module] = IdentitySet()
@@ -95,7 +96,7 @@ class Capture:
         if self._models:
             raise InputError("This capture has been used. Call fp16doctor.capture() again.")
         loop = Loop(stop=_end_block)
-        # The map will be given to `apply`, which finds a network inside its holder only if there is no other.
+        # Name modules as `apply` will: it looks inside a wrapper module only if that holds exactly one network.
         loop.models.is_named_from = lambda holder, _: len(networks_in(holder)) != 1
         try:
             self.listen(loop)
@@ -125,7 +126,7 @@ class Capture:
         return bool(self._models)
 
     def workload(self, source: str) -> Workload:
-        """Raises CaptureError if the steps cannot be trusted."""
+        """The captured steps as a Workload. Raises CaptureError if there are none, or one does not replay correctly."""
         if self._failure is not None:
             raise CaptureError(not_captured(self._failure))
         if not self._tapes:
@@ -142,13 +143,14 @@ class Capture:
         )
 
     def put_first(self, tape: Tape) -> None:
-        """Add a step that was taped in another run."""
+        """Add a step that was taped in another run, ahead of this run's steps."""
         self._stored.append(tape)
 
     @contextlib.contextmanager
     def _putting_back(self) -> Iterator[None]:
+        """On exit, restore the models' buffers and weight dtypes, and clear their gradients."""
         yield
-        # The first state of each module, such as its BatchNorm statistics, is the last to be put back.
+        # In reverse, so that each module ends with its earliest state, such as its BatchNorm statistics.
         for call in (call for tape in reversed(self._tapes) for call in reversed(tape.calls)):
             if call.state is not None and call.models:
                 call.state.restore()
@@ -158,7 +160,7 @@ class Capture:
             weight.grad, weight.data = None, values
 
     def _start(self) -> None:
-        """From here on the loop is taped, its autocast stays off and its weights stay still."""
+        """Start taping, with autocast kept off and the weights held still."""
         if self.recorder.detail is Detail.OFF:
             self._held.is_on, self.recorder.detail = True, Detail.FULL
             self._loop.hold(autocast_left_off())
@@ -171,15 +173,18 @@ class Capture:
                 self._start()
                 self._widen_trainable(call.model)
         if self.recorder.detail is not Detail.OFF:
-            # DDP would wait for gradients that the check of a tape takes away.
+            # Bypass DDP, which would wait for gradients that the check of a tape takes away.
             call.args = (down_to_data_parallel(call.subject), *call.args[1:])
         if not self._tapes and self._counter.steps > self._skip + self._wanted:
-            # It trains in some way that no tape sees, and might go on for days.
+            # The loop steps its optimizer but has given no tape, so it would never be stopped otherwise.
             self._loop.stop()
         return call.proceed()
 
     def _widen_arguments(self, call: events.ModuleCall) -> Any:
-        """The first batch may have been cast before the guard was on, and a convolution checks before any op runs."""
+        """Cast a model's 16-bit inputs to FP32.
+
+        The first batch may have been cast before the guard was on, and a convolution checks dtypes before any op runs.
+        """
         if self._guard.is_on and call.model is not None:
             with private.without_modes():
                 arguments, call.kwargs = map_tensors(widen, (call.args[1:], call.kwargs))
@@ -187,15 +192,16 @@ class Capture:
         return call.proceed()
 
     def _widen_trainable(self, model: nn.Module) -> None:
-        """The guard gives FP32 gradients, which autograd refuses for a 16-bit weight."""
+        """Cast trainable 16-bit weights to FP32, since autograd would refuse the guard's FP32 gradients for them."""
         for weight in model.parameters() if torch.is_grad_enabled() and model.training else ():
             if weight.requires_grad and weight.dtype in HALF_DTYPES:
                 self._widened.append((weight, weight.data))
                 weight.grad, weight.data = None, weight.data.float()
 
     def _on_tape(self, tape: Tape, loss: Tensor, backward: Callable[[], None]) -> None:
+        """Run the backward pass, check the tape against it, and keep the tape if it trains a model."""
         if len(self) >= self._wanted or self._failure:
-            # A notebook's bare `except` has swallowed the first stop.
+            # The loop was stopped already, but a bare `except` in it swallowed the stop.
             self._loop.stop()
         failure = mismatch(tape, loss, backward)
         weights = [weight for weight in tape.weights if weight.grad is not None and tape.models]

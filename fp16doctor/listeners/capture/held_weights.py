@@ -10,11 +10,11 @@ from fp16doctor.torch_support import private
 
 
 class HeldWeights:
-    """It does nothing until `is_on` is set."""
+    """While `is_on`, optimizers update nothing and GradScalers act as if disabled."""
 
     def __init__(self, loop: Loop) -> None:
         self.is_on = False
-        # Set only once training is under way, since a scheduler steps as it is made.
+        # Whether schedulers are held too. Set once training has begun, since a scheduler's constructor calls `step`.
         self.holds_schedules = False
         for kind in (events.Scale, events.Unscale, events.ScalerStep, events.ScalerUpdate, events.ScaleRead):
             loop.on(kind, self._on_scaler)

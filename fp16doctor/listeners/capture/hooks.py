@@ -1,4 +1,4 @@
-"""Tells the gradient hooks that are a part of a step's arithmetic from those that only look."""
+"""Separates tensor hooks that change a gradient, which a replay needs, from those that only observe it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +9,9 @@ from fp16doctor.torch_support import private
 
 
 class TapedHook:
-    """Stands in for a tensor's hook in the real run, and has replays register it only if it changes the gradient.
+    """Wraps a tensor hook in the real run, so that replays register it only if it changes the gradient.
 
-    One that only looks may log, or check that the trainer's own `backward` is running, which in a replay it is not.
+    An observing hook is unsafe to replay: it may log, or assert that the trainer's own `backward` is running.
     """
 
     def __init__(self, hook: Callable[[Tensor], Any]) -> None:
@@ -26,6 +26,6 @@ class TapedHook:
         return result
 
     def register_again(self, tensor: Tensor) -> None:
-        """Register the hook on a replay's tensor, unless it is known only to look."""
+        """Register the hook on a replay's tensor, unless it is known to leave the gradient unchanged."""
         if self._has_changed or not self._has_run:
             tensor.register_hook(self._hook)

@@ -22,16 +22,19 @@ _MOST_CHECKED_RESULTS = 6
 
 
 def results_are_finite(result: Any) -> bool:
-    """Of a model's first results. Any later ones are its caches and hidden states."""
+    """Whether the first few tensors of a model's output are finite. Later ones are caches and hidden states."""
     with private.without_modes():
         return are_finite(list(itertools.islice(measurable_in(result), _MOST_CHECKED_RESULTS)))
 
 
 class InferenceTapes:
-    """Keeps the first `--steps` calls, as many from `--skip` on, each model's first, the first to fail, and the last.
+    """Cuts a script's model calls into tapes of up to `--steps` calls, and keeps some of them.
 
-    Make it before its recorder, and then set `recorder`. Unless the mode is "inference", it gives up at
-    the first optimizer or backward pass.
+    It keeps the first tape, those of the `--steps` calls from `--skip` on, that of each model's first call, the first
+    with a non-finite value, and the last. Unless the mode is "inference", it switches off at the first optimizer or
+    backward pass.
+
+    It must hear of a call before the TapeRecorder does, so create it first and then set `recorder`.
     """
 
     recorder: TapeRecorder
@@ -47,9 +50,9 @@ class InferenceTapes:
         self.has_failed_outside: Callable[[], bool] = lambda: False
         self._steps, self._skip = min(steps, MOST_CALLS_WITHOUT_GRAD), skip
         self._wanted, self._start, self._is_kept = skip + steps, 0, True
-        # Both are sets of modules: those that the script has moved or cast, and those of the models that it has called.
+        # Weak sets of modules: those that the script has moved or cast, and those of the models that it has called.
         self._placed, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        # The parts of those models that it has called by themselves.
+        # The submodules that it has called directly.
         self._parts = WeakIdKeyDictionary()
         loop.on(events.Conversion, self._on_conversion)
         loop.on(events.ModuleCall, self._on_call)
@@ -65,11 +68,11 @@ class InferenceTapes:
         return self.calls >= self._wanted and not is_waiting
 
     def uncalled(self) -> list[torch.nn.Module]:
-        """The layers that the script has placed, and whose model it has not called."""
+        """The layers that the script has moved or cast, and whose model it has not called."""
         return [module for module in self._placed if module not in self._called]
 
     def finish(self) -> list[Tape]:
-        """Keep what has been taped since the last full tape, and give all tapes."""
+        """End and keep the current tape, and return all the kept tapes."""
         self._is_kept = True
         self._end_tape()
         return list(self.tapes.values())

@@ -15,10 +15,10 @@ from fp16doctor.torch_support.tensors import has_values
 
 
 def keep_range(loop: Loop) -> None:
-    """Leave in its own dtype each tensor that FP16 cannot hold. The others are halved, as memory may depend on it."""
+    """Make casts to FP16 skip tensors outside its range. The rest are still cast, so that the model fits in memory."""
 
     def on_conversion(call: events.Conversion) -> Any:
-        # A module hands the same function on to its children.
+        # Wrap only once: `Module._apply` passes the same function on to the children.
         if len(call.args) > 1 and getattr(call.args[1], "func", None) is not _unless_lost:
             call.args = (call.subject, functools.partial(_unless_lost, call.args[1]), *call.args[2:])
         return call.proceed()

@@ -18,7 +18,7 @@ _BOTH_FORMS = (
 
 
 def is_script(source: sources.Source, request: Request) -> bool:
-    """Raises InputError if the target is none, and has been given a script's options."""
+    """Whether to run the target as a script. Raises InputError if not, and script-only options were given."""
     if request.is_module or request.is_script or source.may_be_a_script():
         return True
     if request.arguments or request.skip or request.until_fault:
@@ -29,7 +29,10 @@ def is_script(source: sources.Source, request: Request) -> bool:
 
 
 def without_a_model(script: Script, ending: Ending, source: sources.Source, is_certain: bool) -> Workload:
-    """For a script that has called no model. Unless it `is_certain` to be one, it may prove to be a model file."""
+    """Load as a model file a target that ran as a script and called no model.
+
+    Raises if it crashed, does not look like a model file, or `is_certain` because the user said that it is a script.
+    """
     if ending.crash is not None:
         raise UserCodeError(f"{script} raised {one_line(ending.crash)}") from ending.crash
     if is_certain or not _looks_like_a_model_file(ending.names or {}):
@@ -38,6 +41,7 @@ def without_a_model(script: Script, ending: Ending, source: sources.Source, is_c
 
 
 def refuse_loading_options(script: Script, source: sources.Source) -> None:
+    """Raise InputError if a script was given options for loading a model or its data."""
     if dataclasses.replace(source, target="") != sources.Source(""):
         raise InputError(f"{script} is a script, which loads its own weights and data. Its own options go after --.")
 
@@ -50,7 +54,7 @@ def _looks_like_a_model_file(names: dict[str, object]) -> bool:
 
 
 def _as_model_file(source: sources.Source) -> Workload:
-    """It may get its functions in a way that only running it shows. If not, its own error says what is missing."""
+    """Load a file that may define its functions dynamically. On failure, say that it is no usable script either."""
     try:
         return sources.load(source)
     except UserCodeError:

@@ -10,18 +10,18 @@ from fp16doctor.listeners.capture.tape import Call, Results, Tape
 
 # A model's later results are its caches and hidden states.
 _MOST_RESULTS = 2
-# These hand values on as they are.
+# Calls that only pass values on, and are not counted as a source of rounding error.
 _MOVES = frozenset({"detach", "to", "cpu", "clone", "contiguous", "view", "reshape", "__get__", "__getitem__"})
 
 
 def last_calls(calls: Sequence[Call]) -> list[Call]:
-    """Those whose results no other call reads, latest first. The script prints, saves or keeps them."""
+    """The calls whose results no other call reads, latest first. The script prints, saves or keeps those results."""
     read = {one for call in calls for one in call.inputs}
     return [call for call in reversed(calls) if call not in read]
 
 
 def output_calls(last: Iterable[Call]) -> list[Call]:
-    """The nearest calls, back from these, that give many floating-point values. A token or a mean tells little."""
+    """Walk back from `last` to the nearest model calls or large float results. A token or a mean shows too little."""
     found, seen, waiting = list[Call](), set[Call](), list(last)[::-1]
     while waiting:
         if (call := waiting.pop()) not in seen and call.follows_a_model:
@@ -34,6 +34,7 @@ def output_calls(last: Iterable[Call]) -> list[Call]:
 
 
 def tape_of_outputs(outputs: Sequence[Call], also_run: Sequence[Call] = ()) -> Tape:
+    """A tape whose result is a list of the tensors that `outputs` give. It replays `also_run` too."""
     keys = [(call, position) for call in outputs for position in call.floats[:_MOST_RESULTS]]
     return Tape(Call(list, functools.partial(_results_at, keys), [*outputs, *also_run], with_grad=False))
 

@@ -51,11 +51,11 @@ class ScriptRecording:
         return self.capture.saw_a_model() or self._refusal is not None
 
     def workload(self, crash: BaseException | None) -> tuple[Workload, str]:
-        """The steps, and the mode that they call for. Raises CaptureError if they cannot be used."""
+        """The recorded steps as a Workload, and the mode to run it in. Raises CaptureError if they cannot be used."""
         if self._refusal is not None:
             raise InputError(self._refusal)
         tapes = self._inference.finish() if self._inference.is_on else []
-        # A check of a dtype fails in FP32, and so may one of torch's ops.
+        # Recording in FP32 may itself cause these exceptions: the script may assert a dtype, or an op may check one.
         if crash is not None and (isinstance(crash, (AssertionError, RuntimeError)) or not (tapes or self.capture)):
             reason = f"it is recorded in FP32, and the script then raised {one_line(crash)}"
             raise CaptureError(f"The step could not be captured: {reason}") from crash

@@ -1,4 +1,4 @@
-"""Knows which taped call made each of the script's tensors, and so how to make a call's arguments again."""
+"""Tracks which taped call produced each of the script's tensors, so that a replay can rebuild a call's arguments."""
 
 import functools
 import linecache
@@ -30,7 +30,10 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """Calls are reached only from the tensors that they made, so those that the script drops are forgotten."""
+    """Maps each live tensor to the call that produced it, and each storage to the call that last wrote to it.
+
+    The keys are weak, so a call is freed once the script has dropped every tensor that depends on it.
+    """
 
     def __init__(self) -> None:
         self.step = 0
@@ -38,7 +41,7 @@ class Sources:
         self.scale_read: float | None = None
         # The latest call of each module with gradients, by its `id`.
         self.module_calls: dict[int, tuple[nn.Module, Call]] = {}
-        # A set of the tensors that an optimizer holds. Not all are Parameters: an image may be one.
+        # A weak set of the tensors that an optimizer holds. Not all are Parameters: a loop may optimise an image.
         self.optimised = WeakIdKeyDictionary()
         self._sources = WeakIdKeyDictionary()
         self._writes: WeakKeyDictionary[torch.UntypedStorage, Call] = WeakKeyDictionary()
@@ -54,17 +57,17 @@ class Sources:
             self._sources[tensor] = source
 
     def written(self, tensor: Tensor, call: Call) -> None:
-        """By storage, so that a write through a view counts for its base too."""
+        """Record an in-place write. It is keyed by storage, so that a write through a view counts for its base too."""
         if is_plain(tensor) and not self.is_weight(tensor):
             self._writes[storage_key(tensor)] = call
 
     def before_write(self, tensor: Tensor) -> None:
-        """By storage too, so that each constant which shares the tensor's memory keeps its values."""
+        """Copy each constant that shares this tensor's storage, before its values are overwritten."""
         for constant in self._constants.pop(storage_key(tensor), ()) if is_plain(tensor) else ():
             constant.keep()
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
-        """These are about to be overwritten by something that no tape can repeat."""
+        """Drop the sources of tensors that are about to be overwritten by something that no tape can replay."""
         for tensor in tensors:
             self.before_write(tensor)
             self._sources.pop(tensor, None)
@@ -74,7 +77,7 @@ class Sources:
         self.module_calls, self._dtype_read, self.scale_read = {}, None, None
 
     def is_computed(self, tensor: Tensor) -> bool:
-        """Whether it comes from a taped call, or is a part of the step that we have missed."""
+        """Whether the tensor is computed rather than data: a taped call made it or wrote to it, or it has a graph."""
         source = self._current(tensor, self.step)
         is_taped = source is not None and not isinstance(source.call.function, Constant)
         return is_taped or tensor.grad_fn is not None or self._writer(tensor, self.step) is not None
@@ -88,12 +91,13 @@ class Sources:
         return any(isinstance(value, torch.dtype) and self._dtype_source(value) is not None for value in values)
 
     def note_dtype_read(self, tensor: Tensor) -> None:
+        """Remember a read of `tensor.dtype`, in case the same frame passes that dtype to a later call."""
         source, frame = self._current(tensor, self.step), next(frames.users_frames(), None)
         is_known = source is not None and frame is not None and not isinstance(source.call.function, Constant)
         self._dtype_read = ((id(frame), frame.f_code), tensor.dtype, source) if is_known and frame and source else None
 
     def template(self, arguments: Any, step: int) -> tuple[Template, list[Call]]:
-        """How to make these arguments of a call in `step` again, and the calls that it takes."""
+        """A template that rebuilds the arguments of a call in `step`, and the calls whose results it needs."""
         inputs: list[Call] = []
 
         def result_of(source: Source) -> Template:
@@ -107,7 +111,7 @@ class Sources:
                 inputs.extend(filter(None, [self._writer(value, step)]))
                 return result_of(self._current(value, step) or self._new_source(value, step))
             if self.scale_read and isinstance(value, float) and self.scale_read in (value, value and 1 / value):
-                # A tape holds no loss scale.
+                # This is the loss scale or its inverse, and a tape is replayed unscaled.
                 return fixed(1.0)
             if (source := self._dtype_source(value)) is None:
                 return fixed(value)
@@ -116,7 +120,7 @@ class Sources:
         return template_of(arguments, for_leaf), inputs
 
     def _current(self, tensor: Tensor, step: int) -> Source | None:
-        """What an earlier step computed is data by now, unless its graph is still there to be used."""
+        """The tensor's source. None if an earlier step made it and it has no graph, since it then counts as data."""
         source: Source | None = self._sources.get(tensor)
         return source if source is not None and (source.call.step >= step or tensor.grad_fn is not None) else None
 
@@ -125,6 +129,7 @@ class Sources:
         return call if call is not None and (call.step >= step or tensor.grad_fn is not None) else None
 
     def _new_source(self, tensor: Tensor, step: int) -> Source:
+        """Give a source to a tensor that no taped call returned: a module's attribute, or else a constant."""
         source = None if tensor.grad_fn is None else next(self._as_attribute(tensor), None)
         if source is None:
             constant = Constant(tensor)
@@ -138,7 +143,7 @@ class Sources:
         return source
 
     def _as_attribute(self, tensor: Tensor) -> Iterator[Source]:
-        """A model may leave a result in an attribute, as with `self.aux_loss = ...`."""
+        """Find the tensor among the called modules' attributes, where `self.aux_loss = ...` would leave it."""
         for called, call in reversed(self.module_calls.values()):
             for module in called.modules():
                 for name, value in vars(module).items():
@@ -148,7 +153,10 @@ class Sources:
                             yield Source(call, ("attribute", id(module), name, position), module)
 
     def _dtype_source(self, value: Any) -> Source | None:
-        """In `y.to(x.dtype)` and `finfo(x.dtype).min`, the value is FP32's here and must follow `x` on replay."""
+        """The source of the tensor from whose dtype `value` was derived, if any.
+
+        In `y.to(x.dtype)` and `finfo(x.dtype).min`, the recorded value may be FP32's, and must follow `x` on replay.
+        """
         if self._dtype_read is None or not (value is self._dtype_read[1] or _limit_named(value)):
             return None
         frame = next(frames.users_frames(), None)

@@ -28,7 +28,7 @@ _UNREADABLE = "The step that the last scan stored no longer fits the script. Sca
 
 
 def store(path: Path, tape: Tape, models: Models, with_batch: bool) -> None:
-    """Store the models' weights as they are now, and `with_batch` the tape too, unless it cannot be pickled."""
+    """Save the models' current weights. With `with_batch`, save the tape too if it can be pickled."""
     named = {models.prefix_of(model): model for model in tape.models}
     weights = {}
     for prefix, model in named.items():
@@ -36,7 +36,7 @@ def store(path: Path, tape: Tape, models: Models, with_batch: bool) -> None:
         weights[prefix] = {name: one.data for name, one in model.named_parameters() if id(one) in moving}
     pickled = io.BytesIO()
     try:
-        # Earlier calls first, so that a long chain of them takes no deep recursion.
+        # Earlier calls first, so that pickling a long chain does not hit the recursion limit.
         _Pickler(pickled, named).dump(tape.calls if with_batch else None)
     except (pickle.PicklingError, AttributeError, TypeError, RuntimeError):
         pickled = io.BytesIO(pickle.dumps(None))
@@ -44,7 +44,7 @@ def store(path: Path, tape: Tape, models: Models, with_batch: bool) -> None:
 
 
 class StoredFault:
-    """Gives each of the loop's models the stored weights, at its first call."""
+    """Loads the stored weights into each of the loop's models at its first call. Calls `refuse` if they do not fit."""
 
     def __init__(self, loop: Loop, path: Path, refuse: Callable[[str], Any]) -> None:
         try:
@@ -56,7 +56,7 @@ class StoredFault:
         loop.on(events.ModuleCall, self._on_call)
 
     def tape(self) -> Tape | None:
-        """None if it was not stored, or needs a model that the script has not called by now."""
+        """The stored tape. None if there is none, or if it needs a model that the script has not called yet."""
         unpickler = pickle.Unpickler(io.BytesIO(self._stored["tape"]))
         unpickler.persistent_load = lambda key: _parts(self._models[key[0]])[key[1]]  # type: ignore[method-assign]
         with contextlib.suppress(KeyError, AttributeError, ImportError, ValueError):
@@ -76,7 +76,7 @@ class StoredFault:
 
 
 class _Pickler(pickle.Pickler):
-    """Stores what the script will make again by its name, and the rest by value."""
+    """Pickles modules, weights and buffers by name, since the script rebuilds them, and the rest by value."""
 
     def __init__(self, file: io.BytesIO, models: dict[str, nn.Module]) -> None:
         super().__init__(file)
@@ -92,7 +92,7 @@ class _Pickler(pickle.Pickler):
             return value.portable()
         if isinstance(value, types.ModuleType):
             return pkgutil.resolve_name, (value.__name__,)
-        # Many of torch's functions and methods are not found under the names that they carry.
+        # Pickle cannot find many of torch's functions and methods by their `__qualname__`.
         is_function = isinstance(value, (types.FunctionType, types.MethodWrapperType))
         if is_function and (name := _torch_name(value)) is not None:
             return pkgutil.resolve_name, (name,)

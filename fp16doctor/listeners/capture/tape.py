@@ -25,7 +25,8 @@ from fp16doctor.torch_support.random_draws import RandomState
 
 _numbers = itertools.count()
 
-# What a call gave: its n-th tensor, or that of an inner module's n-th call, or that of an attribute that it set.
+# Names a tensor that a call produced: its position among the call's results, or
+# ("output", id of an inner module, which call of it, position), or ("attribute", id of a module, name, position).
 Key = int | tuple[str, int, Any, int]
 Results = dict[tuple["Call", Key], Tensor]
 
@@ -42,19 +43,19 @@ class Call:
     with_grad: bool = True
     # The random generators before the call, and for a module also its buffers and attributes.
     state: ModelState | RandomState | None = None
-    # Which backward pass it came before.
+    # The number of its step. A step ends with a backward pass.
     step: int = 0
     models: list[nn.Module] = field(default_factory=list)
     # The weights that took no gradient at the time.
     frozen: list[Tensor] = field(default_factory=list)
-    # For a call that trains nothing: each weight with its dtype at the time. `Tape.settle` leaves those that differ.
+    # For a call that trains nothing: each weight with its dtype at the time. `Tape.settle` keeps those cast since.
     stored: list[tuple[Tensor, torch.dtype]] = field(default_factory=list)
     # The weights among its arguments, such as a temperature that the loss code learns.
     weights: list[Tensor] = field(default_factory=list)
     # The modules inside it whose outputs or attributes the script used, by their `id`.
     tapped: dict[int, nn.Module] = field(default_factory=dict)
     attributes: set[tuple[int, str]] = field(default_factory=set)
-    # Why it cannot be made again.
+    # Why it cannot be replayed.
     failure: str | None = None
     # The positions of its floating-point results, the dtype of the first, and whether that has more than a few values.
     floats: tuple[int, ...] = ()
@@ -66,16 +67,18 @@ class Call:
     is_early: bool = False
     # If it multiplies a scalar by a number, that number.
     factor: float = 1.0
+    # Orders the calls by when they were made.
     number: int = field(default_factory=lambda: next(_numbers))
 
 
 class Constant:
-    """A tensor that no taped call made, such as a batch. It is copied only once that is known to be needed."""
+    """A tensor that no taped call made, such as a batch. Calling it returns a fresh copy."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._requires_grad, self._is_copy = tensor.detach(), tensor.requires_grad, False
 
     def keep(self) -> None:
+        """Copy the values, so that later writes do not reach them. Deferred, since most constants join no tape."""
         if not self._is_copy:
             self._tensor, self._is_copy = self._tensor.clone(), True
 
@@ -84,7 +87,7 @@ class Constant:
 
 
 class Tape:
-    """The `last` call gives the loss, or a list of outputs. Only the calls that it depends on are kept."""
+    """The calls that `last` depends on, in the order they were made. `last` gives the loss, or a list of outputs."""
 
     def __init__(self, last: Call) -> None:
         self._is_settled = False
@@ -104,19 +107,20 @@ class Tape:
 
     @property
     def weights(self) -> list[Tensor]:
-        """Those of its models, and then those that it uses by themselves, such as a soft prompt."""
+        """Its models' weights, and then any others that it uses, such as a soft prompt."""
         of_models = (weight for model in self.models for weight in model.parameters())
         return list(IdentitySet([*of_models, *(weight for call in self.calls for weight in call.weights)]))
 
     @property
     def reached_weights(self) -> list[Tensor]:
-        """Those that it uses while gradients are on."""
+        """The weights that it uses with gradients enabled."""
         calls = [call for call in self.calls if call.with_grad]
         return [
             weight for call in calls for weight in (*call.weights, *(w for m in call.models for w in m.parameters()))
         ]
 
     def trainable_by_name(self) -> dict[str, Any]:
+        """The trainable weights, each under its position in `weights`, since not all have a name."""
         return {str(index): weight for index, weight in enumerate(self.weights) if weight.requires_grad}
 
     @property
@@ -125,7 +129,7 @@ class Tape:
 
     @property
     def lines(self) -> frozenset[Line]:
-        """Two tapes with the same lines come from the same code."""
+        """The source lines of its calls. Two tapes with the same lines count as the same piece of code."""
         return frozenset(call.line for call in self.calls)
 
     @property
@@ -138,13 +142,16 @@ class Tape:
         return any(_is_fp16(call.block) for call in self.calls)
 
     def settle(self) -> None:
-        """Call it once the script has stopped. A model that it has since cast is cast back for each of these calls."""
+        """Find the weights that were cast after their call was taped, so that replays use the earlier dtype.
+
+        Call it once the script has stopped.
+        """
         for call in self.calls if not self._is_settled else ():
             call.stored = [(weight, dtype) for weight, dtype in call.stored if weight.dtype != dtype]
         self._is_settled = True
 
     def strip_hand_scale(self) -> float:
-        """If the loss was multiplied by a loss scale of the script's own, leave that out. Gives the scale, or 1."""
+        """Remove a manual loss scale, as in `(loss * 1024).backward()`, from the tape. Returns the scale, or 1."""
         factors = [call for call in self.calls[-1].inputs if call.factor >= DISTINCT_SCALE]
         if len(self.calls[-1].inputs) != 1 or not factors:
             return 1.0
@@ -155,7 +162,11 @@ class Tape:
         return {call.line for call in self.calls if not _is_fp16(call.block)}
 
     def replay(self, device: str, honours_blocks: bool) -> Any:
-        """The last call's result. The caller has opened the precision, which is closed wherever the script's was."""
+        """Make the calls again, in the precision that the caller has set up, and return the last one's result.
+
+        With `honours_blocks`, autocast is switched off wherever the script had no FP16 block open. Without it,
+        autocast is switched off only in the script's guards: non-FP16 blocks in which no model was called.
+        """
         results: Results = {}
         for call in self.calls:
             if call.state is not None:
@@ -170,19 +181,22 @@ class Tape:
 
 
 def _is_fp16(block: Block | None) -> bool:
-    """Our own blocks, whatever their dtype, stand for the region that a precision map governs."""
+    """Whether this is an FP16 block. Ours count whatever their dtype, since they mark a precision map's region."""
     return block is not None and (block.dtype == torch.float16 or block.is_ours)
 
 
 def _is_outside(call: Call, honours_blocks: bool) -> bool:
     if honours_blocks:
         return not _is_fp16(call.block)
-    # A block that is off around the model is the script's own AMP, with its flag unset. Any other is a guard.
+    # A disabled block around a model call is the script's own AMP, switched off. Any other is a guard.
     return call.block is not None and not call.block.calls_a_model and not _is_fp16(call.block)
 
 
 def _outside_autocast(device: str) -> contextlib.AbstractContextManager[Any]:
-    """The dtype marks a map's regions, so it is set to one that marks none. With FP16 weights there is no autocast."""
+    """Switch autocast off, if it is on or a map's FP32 region is open.
+
+    A map marks its regions by autocast's dtype, so that is set to bfloat16, which marks none.
+    """
     is_open = torch.is_autocast_enabled(device) or torch.get_autocast_dtype(device) == torch.float32
     return torch.autocast(device, torch.bfloat16, enabled=False) if is_open else contextlib.nullcontext()
 
@@ -193,6 +207,7 @@ def _first_argument(value: Any, *_: Any) -> Any:
 
 @contextlib.contextmanager
 def _as_stored(call: Call) -> Iterator[None]:
+    """Give the call's weights, for the duration, the dtypes that they had when it was taped."""
     with contextlib.ExitStack() as undo:
         for weight, dtype in call.stored:
             undo.callback(setattr, weight, "data", weight.data)
@@ -201,14 +216,16 @@ def _as_stored(call: Call) -> Iterator[None]:
 
 
 def _widen_buffers_in_fp32(call: Call) -> None:
-    """An FP16 cache would round what the FP32 run stores in it. Only in that run does a copy come out as FP32."""
+    """In the FP32 run, widen a module's FP16 buffers, since an FP16 cache would round what is stored in it."""
     if isinstance(call.function, nn.Module) and not call.with_grad:
         for buffer in (one for one in call.function.buffers() if one.dtype == torch.float16 and not one.is_inference()):
+            # Only under the FP32 run's dispatch mode does a clone change its dtype.
             if buffer.detach().reshape(-1)[:0].clone().dtype != buffer.dtype:
                 buffer.data = buffer.data.float()
 
 
 def _make(call: Call, results: Results) -> Any:
+    """Replay one call, and add the tensors that it produces to `results`."""
     args, kwargs = call.arguments(results)
     with _tapping(call, results), _without_gradients(call.frozen), torch.set_grad_enabled(call.with_grad):
         result = _caller_at(*call.line)(call.function, args, kwargs)
@@ -222,7 +239,7 @@ def _make(call: Call, results: Results) -> Any:
 
 @contextlib.contextmanager
 def _tapping(call: Call, results: Results) -> Iterator[None]:
-    """Collect what the script took from inside a model with a forward hook."""
+    """Collect into `results` the outputs of inner modules that the script took with forward hooks."""
     counts: Counter[int] = Counter()
 
     def collect(owner: int, module: nn.Module, args: Any, output: Any) -> None:

@@ -18,7 +18,10 @@ from fp16doctor.torch_support.random_draws import RandomState
 
 
 def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | None:
-    """Run the script's own `backward`, and then the tape. Says how they differ, if they do. The script cannot tell."""
+    """Run the script's `backward`, replay the tape, and describe how the two differ. None if they agree.
+
+    The replay leaves the gradients, buffers and random state as the script's own pass left them.
+    """
     weights = tape.trainable_by_name()
     wanted = _gradients_from(backward, weights, keep=True)
     if tape.failure is not None:
@@ -42,7 +45,7 @@ def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | No
 
 
 def _gradients_from(backward: Callable[[], None], weights: dict[str, Any], keep: bool) -> sketch.Sketches:
-    """What this pass alone adds to the gradients. With `keep` it stays added."""
+    """Run `backward` and sketch the gradients of that pass alone. With `keep`, they accumulate into `.grad` too."""
     held = {name: weight.grad for name, weight in weights.items()}
     try:
         for weight in weights.values():

@@ -36,15 +36,16 @@ Function = Callable[..., Any]
 
 # With more calls than this in a row under `no_grad`, the script is evaluating, and their batches are not worth keeping.
 MOST_CALLS_WITHOUT_GRAD = 64
-# They give no tensor, and are called far more often than all the rest.
+# These return no tensor and are called very often, so they are not taped.
 _QUESTIONS = frozenset({"size", "dim", "numel", "item", "tolist", "__len__", "__bool__", "__repr__", "__format__"})
-# With these, values leave torch. A tape has whatever the script then makes of them as a constant.
+# These take values out of torch. Whatever the script computes from those values is a constant on the tape.
 _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
-# With these, a loop looks at a loss before it drops the step.
+# A loop uses these to test a loss before it skips the step.
 _TESTS = frozenset({"item", "__float__", "isnan", "isinf", "isfinite"})
 _READINGS = _ESCAPES | _TESTS | {"__format__", "__repr__"}
 _PRODUCTS = frozenset({"mul", "__mul__", "__rmul__"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
+# In-place calls whose names do not end in a single underscore.
 _WRITES = frozenset(
     {
         "__setitem__",
@@ -84,29 +85,36 @@ class Failure(NamedTuple):
 
 
 class TapeRecorder(TorchFunctionMode):
-    """Tapes the loop once `detail` is set. `on_tape` is given each tape, its loss, and the backward call to make."""
+    """Records the loop's outermost module calls and the torch calls between them, once `detail` is set.
+
+    At each backward pass, `on_tape` gets the tape, the loss, and a function that it must call to run that pass.
+    """
 
     def __init__(self, loop: Loop, on_tape: Callable[[Tape, Tensor, Callable[[], None]], None]) -> None:
         self.detail = Detail.OFF
         # If this is a list, it collects the calls that follow a model, whether or not they lead to a loss.
         self.calls: list[Call] | None = None
+        # The latest exception from a taped call or backward pass. The script may have caught it.
         self.failure: Failure | None = None
-        # If set, it is given each exception, its call and that call with FP32 arguments. It raises, or gives a result.
+        # Handles a taped call's exception, given a function that retries the call in FP32. Returns a result or raises.
         self.rescue: Callable[[Exception, Call, Callable[[], Any]], Any] | None = None
-        # What led to a non-finite value that the loop has tested since its last backward pass.
+        # The tape of the first non-finite value that the loop has tested in this step, and whether that was a scalar.
         self.doubted: Tape | None = None
         self.doubts_a_scalar = False
         # The first line at which NaN or infinity left torch, in code that no gradient passes through.
         self.bad_reading: frames.Line | None = None
         # Whether computed values have left torch in this step.
         self.has_escapes = False
+        # How many model calls in a row have run with gradients disabled.
         self.calls_without_grad = 0
         self._loop, self._on_tape, self._sources = loop, on_tape, Sources()
         # The taped call that is running. Nothing inside it is taped.
         self._running: Call | None = None
         self._is_paused = self._step_has_begun = False
         self._latest_fp16_block: events.Block | None = None
+        # `_asleep` keeps this mode off torch's stack between light steps. Closing it puts the mode back.
         self._asleep, self._steps_begin_early = contextlib.ExitStack(), False
+        # How often each inner module, by its `id`, has been called within the running call.
         self._inner_calls: Counter[int] = Counter()
         loop.on(events.ModuleCall, self._on_module)
         loop.on(events.InnerCall, self._on_inner_call)
@@ -123,7 +131,7 @@ class TapeRecorder(TorchFunctionMode):
         loop.hold(self._asleep)
 
     def end_step(self) -> None:
-        """From here on, what has been computed so far is data, unless a gradient flows back into it."""
+        """Start a new step. Later tapes treat earlier results as constants, unless those still have a graph."""
         self._sources.end_step()
         self._step_has_begun, self.has_escapes, self.doubted, self.calls_without_grad = False, False, None, 0
 
@@ -159,6 +167,7 @@ class TapeRecorder(TorchFunctionMode):
         if is_times_a_number and not getattr(args[0], "ndim", 1):
             call.factor = args[1]
         call.is_early = not self._step_has_begun and call.block is None and step == self._sources.step
+        # Again, since `_new_call` may have made constants of these tensors.
         for tensor in written:
             self._sources.before_write(tensor)
         result = self._run(call, functools.partial(func, *args, **kwargs), (func, args, kwargs))
@@ -170,6 +179,7 @@ class TapeRecorder(TorchFunctionMode):
         return result
 
     def _note_reading(self, name: str, tensor: Tensor) -> None:
+        """Update `has_escapes`, `doubted` and `bad_reading` when the script reads a tensor of this step."""
         if (maker := self._sources.maker(tensor)) is None or maker.step < self._sources.step:
             return
         is_computed = maker.follows_a_model and tensor.is_floating_point()
@@ -182,6 +192,7 @@ class TapeRecorder(TorchFunctionMode):
             self.bad_reading = frames.calling_line()
 
     def _is_outermost(self) -> bool:
+        """Whether a call made now should be taped: taping is on, and it is the script's own and inside no other."""
         is_listening = self.detail is not Detail.OFF and not self._is_paused and not self._loop.is_unseen
         return is_listening and self._running is None and self._loop.is_on_its_thread()
 
@@ -194,7 +205,7 @@ class TapeRecorder(TorchFunctionMode):
             self._is_paused = before
 
     def _step_of(self, name: str, args: Any, kwargs: dict[str, Any]) -> int | None:
-        """The step that a call belongs to. What belongs to none, such as loading a batch, is a constant to a tape."""
+        """The step that a call belongs to. None if it is part of no step, like data loading, and is not taped."""
         sources, with_grad = self._sources, torch.is_grad_enabled()
         tensors, values = list(tensors_within((args, kwargs))), (*args, *kwargs.values())
         makers = [(one, maker) for one in tensors if (maker := sources.maker(one)) is not None]
@@ -244,7 +255,7 @@ class TapeRecorder(TorchFunctionMode):
         return call
 
     def _run(self, call: Call, make: Callable[[], Any], again: tuple[Function, Any, Any] | None = None) -> Any:
-        """`again` is a function with its arguments and keywords, which `rescue` may call in place of `make`."""
+        """Run `make` as `call`, and record its results. `again` is the (function, args, kwargs) that `rescue` runs."""
         self._running, self._inner_calls = call, Counter()
         try:
             try:
@@ -264,6 +275,7 @@ class TapeRecorder(TorchFunctionMode):
         return result
 
     def _collect(self, call: Call, result: Any) -> None:
+        """Add a call that follows a model to `calls`, with the size and dtype of its floating-point results."""
         if self.calls is not None and call.follows_a_model:
             with private.without_modes():
                 tensors = list(tensors_within(result))
@@ -274,7 +286,7 @@ class TapeRecorder(TorchFunctionMode):
             self.calls += [call] if tensors else []
 
     def _on_scale(self, event: events.Scale) -> Any:
-        """To the tape, a scaled loss is the loss itself."""
+        """Tape `scaler.scale` as the identity, since a tape holds no loss scale."""
         if not self._is_outermost() or not event.subject.is_enabled():
             return event.proceed()
         with self._paused():
@@ -301,12 +313,13 @@ class TapeRecorder(TorchFunctionMode):
         self._sources.optimised.update((one, None) for group in event.subject.param_groups for one in group["params"])
 
     def _on_scalers_own_work(self, event: events.Call[Any]) -> Any:
+        """Leave the scaler's internal calls untaped, unless a closure will run the script's own code."""
         has_closure = event.kwargs.get("closure") is not None or len(event.args) > 2
         with contextlib.nullcontext() if has_closure else private.set_aside(self):
             return event.proceed()
 
     def _on_conversion(self, event: events.Conversion) -> Any:
-        """Moving or casting a model is no part of a step, and takes a dozen torch calls for each weight."""
+        """Leave `Module.to` untaped: it is no part of a step, and takes a dozen torch calls for each weight."""
         with private.set_aside(self):
             return event.proceed()
 
@@ -355,6 +368,7 @@ class TapeRecorder(TorchFunctionMode):
         return result
 
     def _module_call(self, module: nn.Module, model: nn.Module | None, args: Any, kwargs: dict[str, Any]) -> Call:
+        """Make the Call for a module, with the state that a replay must restore first."""
         weights = dict(module.named_parameters())
         if computed := {name: weight for name, weight in weights.items() if weight.grad_fn is not None}:
             # It is being called through `functional_call`, as in meta-learning.
@@ -362,14 +376,14 @@ class TapeRecorder(TorchFunctionMode):
         else:
             call = self._new_call(module, args, kwargs)
         for constant in (one.function for one in call.inputs if isinstance(one.function, Constant)):
-            # The module may work in place.
+            # The module may overwrite its input.
             constant.keep()
         call.state = state = ModelState(module)
         call.frozen = [weight for weight in weights.values() if not weight.requires_grad]
         if not call.with_grad or len(call.frozen) == len(weights):
             call.stored = [(weight, weight.dtype) for weight in weights.values()]
         if state.holds_graph and (earlier := self._sources.module_calls.get(id(module))) is not None:
-            # It carries a result from call to call, and on replay that must be the replay's own.
+            # The module carries a graph over from its last call, so replay that call instead of restoring its state.
             call.state = RandomState()
             call.inputs.append(earlier[1])
         if call.with_grad:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fp16doctor.torch_support.trees import parts_of
 
-# Makes a value from the results of the calls before it. None is a closure, so that a tape can be pickled.
+# Rebuilds a value from the results of earlier calls. Templates are partials, not closures, so that a tape pickles.
 Template = Callable[[Any], Any]
 
 # How far to look into objects that are not containers, such as a graph of PyG's or a cache.
@@ -34,11 +34,11 @@ def tensors_within(value: Any, depth: int = _MOST_OBJECT_DEPTH) -> Iterator[Tens
 
 
 def template_of(value: Any, for_leaf: Callable[[Any], Template], depth: int = _MOST_OBJECT_DEPTH) -> Template:
-    """`for_leaf` is given each tensor, and each other value that holds none."""
+    """A template that rebuilds `value`. `for_leaf` supplies one for each tensor, and each value not taken apart."""
     if isinstance(value, slice):
         bounds = [template_of(bound, for_leaf, depth) for bound in (value.start, value.stop, value.step)]
         return functools.partial(_built, _slice, bounds)
-    # The script may go on to pop a key.
+    # A mapping is copied, since the script may pop a key from it later.
     if not isinstance(value, Tensor) and (
         parts := parts_of(copy.copy(value) if isinstance(value, MutableMapping) else value)
     ):
@@ -77,16 +77,18 @@ def _with_attributes(shell: Any, attributes: list[dict[str, Any]]) -> Any:
 
 
 def _unless_filled(value: Any, copied: Template, results: Any) -> Any:
-    """An object that held no tensor is passed as it is, unless it has been filled since, as an empty cache is."""
+    """The original object while it still holds no tensor, or else a copy of its empty state, as a KV cache needs."""
     return value if next(tensors_within(value), None) is None else copied(results)
 
 
 def _is_small(value: Any) -> bool:
+    """Whether the object is cheap and safe to copy."""
     sizes = (len(one) for one in (vars(value), *vars(value).values()) if isinstance(one, (list, dict)))
-    # What has a way of its own to be copied, such as a file, a lock or a logger, holds more than it shows.
+    # An object that customises copying, such as a file, a lock or a logger, has state outside its `__dict__`.
     copies_plainly = all(getattr(type(value), name) is getattr(object, name) for name in _COPYING)
     return max(sizes) <= _MOST_ITEMS and copies_plainly
 
 
 def _is_open(value: Any) -> bool:
+    """Whether to look for tensors among this object's attributes."""
     return not isinstance(value, _OPAQUE) and isinstance(getattr(value, "__dict__", None), dict)

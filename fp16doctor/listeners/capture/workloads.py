@@ -17,7 +17,7 @@ from fp16doctor.torch_support.tensors import has_values
 from fp16doctor.workload import model_file
 from fp16doctor.workload.workload import Workload
 
-# Frozen weights may still move, as a teacher's average does. More than this are taken to be a pretrained base.
+# Frozen weights may still change, as an EMA teacher's do. Above this size they are taken for a fixed pretrained base.
 _MOST_FROZEN_BYTES = 2**26
 
 Surroundings = Callable[[], contextlib.AbstractContextManager[None]]
@@ -28,12 +28,13 @@ def models_of(tapes: Sequence[Tape]) -> list[nn.Module]:
 
 
 def device_of(tapes: Sequence[Tape]) -> torch.device:
+    """The device of the tapes' weights, preferring trainable ones and then those on a GPU."""
     weights = [weight for tape in tapes for weight in tape.weights]
     return max(weights, key=lambda weight: (weight.requires_grad, weight.device.type == "cuda")).device
 
 
 def weights_that_move(model: nn.Module) -> list[Tensor]:
-    """Those that train, and the frozen ones if they are few."""
+    """The weights that may change between steps: the trainable ones, and the frozen ones if they are small."""
     weights: list[Tensor] = [weight for weight in model.parameters() if has_values(weight) or weight.is_complex()]
     frozen = sum(weight.nbytes for weight in weights if not weight.requires_grad)
     return [weight for weight in weights if weight.requires_grad or frozen <= _MOST_FROZEN_BYTES]
@@ -60,9 +61,11 @@ def workload_of(
     honours_blocks: bool,
     trained: IdentitySet[Tensor] | None = None,
 ) -> Workload:
-    """Without `trained`, the weights that get gradients, the tapes give outputs and no loss.
+    """A Workload whose batches are the tapes, and whose loss function replays one.
 
-    With `honours_blocks`, autocast is on only where the script had an FP16 block open.
+    Args:
+        honours_blocks: Whether autocast is on only where the script had an FP16 block open.
+        trained: The weights that get gradients. None for inference, where tapes give outputs and no loss.
     """
     model = as_one_model({models.prefix_of(model): model for model in models_of(tapes)})
     device = device_of(tapes)
@@ -88,7 +91,7 @@ def workload_of(
 
 
 def of_script(workload: Workload, script: Script) -> Workload:
-    """The same, named for the script and tied to its files."""
+    """A copy of the workload with the script's name, command and source files."""
     path = script.path()
     files = tuple(sorted({path, *model_file.local_files(path.parent)}))
     return dataclasses.replace(workload, source=str(script), files=files, script=script.command())
