@@ -1,4 +1,4 @@
-"""Sees NumPy overflow on an array that came from an FP16 tensor, and is FP16 too."""
+"""Detects NumPy overflow in a float16 array that came from an FP16 tensor."""
 
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,10 @@ from fp16doctor.torch_support import frames
 
 
 class ArrayProbe:
-    """NumPy does not say in which dtype it overflowed, so only overflows after such an array was made are counted."""
+    """Reports the first NumPy overflow that occurs while the latest float tensor converted to NumPy was FP16.
+
+    That stands in for the dtype of the overflow, which NumPy's error callback does not give.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self.signals: list[Signal] = []

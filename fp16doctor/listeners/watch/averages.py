@@ -1,4 +1,4 @@
-"""Sees a running average or total that is kept in FP16 lose its updates, however the update is spelt."""
+"""Detects an FP16 running average or total that loses its updates to rounding, however the update is written."""
 
 from typing import Any
 from weakref import WeakSet
@@ -16,13 +16,17 @@ _UPDATES = frozenset({"add", "sub", "lerp", "mul", "addcmul", "copy"})
 
 
 class AverageProbe:
-    """Ask it before each op that autograd does not record."""
+    """Repeats in FP32 each op that looks like the update of an FP16 average, to measure what rounding loses."""
 
     def __init__(self) -> None:
+        # The FP16 storages that an update op has read.
         self._read: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def lost_share(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> float | None:
-        """Of the values of its first argument that this op should move, the share that FP16 leaves where they are."""
+        """Of the values in its first argument that this op should change, the share that FP16 leaves unchanged.
+
+        Call it before each op that autograd does not record. Returns None if the op does not update an average.
+        """
         name = info.name.removeprefix("_foreach_")
         if name not in _UPDATES or "out" in kwargs:
             return None

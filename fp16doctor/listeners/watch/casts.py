@@ -1,4 +1,4 @@
-"""Sees where weights are cast to FP16: for good by the script, and for one block by autocast's cache."""
+"""Checks casts of weights to FP16: the script's own for overflow, and autocast's cached ones for staleness."""
 
 import math
 from collections import Counter
@@ -23,15 +23,16 @@ _WIDER = (torch.float32, torch.float64, torch.bfloat16)
 
 
 class _Copy(NamedTuple):
-    """Autocast's FP16 copy of a weight, which had been written to this many times."""
+    """Autocast's cached FP16 copy of a weight. `writes` is the weight's write count when the copy was made."""
 
     weight: torch.UntypedStorage
     writes: int
+    # Whether it was made under `no_grad`, so that no gradient reaches the weight through it.
     lost_its_gradient: bool
 
 
 class CastProbe:
-    """Listens to the loop's conversions. Its tracer tells it of each cast, write and read."""
+    """Tracks FP16 casts of weights. It hears of `Module.to` from the loop, and of single ops from the tracer."""
 
     def __init__(self, loop: Loop) -> None:
         self._cast_at, self._blocks = WeakIdKeyDictionary(), loop.blocks
@@ -67,6 +68,7 @@ class CastProbe:
         return result
 
     def line_that_cast(self, weights: Sequence[Tensor]) -> Site | None:
+        """The line that cast most of these weights to FP16, if it is known."""
         sites = Counter[Site](self._cast_at[weight] for weight in weights if weight in self._cast_at)
         return next((site for site, _ in sites.most_common(1) if site.file), None)
 
@@ -81,7 +83,10 @@ class CastProbe:
                 self._writes[key] += 1
 
     def stale_read(self, inputs: Sequence[Tensor]) -> Signal | None:
-        """It is put down to the outermost block, which is what keeps the cache."""
+        """A signal if an input is a cached cast that is out of date or cut off from its weight's gradient.
+
+        It blames the outermost autocast block, since the cache lives until that one closes.
+        """
         for tensor in inputs if self._blocks else ():
             if (copy := self._copies.get(storage_key(tensor))) is not None:
                 site = Site(None, None, *self._blocks[0].line)

@@ -19,15 +19,15 @@ from fp16doctor.torch_support.trees import are_finite, tensors_in
 
 
 class HandScaleProbe:
-    """Sees an optimizer step on gradients of which only some were divided by the number that the loss was scaled by.
+    """Detects a manual loss scale that is removed from only some gradients, or is not lowered after an overflow.
 
-    Dividing none is no fault, since the learning rate may allow for the scale.
+    Unscaling no gradient at all is not a fault, since the learning rate may allow for the scale.
     """
 
     def __init__(self) -> None:
         # What the loss of the latest backward pass was multiplied by.
         self.scale = 1.0
-        # That scale, if the pass overflowed, and whether the loop then dropped its gradients and kept the scale.
+        # The scale at which that pass overflowed, or infinity; and whether the loop then skipped and kept the scale.
         self._overflowed_at, self._follows_a_skip = math.inf, False
         # For each scalar that has been multiplied by a number, that number.
         self._factors: WeakKeyDictionary[torch.UntypedStorage, float] = WeakKeyDictionary()
@@ -35,7 +35,7 @@ class HandScaleProbe:
         self._divided: WeakKeyDictionary[torch.UntypedStorage, Site] = WeakKeyDictionary()
 
     def after_op(self, info: OpInfo, args: Any, result: Any, site: Callable[[None], Site]) -> None:
-        """For each op of the loop's own code."""
+        """Track scalars that are multiplied by a number, and tensors divided by the scale, in ops outside any model."""
         name = info.name.removeprefix("_foreach_")
         results = [one for one in tensors_in(args[:1] if info.mutates else result) if has_values(one)]
         number = args[1] if name in ("mul", "div") and isinstance(args[1], (int, float)) else None
@@ -52,6 +52,7 @@ class HandScaleProbe:
                 self._divided[storage_key(results[0])] = divided_at
 
     def before_backward(self, losses: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        """Read the scale off the loss that is about to go backward."""
         factor = self._factors.get(storage_key(losses[0]), 1.0) if losses and has_values(losses[0]) else 1.0
         self.scale = factor if factor >= LEAST_HAND_SCALE else 1.0
         self._divided.clear()
@@ -64,7 +65,7 @@ class HandScaleProbe:
         return has_overflowed and self._follows_a_skip
 
     def stepping(self, gradients: Sequence[Tensor]) -> list[Signal]:
-        """For the gradients that an optimizer is about to step on."""
+        """A signal if only some of the gradients that an optimizer is about to use were divided by the scale."""
         sites = [self._divided.get(storage_key(gradient)) for gradient in gradients if has_values(gradient)]
         if not any(sites) or all(sites):
             return []

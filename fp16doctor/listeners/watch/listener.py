@@ -49,7 +49,10 @@ class WatchListener:
         self._arrays = ArrayProbe(loop)
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
         self.optimizers: list[Optimizer] = []
+        # The optimizers that have been unscaled since the last `scaler.update()`.
         self._unscaled: list[Optimizer] = []
+        # `_scaled_loss_waiting` holds from `scaler.scale` to that loss's backward pass. `_has_gradients` is whether the
+        # optimizer that is stepping has gradients or a closure.
         self._has_scaler = self._scaled_loss_waiting = self._scaled_this_step = self._has_gradients = False
         self._stepping, self._attached, self._detached = (contextlib.ExitStack() for _ in range(3))
         self._step_signals: list[Signal] = []
@@ -88,11 +91,12 @@ class WatchListener:
         self._attached.enter_context(self.tracker.tracking(self._on_output))
 
     def forget(self) -> None:
+        """Drop all that has been observed, apart from the line that made the scaler."""
         scaler_line, self.seen = self.seen.scaler_line, Observations(self.tracker)
         self.seen.scaler_line, self._updates = scaler_line, UpdateProbe()
 
     def detach(self) -> None:
-        """Let the loop run at its own speed."""
+        """Stop checking and tracing, so that the loop runs at full speed."""
         self._attached.close()
         self._detached.enter_context(self._untraced())
         self._scaled.forget()
@@ -104,7 +108,7 @@ class WatchListener:
             yield
 
     def _on_call(self, call: events.ModuleCall) -> Any:
-        """In a long evaluation only the first calls are traced. The results of the others are checked."""
+        """Trace only the first calls of a long evaluation. For the rest, only check that the results are finite."""
         if call.model is not None:
             self._calls_without_grad = 0 if torch.is_grad_enabled() else self._calls_without_grad + 1
         if call.model is None or self._calls_without_grad <= _MOST_TRACED_CALLS:
@@ -135,6 +139,7 @@ class WatchListener:
         return call.proceed()
 
     def _on_hook(self, call: events.GradientHook) -> Any:
+        """Wrap a tensor hook, so that the tracer knows when the script's code is working on a scaled gradient."""
         hook = call.argument(1, "hook")
 
         def followed(gradient: Tensor) -> Any:
@@ -177,7 +182,7 @@ class WatchListener:
         return result
 
     def _on_grad(self, call: events.Grad) -> Any:
-        """Scaled gradients from here may overflow, and whatever the step computes from them is then non-finite too."""
+        """Follow `autograd.grad`. Its scaled gradients may overflow routinely, along with all that is made of them."""
         power = max(map(self._scaled.power_of, tensors_in(call.argument(0, "outputs"))), default=0.0)
         if self.optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
             # The loop may set `.grad` from these, and never call `backward`.
@@ -198,7 +203,10 @@ class WatchListener:
         return gradients
 
     def _unscaled_grad(self, call: events.Grad) -> Any:
-        """The tracer sees only an op's first result, and a layer's backward gives its weight's gradient second."""
+        """Run `autograd.grad` on an unscaled output, and report non-finite gradients that the tracer has not explained.
+
+        The tracer sees only an op's first result, and a layer's backward gives its weight's gradient second.
+        """
         gradients = call.proceed()
         with self._loop.unseen():
             if self.tracer.saw_fp16 and not math.isfinite(total_of(list(tensors_in(gradients)))):
@@ -232,7 +240,7 @@ class WatchListener:
         return result
 
     def _on_unscaling(self, call: events.Unscale | events.ScalerStep) -> Any:
-        """`step` unscales too, unless `unscale_` has."""
+        """Check the gradients at `scaler.unscale_`, or at `scaler.step`, which unscales them if that was not called."""
         if not call.subject.is_enabled():
             return call.proceed()
         optimizer, site = call.argument(1, "optimizer"), self.tracker.site(None)
@@ -304,7 +312,7 @@ class WatchListener:
             self._end_step(None)
 
     def finish(self, has_crashed: bool) -> None:
-        """Take in what came after the last step, and what takes the whole run to see."""
+        """Collect the signals from after the last step, and those that need the whole run, such as stuck weights."""
         self._check_writes()
         self.seen.finish(self.tracer, is_failing=has_crashed or not self.has_trained)
         self.seen.late_signals += self._updates.signals(self.models.weights()) if self.tracer.saw_fp16 else []
@@ -314,6 +322,7 @@ class WatchListener:
         return list(dict.fromkeys([*self.models.weights(), *stepped]))
 
     def _before_unscaling(self, optimizer: Optimizer, takes_fp16: bool) -> None:
+        """Once a step for each optimizer, check the dtype and scale of the gradients that the scaler will divide."""
         if any(optimizer is done for done in self._unscaled):
             return
         self._unscaled.append(optimizer)
@@ -326,6 +335,7 @@ class WatchListener:
 
     @contextlib.contextmanager
     def _backward_pass(self, scale: float, losses: list[Tensor]) -> Iterator[None]:
+        """Trace a backward pass at this loss scale. `losses` is empty for `autograd.grad`."""
         self.seen.ranges.scale, self.was_scaled = scale, scale > 1
         probes = [GradientFlowProbe(loss) for loss in losses]
         self.tracer.phase = "backward"
@@ -339,7 +349,7 @@ class WatchListener:
                 self.seen.after_backward(self.tracer, edges, self._scaled_this_step, is_whole=bool(losses))
 
     def _check_writes(self) -> None:
-        """Take in the faults that the tracer has seen in the loop's own code."""
+        """Collect the probes' faults, and check that the loop's own writes to weights left them finite."""
         writes, self.tracer.weight_writes = self.tracer.weight_writes, []
         self.seen.add(*self._arrays.signals, *self.tracer.casts.overflows, *self.tracer.faults, *self._scaled.signals)
         self.tracer.faults, self._scaled.signals = [], []
@@ -366,5 +376,5 @@ def _gradients(weights: list[Tensor]) -> list[Tensor]:
 
 
 def _stamp(gradient: Tensor | None) -> tuple[int, int] | None:
-    """It changes whenever a backward pass adds to the gradient."""
+    """A value that changes whenever a backward pass adds to the gradient."""
     return None if gradient is None else (id(gradient), private.version(gradient))

@@ -14,7 +14,10 @@ from fp16doctor.torch_support.wrappers import without_wrappers
 
 
 class WatchedModels:
-    """In `tracker`, each module's name starts with its model's prefix, since another model may yet turn up."""
+    """Registers each model's modules with `tracker` at its first call.
+
+    Every tracked name starts with its model's prefix, since another model may be called later.
+    """
 
     def __init__(self, loop: Loop) -> None:
         self.tracker = ModuleTracker(IdentityDict())
@@ -31,7 +34,7 @@ class WatchedModels:
         return list(dict.fromkeys(weight for model in self._all for weight in model.parameters()))
 
     def name_in_map(self, name: str) -> str:
-        """A tracked name without its prefix, if its model trains alone."""
+        """A tracked name as a map spells it: without the prefix, if its model is the only one in the step."""
         prefix, _, bare = name.partition(".")
         return bare if self._in_step == {prefix} else name
 

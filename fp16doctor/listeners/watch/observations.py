@@ -40,7 +40,7 @@ class Observations:
         self.steps = 0
         # Where the latest GradScaler was made.
         self.scaler_line = Site()
-        # Taken at every step, and reported for the middling one.
+        # Measured at every step. Only the median step's is reported.
         self.samples: list[Signal] = []
         # Effects, which come after any cause.
         self.late_signals: list[Signal] = []
@@ -53,8 +53,11 @@ class Observations:
         self._latest_scale = 1.0
         # The scale that each step's backward pass was run at.
         self._scales_used: list[float] = []
+        # For each scaled step, whether it overflowed, and so was skipped by the scaler.
         self._skipped: list[bool] = []
+        # The positions in `_skipped` at which a new optimizer was made, as for the next fold.
         self._new_runs: set[int] = set()
+        # Whether this step has met a non-finite value, and whether one was in scaled gradients, which is routine.
         self._step_failed = self._has_overflowed_gradients = False
         # Faults of a forward pass whose loss was finite. The backward pass shows whether they matter.
         self._unconfirmed: list[Signal] = []
@@ -72,6 +75,7 @@ class Observations:
             self.returns_fp16.add(name)
 
     def after_forward(self, tracer: ScriptTracer, losses: list[Tensor]) -> None:
+        """Judge a forward pass: its faults count at once if a loss is not finite, and otherwise await the gradients."""
         explained = _explained(tracer)
         if self._has_overflowed_gradients:
             # This loss may be computed from them, as a gradient penalty is.
@@ -83,7 +87,7 @@ class Observations:
         self._failed(explained, origins or [Signal("non-finite")])
 
     def after_backward(self, tracer: ScriptTracer, edges: list[GradientEdge], scaled: bool, is_whole: bool) -> None:
-        """`is_whole` is False for `autograd.grad`, after which the step goes on."""
+        """Judge a backward pass's overflows and underflows. `is_whole` is False for `autograd.grad` inside a step."""
         tracer.readings.flush()
         signals = tracer.causes.take_signals("backward")
         faults, flushes = [one for one in signals if one.kind != "flushed"], underflow.flushes_among(signals)
@@ -102,15 +106,15 @@ class Observations:
             self.ranges.add_weight_gradients(self._tracker.names)
 
     def gradients_overflowed(self) -> None:
-        """Scaled gradients from `autograd.grad` have, so all that the step computes from them is non-finite too."""
+        """Note that scaled gradients from `autograd.grad` overflowed, which excuses later NaNs in this step."""
         self._has_overflowed_gradients = self._step_failed = True
 
     def step_dropped(self, tracer: ScriptTracer) -> None:
-        """The loop has left out the backward pass of a step that was not finite."""
+        """Report the forward faults of a step whose backward pass the loop skipped."""
         self.add(*_explained(tracer))
 
     def after_optimizer(self, tracer: ScriptTracer) -> None:
-        """There is no autocast inside an optimizer, so what goes wrong there is due to its own cast."""
+        """Blame a fault inside an optimizer on its own cast to FP16, since no autocast is on there."""
         if (cast := tracer.cast_in_optimizer) is not None:
             for signal in _explained(tracer)[:1]:
                 values, site = signal.values | {"own_cast": True}, cast._replace(op=signal.site.op)
@@ -118,13 +122,13 @@ class Observations:
         tracer.cast_in_optimizer = None
 
     def weights_failed(self, tracer: ScriptTracer, site: Site, cause: str) -> None:
-        """Some weights have just become non-finite, or were already."""
+        """Report non-finite weights, the first time only, with any forward fault that explains them."""
         if not self.late_signals:
             self.add(*([] if self._has_overflowed_gradients else _explained(tracer)))
             self.late_signals.append(Signal("weights-non-finite", site, {"cause": cause}, "optimizer", self.steps))
 
     def finish(self, tracer: ScriptTracer, is_failing: bool) -> None:
-        """`is_failing` if there is no later loss to show that what has overflowed since the last step does no harm."""
+        """Judge the overflows since the last step. With `is_failing`, as after a crash, they count as faults."""
         explained = _explained(tracer)
         if is_failing:
             self._failed(explained, [])
@@ -141,6 +145,7 @@ class Observations:
         self._step_failed = True
 
     def _put_aside(self, tracer: ScriptTracer, explained: list[Signal]) -> None:
+        """For faults that left the loss finite: report those in no-grad code, and hold the rest for `_confirm`."""
         for signal in explained:
             if signal.site in tracer.sites_without_grad:
                 self.add(as_side_fault(signal))
@@ -167,6 +172,7 @@ class Observations:
         return [Signal("starved", flush.site._replace(module=name), values, "backward") for name in starved[:1]]
 
     def end_step(self, tracer: ScriptTracer, scale: float | None) -> None:
+        """Close the step. `scale` is the scaler's after its update, or None if the step was not scaled."""
         tracer.readings.flush()
         self._history.add(self.steps, tracer.causes.sizes.peaks)
         self.samples += tracer.averages
@@ -197,9 +203,11 @@ class Observations:
         return bool(self._faults.signals)
 
     def window(self) -> ScaleWindow | None:
+        """The range of loss scales that would work, estimated from the gradients' histograms."""
         return loss_scale.window_from_histograms(self.ranges.ranges(), self.returns_fp16)
 
     def signals(self, saw_fp16: bool) -> list[Signal]:
+        """All signals so far, with causes before their effects."""
         signals = self._faults.signals
         if self.untraced_failure is not None and not signals:
             signals.append(Signal("side-fault", self.untraced_failure, _UNTRACED_FAILURE, step=self.steps))
@@ -226,5 +234,6 @@ class Observations:
 
 
 def _explained(tracer: ScriptTracer) -> list[Signal]:
+    """Take the tracer's forward signals that name a cause. This clears all its signals."""
     tracer.readings.flush()
     return [signal for signal in tracer.causes.take_signals("forward") if signal.kind != "non-finite"]

@@ -1,4 +1,4 @@
-"""The tracer for a live script. It hands each op between the passes to the probes of the loop as well."""
+"""The tracer for a live script. It also passes each op outside the backward pass to the loop's probes."""
 
 from typing import Any
 from weakref import WeakSet
@@ -42,13 +42,15 @@ class ScriptTracer(ShadowFp32Mode):
         self.is_stepping = False
         # Where that optimizer last cast to FP16.
         self.cast_in_optimizer: Site | None = None
+        # The storages of the weights that the models and optimizers hold.
         self.weights: WeakSet[torch.UntypedStorage] = WeakSet()
-        # The loop's own writes to those weights, each with whether they were then finite, which stays on the device.
+        # The loop's own writes to those weights, each with an is-finite flag that stays on the device until read.
         self.weight_writes: list[tuple[Site, Tensor]] = []
         # Where FP16 ops ran that no gradient passes through, as in evaluation.
         self.sites_without_grad: set[Site] = set()
         # The scaled gradient that one of the script's own hooks is working on.
         self.hooked_gradient: Tensor | None = None
+        # Stale reads of autocast's cache, and this step's measurements of lost updates. The listener collects both.
         self.faults: list[Signal] = []
         self.averages: list[Signal] = []
         self._average_probe, self.round_trips = AverageProbe(), RoundTripProbe()
@@ -98,6 +100,7 @@ class ScriptTracer(ShadowFp32Mode):
     def _before_fp16_op(
         self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], with_grad: bool
     ) -> None:
+        """Check an FP16 op for a stale cached cast and, if no gradient passes through it, for a lost update."""
         if (stale := self.casts.stale_read(inputs)) is not None:
             self.faults.append(stale)
         if not with_grad and not (torch.is_grad_enabled() and self.tracker.depth):
@@ -115,6 +118,7 @@ class ScriptTracer(ShadowFp32Mode):
     def _after_op(
         self, info: OpInfo, args: Any, result: Any, inputs: list[Tensor], written: list[Tensor], is_scaled: bool
     ) -> None:
+        """Track writes to weights, the loss scale and autocast's casts through an op."""
         if weights := [tensor for tensor in written if storage_key(tensor) in self.weights]:
             self.weight_writes += [(self.site(info).whole_line, weight.isfinite().all()) for weight in weights]
             if is_scaled:
@@ -128,5 +132,5 @@ class ScriptTracer(ShadowFp32Mode):
 
 
 def _has_small_bound(bounds: Any) -> bool:
-    """A bound near FP16's limit only guards against overflow."""
+    """Whether a clamp's bound is small enough to clip gradients. One near FP16's limit only guards against overflow."""
     return any(isinstance(bound, (int, float)) and abs(bound) < FP16.largest / DEFAULT_HEADROOM for bound in bounds)

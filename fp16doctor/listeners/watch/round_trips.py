@@ -1,4 +1,4 @@
-"""Sees FP16 weights lose an update that the loop computes by hand in FP32, and then rounds back into them."""
+"""Detects FP16 weights that lose an update which the loop computes by hand in FP32 and rounds back into them."""
 
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -16,13 +16,16 @@ _CARRIES = frozenset({"embedding", "index", "index_select", "_to_copy", "clone",
 
 
 class RoundTripProbe:
-    """Tell it of each op. A master copy is no round trip, since it outlives the step in which it was read."""
+    """Follows an FP16 weight's values through FP32 and back into that weight, within one step.
+
+    A master copy outlives the step in which it was read, so it does not count as a round trip.
+    """
 
     def __init__(self) -> None:
         # For a tensor that carries an FP16 weight's values: that weight's storage, and the FP32 tensor last narrowed.
         self._carried: WeakKeyDictionary[torch.UntypedStorage, tuple[torch.UntypedStorage, Tensor | None]]
         self._carried = WeakKeyDictionary()
-        # Tensors with noise in them. With that added, the rounding is stochastic, and loses nothing on average.
+        # Tensors made from random numbers. Adding one makes the rounding stochastic, which loses nothing on average.
         self._random: WeakSet[torch.UntypedStorage] = WeakSet()
         # Master copies are made before the first step.
         self._is_first_step = True
@@ -32,7 +35,7 @@ class RoundTripProbe:
         self._is_first_step = False
 
     def after_backward(self) -> None:
-        """What was drawn up to here, such as the batch or a dropout mask, is no part of the update."""
+        """Forget the random tensors so far, such as the batch or a dropout mask, which are no part of the update."""
         self._random.clear()
 
     def after_op(self, info: OpInfo, args: Any, result: Any) -> None:
@@ -51,7 +54,7 @@ class RoundTripProbe:
             self._carried[storage_key(result)] = weight, first.detach() if is_narrowed else None
 
     def lost_share(self, info: OpInfo, args: Any) -> float | None:
-        """Before a write into a weight: of the values that should move, the share that stay where they are."""
+        """For a write about to end a round trip, the share of changed values that rounding undoes. Otherwise None."""
         given: Any = args[2] if info.name == "index_put" else args[1] if info.name == "copy" else None
         if not self._carried or not has_values(given) or not has_values(args[0]) or args[0].dtype != torch.float16:
             return None

@@ -1,4 +1,4 @@
-"""Script → Profile."""
+"""Watches a script's training steps, and turns what was seen into a Profile."""
 
 import dataclasses
 import time
@@ -68,6 +68,7 @@ class Watch:
         )
 
     def _crash_signal(self, crash: BaseException) -> Signal:
+        """Classify the script's exception: scaler misuse, anomaly mode, an FP16 error, or a plain crash."""
         listener, step = self.listener, self.listener.seen.steps
         signal = raised(listener.tracker.site_of(crash, listener.tracer.running_op), crash, "forward")
         values = {"exception": signal.values["exception"]}

@@ -1,7 +1,7 @@
 """Follows the loss scale through whatever a loop computes from scaled losses and gradients.
 
 Each such value carries a power of the scale. A gradient has 1, and so has its norm; the gradient over its norm has 0.
-So any spelling is right if the loss that goes backward has 1, and the gradient that the optimizer gets has 0.
+However it is written, a loop is right if the loss goes backward with 1, and the optimizer gets gradients with 0.
 """
 
 import math
@@ -28,17 +28,17 @@ _THRESHOLDS = ("gt", "ge", "lt", "le")
 
 
 class Scaled(NamedTuple):
-    """The power of the scale that a tensor carries, and the line that last had a say in that."""
+    """The power of the scale that a tensor carries, and the line to blame if that is wrong."""
 
     power: float
     site: Site = Site()
     from_gradients: bool = False
-    # A part of it carries this other power, and came from `site`.
+    # Set for a sum of terms with different powers: that of the odd term, which was added at `site`.
     other_power: float | None = None
 
 
 class ScaledValues:
-    """`signals` collects what goes wrong. `scale` is that of the latest scaled loss."""
+    """Tracks the power of the loss scale in each tensor, and adds misuses to `signals`. `scale` is the latest scale."""
 
     def __init__(self) -> None:
         self.signals: list[Signal] = []
@@ -46,7 +46,7 @@ class ScaledValues:
         # A loop that has asked for the scale in this step may be allowing for it in Python, where we cannot see.
         self.user_knows_scale = False
         self._was_read = self._was_clipped = False
-        # Held to the step's end, since the loop may yet ask for the scale and divide by it.
+        # Reads of scaled gradients. Reported at the step's end, since the loop may yet divide them by the scale.
         self._reads: list[Site] = []
         self._values: WeakKeyDictionary[torch.UntypedStorage, Scaled] = WeakKeyDictionary()
 
@@ -67,11 +67,11 @@ class ScaledValues:
         self._reads = []
 
     def forget(self) -> None:
-        """For a gap in the tracing, after which no tensor's power is known."""
+        """Drop every tensor's power. Called when tracing pauses, since untraced ops may change them."""
         self._values.clear()
 
     def printed(self, tensor: Tensor, site: Site) -> None:
-        """Printing a tensor runs no op that a dispatch mode can see."""
+        """Count printing a scaled gradient as a read. It runs no op that a dispatch mode could see."""
         if (known := self.of(tensor)) is not None and known.power and known.from_gradients:
             self._reads.append(site if known.site.op == "backward" else known.site)
 
@@ -80,14 +80,14 @@ class ScaledValues:
             self._report("scaled-gradients", site, action="clipped")
 
     def scaled(self, loss: Tensor, result: Tensor, site: Site) -> None:
-        """`scaler.scale(loss)` gave `result`."""
+        """Mark the `result` of `scaler.scale(loss)` with one more power than the loss."""
         known = self.of(loss) or Scaled(0.0)
         if self.scale != 1:
             other = None if known.other_power is None else known.other_power + 1
             self.mark(result, Scaled(known.power + 1, site if other is None else known.site, False, other))
 
     def accumulated(self, gradient: Tensor | None, before: Scaled | None, loss: Scaled) -> None:
-        """A backward pass from `loss` has added to a gradient."""
+        """Mark a gradient to which a backward pass from `loss` has added. `before` is its earlier mark."""
         value = loss._replace(from_gradients=True)
         if before is not None and before.other_power is not None:
             value = value._replace(site=before.site, other_power=before.other_power)
@@ -97,7 +97,7 @@ class ScaledValues:
         self.mark(gradient, value)
 
     def unscaled(self, gradients: Iterable[Tensor], site: Site) -> None:
-        """The scaler is about to divide these by the scale."""
+        """Check that gradients which the scaler is about to unscale have power 1, and mark them with 0."""
         # All are looked up first, since two gradients may be views of one buffer.
         for gradient, known in [(one, self.of(one)) for one in gradients if self.scale != 1]:
             if known is not None:
@@ -107,7 +107,7 @@ class ScaledValues:
                 self.mark(gradient, Scaled(0.0, site, True))
 
     def stepping(self, gradients: Iterable[Tensor], site: Site) -> None:
-        """An optimizer is about to step on these, with no scaler around it."""
+        """Report gradients that are still scaled when an update uses them outside `scaler.step`."""
         if any(self.power_of(gradient) > 0 for gradient in gradients):
             self._report("past-scaler", site)
 
@@ -115,7 +115,7 @@ class ScaledValues:
         return any(self.of(tensor) is not None for tensor in inputs)
 
     def after_op(self, info: OpInfo, args: Any, result: Any, site: Site) -> None:
-        """For an op that reads a tensor that this knows. A `_foreach` op is followed item by item."""
+        """Propagate powers through an op that reads a tracked tensor. A `_foreach` op is followed item by item."""
         name, outputs = info.name.removeprefix("_foreach_"), args[0] if info.mutates else result
         if not info.name.startswith("_foreach_"):
             self._follow(name, info.mutates, args, outputs, site)
@@ -163,13 +163,14 @@ class ScaledValues:
             self.mark(tensor, value)
 
     def _adds_unscaled_term(self, gradient: Any, term: Any) -> bool:
-        """As weight decay by hand does, if it comes before `unscale_`."""
+        """Whether an unscaled term is added to a scaled gradient, as by manual weight decay before `unscale_`."""
         known = self.of(gradient)
         if known is None or known.power != 1 or not known.from_gradients or self.user_knows_scale:
             return False
         return has_values(term) and term.dim() > 0 and self.of(term) is None and bool(term.any())
 
     def _check_use(self, name: str, mutates: bool, args: Sequence[Any], read_at: Site, site: Site) -> None:
+        """Report an op that clips a scaled gradient, and note one that reads it or compares it with a number."""
         if (max_norm := _max_norm_of_running_clip()) is not None:
             allows_for_scale = math.isinf(max_norm) or (self.user_knows_scale and max_norm >= DISTINCT_SCALE)
             if not allows_for_scale:
@@ -181,6 +182,7 @@ class ScaledValues:
             self._reads.append(read_at)
 
     def _is_clipping(self, name: str, args: Sequence[Any]) -> bool:
+        """Whether this in-place op clips by hand: a clamp, or a factor computed from the scaled gradients."""
         if name.startswith("clamp"):
             return not self.user_knows_scale
         by_its_size = name in ("mul", "div") and (
@@ -197,7 +199,7 @@ class ScaledValues:
         return power * _POWERS.get(name, 1.0)
 
     def _power_in(self, value: Any) -> float:
-        """Of a number that is the scale, its square or an inverse, perhaps with a count of batches beside it."""
+        """The power of the scale in a plain number: ±1 or ±2, allowing for a factor such as a batch count, or 0."""
         number = None if isinstance(value, Tensor) and value.requires_grad else _number(value)
         for power in (2.0, -2.0, 1.0, -1.0) if number and math.isfinite(number) and self.scale > 1 else ():
             count = abs(number or 0.0) ** math.copysign(1, power) / self.scale ** abs(power)
@@ -216,7 +218,7 @@ def _number(value: Any) -> float | None:
 
 
 def _max_norm_of_running_clip() -> float | None:
-    """That of the innermost function that clips gradients and has one. None outside any such function."""
+    """The threshold of the innermost `clip_grad*` function on the stack: 1 if it has none, None outside any."""
     frame: FrameType | None = sys._getframe(1)
     is_clipping = False
     while frame is not None:

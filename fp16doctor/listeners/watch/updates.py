@@ -18,13 +18,13 @@ def weights_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def total_of(weights: Sequence[Tensor]) -> float:
-    """It changes if any weight does, and is finite if all are. It takes one read from the device."""
+    """The FP64 sum of all values, as a cheap test that weights have changed or are finite. Takes one device sync."""
     sums = [weight.detach().sum(dtype=torch.float64) for weight in weights if has_values(weight)]
     return float(torch.stack([one.to(sums[0].device) for one in sums]).sum()) if sums else 0.0
 
 
 class UpdateProbe:
-    """Told of each step that an optimizer is offered, and of each that it takes."""
+    """Detects weights that never move, and a learning-rate schedule that is spent on skipped steps."""
 
     def __init__(self) -> None:
         self.scheduler_line: Site | None = None
@@ -34,12 +34,14 @@ class UpdateProbe:
         self._step_line = Site()
 
     def offered(self, optimizer: Optimizer, models_weights: Sequence[Tensor], site: Site) -> None:
+        """Note a step that is about to be attempted. A scaler may still skip it."""
         rate = max((float(group.get("lr") or 0.0) for group in optimizer.param_groups), default=0.0)
         self._rates.setdefault(optimizer, []).append((rate, False))
         if self._first_totals is None:
             self._first_totals, self._step_line = self._totals(models_weights), site
 
     def taken(self, optimizer: Optimizer) -> None:
+        """Note that the optimizer's latest step was not skipped."""
         if steps := self._rates.get(optimizer):
             steps[-1] = steps[-1][0], True
 
