@@ -8,6 +8,7 @@ from fp16doctor.records.profile import Signal
 
 # The real run's signals that only say that something went wrong, and not what.
 UNPLACED = ("non-finite", "bad-values", "poisoned", "scale-history", "crash")
+# A replay's signals that show that FP16 is not the cause.
 IN_FP32_TOO = ("fp32-fault", "bad-values")
 # A signal of the real run, and those of a replay that say the same thing better.
 _BETTER = {"starved": ("needs-scale", "underflow"), "growth": ("growth",), "poisoned": ("poisoned",)}
@@ -58,5 +59,5 @@ def _line_of(signal: Signal) -> tuple[str | None, int | None]:
 
 
 def renumbered(signals: Sequence[Signal], numbers: Sequence[int]) -> list[Signal]:
-    """A replay counts its tapes from 0. `numbers` has the script's own step for each."""
+    """Change each signal's step from a replay's tape index to the script's own step, `numbers[index]`."""
     return [dataclasses.replace(signal, step=numbers[min(signal.step, len(numbers) - 1)]) for signal in signals]

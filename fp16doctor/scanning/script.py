@@ -1,4 +1,4 @@
-"""A script's real run → Report. Its tapes are compared with FP32, and what both show is joined."""
+"""Makes a scanned script's Report: replays its tapes against FP32, and merges the result with the real run's."""
 
 import contextlib
 import dataclasses
@@ -43,14 +43,14 @@ from fp16doctor.scanning.merging import IN_FP32_TOO, UNPLACED, merged, renumbere
 from fp16doctor.torch_support.full_precision import outside_autocast
 from fp16doctor.workload.workload import Workload
 
-# What a replay of code beside the step may report. The real run has seen the rest for itself.
+# The signals kept from a replay of side code, such as evaluation. The real run detects the other kinds itself.
 _SIDE_KINDS = ("rounding", "overflow", "hidden-overflow", "lost-constant", "rounded-bound", "saturated", "flushed")
-# A replay only supposes these of a stock loop, and the real run has the script's own.
+# A replay predicts these for a standard training loop. They are dropped, since the real run watched the actual one.
 _OF_A_STOCK_LOOP = ("half-parameters", "bfloat16-parameters", "small-update", "optimizer-range")
 
 
 class ScriptScan:
-    """Concludes a scan, once `listener`'s loop is closed."""
+    """Turns what a ScanListener has recorded into a Report, once its loop is closed."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ class ScriptScan:
         self._caveats: list[str] = []
 
     def report(self, crash: BaseException | None, started: float) -> Report:
-        """`crash` is the script's own exception. Raises InternalError if our recording caused it."""
+        """Replay, merge and diagnose. `crash` is the script's exception; raises InternalError if we caused it."""
         listener = self._listener
         tapes = listener.inference.finish() if self._is_inference else []
         if listener.phase is Phase.SKIPPING and crash is None and listener.obstacle is None and not self._is_inference:
@@ -94,7 +94,10 @@ class ScriptScan:
 
     @contextlib.contextmanager
     def _after_the_script(self) -> Iterator[None]:
-        """The script is never returned to, so the FP32 runs can have the memory of its optimizers and gradients."""
+        """Prepare for replays: leave the script's grad and autocast modes, and free its optimizer state and gradients.
+
+        The script never resumes, so the FP32 runs can have that memory.
+        """
         watch = self._listener.live.listener
         for optimizer in watch.optimizers:
             optimizer.state.clear()
@@ -111,6 +114,7 @@ class ScriptScan:
             yield
 
     def _place(self, crash: BaseException) -> None:
+        """Find what caused the script's exception, and if FP16 did, turn its signal into an FP16 fault."""
         failure = self._listener.recorder.failure
         blame = checks.blame(crash, failure, self._listener.precision.region)
         if blame is checks.Blame.RECORDING:
@@ -170,7 +174,10 @@ class ScriptScan:
         return report
 
     def _mismatch(self, step: TapedStep) -> str | None:
-        """Each piece of code is checked once. A step that was rescued would only raise again."""
+        """Why the step's tape cannot be trusted, or None.
+
+        Each piece of code is replayed only once for this, and none is after a rescue, since it would raise again.
+        """
         if self._listener.rescue.has_acted:
             return step.tape.failure
         if (witness := self._listener.steps.witnesses.pop(step.tape.lines, None)) is None or witness.moment is None:
@@ -192,7 +199,7 @@ class ScriptScan:
         return not checks.is_finite_in_fp32(step.tape)
 
     def _store(self, at_fault: Sequence[TapedStep], sound: Sequence[TapedStep]) -> None:
-        """Keep the first of these steps for a bare `tune`, if that could not reach it by itself."""
+        """Save the first faulty step for a later `tune`, if it came after the first steps, which `tune` records."""
         listener, file = self._listener, self._request.fault_file
         if not file or not at_fault or listener.phase is Phase.WATCHING:
             return
@@ -204,6 +211,7 @@ class ScriptScan:
             stored_fault.store(Path(file), step.tape, listener.loop.models, step in sound)
 
     def _beside_the_step(self, step: TapedStep, trained: Sequence[torch.nn.Module]) -> list[Signal]:
+        """Compare one tape of side code, such as evaluation, with FP32, and return its faults."""
         listener = self._listener
         if step.moment is None or (
             self._given is not None and list(map(id, step.tape.models)) != list(map(id, trained))
@@ -254,6 +262,10 @@ class ScriptScan:
         return self._compared(workload, numbers, mode, calls, [])
 
     def _compared(self, workload: Workload, numbers: list[int], mode: str, count: int, side: list[Signal]) -> Report:
+        """Scan the tapes as a workload, and merge in the signals of the real run and of the `side` code.
+
+        `numbers` has the script's step for each tape, and `count` is the number of steps to report.
+        """
         tapes = list(workload.batches())
 
         def with_the_real_run(found: Profile) -> Profile:
@@ -281,7 +293,7 @@ class ScriptScan:
             return self._without_comparison(f"when it is replayed, {str(error).replace('loss()', 'it').rstrip('.')}")
 
     def _fitted(self, signal: Signal) -> Signal | None:
-        """A replay supposes a stock loop with a GradScaler."""
+        """Adapt a replay's signal, which assumes a standard loop with a GradScaler, to the script. None drops it."""
         if signal.kind in _OF_A_STOCK_LOOP:
             return None
         if self._listener.sentry.has_scaler:
@@ -291,6 +303,7 @@ class ScriptScan:
         return None if signal.kind in ("window", "scaler-refuses") else signal
 
     def _live_signals(self) -> list[Signal]:
+        """The real run's signals. For inference, they are restated in terms of the model's calls."""
         signals = [signal for signal in self._live.signals if signal.kind != "no-training"]
         if not self._is_inference:
             return signals

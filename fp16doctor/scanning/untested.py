@@ -17,7 +17,7 @@ _WIDENED = "Its trainable weights are bfloat16, and were widened to FP32, as und
 
 
 def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str]:
-    """How far the script ran, and what it never came to."""
+    """Caveats on how far the script ran, what the scan changed in it, and what it never reached."""
     lines = [listener.obstacle] if listener.obstacle else []
     if listener.inference.is_on:
         if listener.was_stopped and (uncalled := listener.inference.uncalled()):
@@ -48,6 +48,7 @@ def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str
 
 
 def of_steps(steps: Sequence[TapedStep], compared: Sequence[TapedStep]) -> list[str]:
+    """Caveats on the steps that were not compared with FP32, or were compared on another step's weights."""
     lines = []
     if compared and (missing := len(steps) - len(compared)):
         lines.append(f"{missing} of {len(steps)} steps were not compared with FP32, as NaN had reached their inputs.")
@@ -57,6 +58,7 @@ def of_steps(steps: Sequence[TapedStep], compared: Sequence[TapedStep]) -> list[
 
 
 def of_calls(compared: int, count: int) -> list[str]:
+    """The caveat for an inference script of whose `count` calls only some were compared with FP32."""
     line = f"{compared} of {count} calls were compared with FP32. The others were checked for NaN."
     return [line] if compared < count else []
 

@@ -1,4 +1,4 @@
-"""Runs a tape once more as the script ran it, to learn whether it can be trusted, and whose an exception was."""
+"""Replays a tape as the script ran it, to check that it is faithful or to find what caused an exception."""
 
 import contextlib
 import enum
@@ -31,7 +31,7 @@ from fp16doctor.torch_support import frames
 from fp16doctor.torch_support.trees import are_finite
 
 Context = contextlib.AbstractContextManager[Any]
-# Opens, for a device type, what the script's FP16 blocks were.
+# Given a device type, returns a context that is equivalent to the script's FP16 autocast blocks.
 Region = Callable[[str], Context]
 
 
@@ -41,6 +41,7 @@ class Blame(enum.Enum):
     # As far as can be told, it would have in FP32 too.
     SCRIPT = enum.auto()
     FP16 = enum.auto()
+    # Our own tracing or taping caused it.
     RECORDING = enum.auto()
 
 
@@ -68,15 +69,16 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
     finally:
         for weight in weights.values():
             weight.grad = None
-    # A loss that is made of scaled gradients overflows only in the real run, and only that had other ranks' values.
+    # Not comparable: only the real run overflows in a loss made of scaled gradients, or has other ranks' values.
     if not math.isfinite(step.loss) or alone.collectives_so_far() > collectives:
         return None
-    # A penalty's gradient may overflow here, since the tape leaves out the scale of the slopes that it is made of.
+    # A gradient penalty may overflow only here, since the tape drops the scale of its `autograd.grad` call.
     wanted = step.gradients if step.gradients and sketch.are_finite(got) else None
     return difference(value, step.loss / scale, got, wanted, TOLERANCE)
 
 
 def is_finite_in_fp32(tape: Tape) -> bool:
+    """Whether the tape replays in FP32 without raising, and gives a finite result."""
     try:
         with _in_fp32():
             return are_finite(_replayed(tape, _nothing))
@@ -86,7 +88,10 @@ def is_finite_in_fp32(tape: Tape) -> bool:
 
 
 def blame(crash: BaseException, failure: Failure | None, region: Region) -> Blame:
-    """`failure` is the latest exception that a taped call raised, which may be one that the script caught."""
+    """Find what caused `crash`, by replaying the failed call as written, in FP32 and under the tracer.
+
+    `failure` is the latest exception that a taped call raised, which may be another one that the script caught.
+    """
     if frames.is_raised_by_a_recorder(crash):
         return Blame.RECORDING
     if failure is None or failure.error is not crash or failure.tape.failure or not failure.tape.models:
@@ -95,7 +100,7 @@ def blame(crash: BaseException, failure: Failure | None, region: Region) -> Blam
         return Blame.SCRIPT if _raises(failure, _nothing, _in_fp32()) else Blame.FP16
     tracer = ShadowFp32Mode(_no_tracker(), NonFiniteCauses(), live=True)
     with tracer.calls:
-        # The check for NaN in `multinomial` and its like stands in for a GPU's own.
+        # Our NaN check in `multinomial` and similar ops emulates a GPU's assertion, so it is not the tracer's fault.
         is_check = traceback.extract_tb(crash.__traceback__)[-1].name == "_raise_if_nan"
         return Blame.RECORDING if not is_check and _raises(failure, region, tracer) else Blame.SCRIPT
 

@@ -1,4 +1,4 @@
-"""Keeps the weights of a script's steps on disk, so that each tape is replayed on its own."""
+"""Keeps the weights of a script's steps on disk, so that each tape is replayed on the weights that it had."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ _MOST_BYTES = 2**30
 
 
 class Moment(NamedTuple):
-    """Where in the file the values of these weights begin, and their sum, which tells whether they have changed."""
+    """One snapshot: its offset in the file, the weights it is for, and their sum, which shows if they have changed."""
 
     offset: int
     weights: list[Tensor]
@@ -27,7 +27,7 @@ class Moment(NamedTuple):
 
 
 class KeptWeights:
-    """One temporary file of weights as they were at several moments."""
+    """Saves and restores snapshots of weights, all in one temporary file."""
 
     def __init__(self) -> None:
         self._moments: list[Moment] = []
@@ -36,13 +36,16 @@ class KeptWeights:
 
     @functools.cached_property
     def _file(self) -> Any:
-        """Made on first use, so that each forked rank has its own. With no name, it goes however this process ends."""
+        """The file, opened on first use so that each forked rank has its own. Being unnamed, it never outlives us."""
         file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, file.close)
         return file
 
     def keep(self, given: Iterable[Tensor], must_be_exact: bool) -> tuple[Moment, bool]:
-        """Gives a moment for these weights, and whether it has their present values."""
+        """Snapshot these weights. Returns the snapshot, and whether it holds their current values.
+
+        An earlier one is reused if nothing has changed, or if the file is full and not `must_be_exact`.
+        """
         weights = list(IdentitySet(given))
         earlier = next(
             (one for one in self._moments[::-1] if list(map(id, one.weights)) == list(map(id, weights))), None
@@ -59,7 +62,7 @@ class KeptWeights:
         return self._moments[-1], True
 
     def go_to(self, moment: Moment) -> None:
-        """Give the weights those values. A dtype is put back only once, since a replay may then widen it."""
+        """Load a snapshot into its weights. A dtype is restored only the first time, since a replay may widen it."""
         if moment is self._current:
             return
         self._file.seek(moment.offset)

@@ -32,8 +32,8 @@ from fp16doctor.records.request import Request
 from fp16doctor.runtime import parallel
 from fp16doctor.torch_support import frames, private
 
-# With this many autocast blocks for each step that is wanted, and NaN in them, the loop no longer calls `backward`.
-# With no NaN it may be a long rollout, up to the second number.
+# Limits on autocast blocks in a row with no `backward`. Past the first, per requested step, a loop that has met NaN is
+# taken to be skipping every step. One with no NaN may be in a long rollout, and is stopped only past the second.
 _MOST_BLOCKS_A_STEP, _MOST_BLOCKS = 64, 2**15
 
 
@@ -46,12 +46,12 @@ class Phase(enum.Enum):
     WATCHING = enum.auto()
     # With `--until-fault`: taping lightly, until one fails or the time is up.
     WAITING = enum.auto()
-    # As WATCHING, for the steps from that one on.
+    # As WATCHING, for the steps from the fault or the timeout on.
     EXAMINING = enum.auto()
 
 
 class ScanListener:
-    """Runs the script for `request`, and keeps what it saw.
+    """Sets up the listeners of a scan, moves them from phase to phase, and holds what they have recorded.
 
     Args:
         given: The map to run under, if any.
@@ -107,7 +107,7 @@ class ScanListener:
         return time.monotonic() > self.deadline
 
     def finish(self) -> None:
-        """Take in what has come since the last step began. Call it once the loop is closed."""
+        """End the last step, and save the weights for steps that have none. Call it once the loop is closed."""
         self._end_step(is_last=True)
         for ddp in self._reducers:
             private.detach_reducer(ddp)
@@ -148,6 +148,7 @@ class ScanListener:
         return result
 
     def _before_inference_call(self) -> None:
+        """Stop a script that does not train, once enough calls are taped or the time is up."""
         request, tapes = self.request, self.inference
         is_enough = (
             request.mode == "inference"
@@ -160,7 +161,7 @@ class ScanListener:
             self._on_progress(0)
 
     def _begin_step(self) -> None:
-        """At each call of a model with gradients. The first after a backward pass ends the step before."""
+        """Before a model call with gradients: if it starts a new step, end the last one, and change phase or stop."""
         if not self._is_between_steps and self.recorder.doubted is None:
             return
         self._end_step()
@@ -182,6 +183,7 @@ class ScanListener:
             self._stop()
 
     def _is_done(self) -> bool:
+        """Whether a traced phase has had all its steps, or the first has run out of time."""
         is_traced = self.phase in (Phase.WATCHING, Phase.EXAMINING)
         return is_traced and (self._steps_left <= 0 or (self.phase is Phase.WATCHING and self.is_out_of_time))
 
@@ -199,6 +201,7 @@ class ScanListener:
         self._is_between_steps = False
 
     def _add_doubted(self) -> None:
+        """Record as a step the non-finite value that the loop tested and did not call `backward` on."""
         if (tape := self.recorder.doubted) is not None:
             self.live.step_dropped()
             self._add(TapedStep(self.count, tape, math.nan, has_escapes=True, was_dropped=True), lambda: None, True)
@@ -227,6 +230,7 @@ class ScanListener:
         self._add(TapedStep(self.count, tape, value, scale, self.recorder.has_escapes), backward, is_fault)
 
     def _add(self, step: TapedStep, backward: Callable[[], None], is_fault: bool) -> None:
+        """Count and keep a step, and run its backward pass."""
         self._is_between_steps, self._blocks = True, 0
         if self._is_done() or (self.phase is Phase.WAITING and self._has_failed):
             # A further backward pass before the next call of a model.
@@ -248,6 +252,7 @@ class ScanListener:
             self._keep_fault(self.steps.latest[-1])
 
     def _keep_fault(self, step: TapedStep) -> None:
+        """Keep the step at which `--until-fault` met its fault, with its weights, and drop the steps before it."""
         self.fault = [step]
         self.steps.latest.clear()
         self.steps.latest.append(step)
@@ -255,13 +260,14 @@ class ScanListener:
         self.live.step_failed(step, self.sentry.step_line)
 
     def _after_update(self, had_backward: bool) -> None:
-        """A loop that takes its gradients with `autograd.grad` has no backward pass to count."""
+        """Count an update that had no backward pass as a step, as in a loop that only uses `autograd.grad`."""
         if not had_backward:
             self._is_between_steps, self._blocks = True, 0
             self.count, self._steps_left = self.count + 1, self._steps_left - 1
         self.live.next_update_is_at(self.count)
 
     def _on_block(self, block: events.Block) -> None:
+        """Count outermost autocast blocks, to stop a loop that goes on without ever calling `backward`."""
         if not self.loop.blocks and not self.loop.is_in_model and not block.is_ours and torch.is_grad_enabled():
             self._blocks += not self.inference.is_on and self.phase is not Phase.SKIPPING
             is_long = self._blocks > _MOST_BLOCKS_A_STEP * self.request.steps

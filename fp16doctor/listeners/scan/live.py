@@ -20,7 +20,10 @@ _FAILED_EVALUATION = {
 
 
 class LiveRecord:
-    """A watch whose signals are numbered by backward pass. `after_update` is told whether the update had one."""
+    """A Watch that can be paused, and whose signals are numbered by backward pass rather than by update.
+
+    `after_update` is called after each watched update, with whether that had a backward pass.
+    """
 
     def __init__(self, loop: Loop, script: Script, after_update: Callable[[bool], None]) -> None:
         self._watch = Watch(loop, script, self._on_step)
@@ -28,7 +31,9 @@ class LiveRecord:
         self._after_update, self._has_backward = after_update, False
         # The number of the first backward pass of each update that is being watched.
         self._starts = [0]
+        # What was seen before the latest pause.
         self._earlier: Profile | None = None
+        # Faults that were noticed while tracing was paused.
         self._untraced: list[Signal] = []
         self._is_paused = False
         loop.on(events.Backward, self._on_backward)
@@ -38,6 +43,7 @@ class LiveRecord:
         self.listener.detach()
 
     def resume(self, number: int) -> None:
+        """Trace again. `number` is that of the next backward pass."""
         self._starts, self._is_paused = [number], False
         self.listener.attach()
 
@@ -48,12 +54,12 @@ class LiveRecord:
         return self.listener.seen.signals(self.listener.tracer.saw_fp16)
 
     def step_dropped(self) -> None:
-        """The loop has seen a value that is not finite, and has left the step out."""
+        """Report the faults of a step that the loop skipped because a value was not finite."""
         if not self._is_paused:
             self.listener.seen.step_dropped(self.listener.tracer)
 
     def step_failed(self, step: TapedStep, update_line: Site) -> None:
-        """For a step that was not traced. Its replay will say more, unless that cannot be done."""
+        """Record a coarse signal for an untraced step that failed, in case its replay cannot name the cause."""
         if step.moment is not None and not math.isfinite(step.moment.total):
             self._untraced.append(
                 Signal("weights-non-finite", update_line, {"cause": "step"}, "optimizer", step.number - 1)
@@ -69,11 +75,12 @@ class LiveRecord:
         return any(one.site.module is None or not only_outside_models for one in self.listener.tracer.causes.signals)
 
     def evaluation_failed(self, line: frames.Line, number: int) -> None:
+        """Record that untraced code outside the training step got NaN or infinity at `line`."""
         site = Site(None, None, *line)
         self._untraced.append(Signal("side-fault", site, _FAILED_EVALUATION | {"is_untraced": True}, step=number))
 
     def profile(self, crash: BaseException | None, count: int) -> Profile:
-        """Call it once, at the end. `count` is how many steps the script has taken."""
+        """The Profile of the whole run. Call it once, at the end. `count` is how many steps the script has taken."""
         if self._is_paused:
             # What was seen before the pause is in `_earlier`.
             self.listener.forget()
@@ -81,12 +88,13 @@ class LiveRecord:
         latest = self._numbered(crash)
         if self._earlier is None:
             return latest
-        # Those of the latest stretch stand for the whole run.
+        # Peaks and growth are taken from the latest traced stretch only.
         earlier = [one for one in self._earlier.signals if self._is_paused or one.kind not in ("peak", "growth")]
         whole = self._earlier if self._is_paused and self._earlier.run.steps else latest
         return dataclasses.replace(whole, signals=(*earlier, *self._untraced, *latest.signals))
 
     def _numbered(self, crash: BaseException | None) -> Profile:
+        """The watch's profile, with each signal's step changed to the first backward pass of its update."""
         profile, last = self._watch.profile(crash), len(self._starts) - 1
         signals = (dataclasses.replace(one, step=self._starts[min(one.step, last)]) for one in profile.signals)
         return dataclasses.replace(profile, signals=tuple(signals))

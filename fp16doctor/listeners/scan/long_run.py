@@ -13,7 +13,7 @@ _NO_TRAINING_YET = "No training step yet. If this script only runs its model, --
 
 
 class LongRun:
-    """Call `tick` after each step."""
+    """Shows progress and empties old checkpoints, each at intervals."""
 
     def __init__(self, link: Services) -> None:
         self._link, self._emptied = link, set[str]()
@@ -21,6 +21,7 @@ class LongRun:
         self._next_pruning, self._next_progress = 0.0, time.monotonic() + _PROGRESS_SECONDS
 
     def tick(self, steps: int) -> None:
+        """Do whichever is due. Call it after each untraced step, with the number of steps so far."""
         now, self._since = time.monotonic(), self._since or time.time()
         if steps and now > self._next_pruning:
             self._emptied.update(self._link.service("files").prune(self._since))

@@ -21,7 +21,10 @@ from fp16doctor.runtime.scaler import Scaler
 
 
 class LivePrecision:
-    """Under `given`, the script runs through the code of `run`. `amp` is that command's flag, or None for as needed."""
+    """Applies the map `given`, and adds autocast and loss scaling, with the same code as `fp16doctor run`.
+
+    `amp` is that command's flag. None adds AMP only if the script has no FP16 of its own.
+    """
 
     def __init__(
         self, loop: Loop, given: PrecisionMap | None, amp: bool | None, refuse: Callable[[str], NoReturn]
@@ -49,7 +52,7 @@ class LivePrecision:
         return self._widened is not None and self._widened.has_acted
 
     def region(self, device: str) -> contextlib.AbstractContextManager[Any]:
-        """What the script's FP16 blocks were."""
+        """A context equivalent to the script's FP16 blocks: plain autocast, or the map's own region."""
         return torch.autocast(device, torch.float16) if self._precision is None else self._precision.block_on(device)
 
     def lift(self, models: Iterable[nn.Module]) -> None:

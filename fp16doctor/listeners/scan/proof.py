@@ -6,12 +6,12 @@ from fp16doctor.listeners.scan.listener import ScanListener
 from fp16doctor.records.report import Finding
 from fp16doctor.records.tuning import Proof
 
-# Faults of the loop that end a run. Any other is there with and without the map, and the map is right all the same.
+# The optimizer-phase faults that fail a proof. Any other is the loop's own, with or without the map, and only warns.
 _FATAL = ("weights-non-finite", "scale-history")
 
 
 def proof_of(listener: ScanListener, crash: BaseException | None) -> Proof:
-    """What a run under the map has shown. `crash` is the script's own exception."""
+    """Judge a finished run under the map. `crash` is the script's own exception."""
     is_inference = listener.inference.is_on
     steps = listener.inference.calls if is_inference else listener.count - listener.first_watched
     listener.finish()

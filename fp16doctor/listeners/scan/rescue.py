@@ -22,7 +22,7 @@ class Rescue:
         self._loop, self._watch = loop, watch
 
     def __call__(self, error: Exception, call: Call, widened: Callable[[], Any]) -> Any:
-        """Gives the call's result. Raises `error` unless FP16 is plainly its cause and the script lets it by."""
+        """Return the FP32 result. Re-raises `error` if FP16 is not plainly its cause, or the script may catch it."""
         site = self._watch.tracker.site_of(error, self._watch.tracer.running_op)
         signal = raised(site if site.file else site._replace(file=call.line[0], line=call.line[1]), error, "forward")
         if signal.values["cause"] == "other" or _is_in_a_try(*call.line):

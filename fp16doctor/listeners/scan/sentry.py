@@ -1,4 +1,4 @@
-"""Tells a fault from a routine overflow, cheaply enough to stand by for a whole run."""
+"""Tells a fault from a routine overflow, cheaply enough to stay on for a whole run."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -17,7 +17,10 @@ from fp16doctor.torch_support import frames, private
 
 
 class Sentry:
-    """While `is_on`, it calls `on_fault` for gradients that no scaler will make good, before any weight has moved."""
+    """Checks losses and gradients for non-finite values that a GradScaler will not recover from.
+
+    While `is_on`, it calls `on_fault` for such gradients, before the optimizer has changed any weight.
+    """
 
     def __init__(self, loop: Loop, on_fault: Callable[[], None]) -> None:
         self.is_on = False
@@ -41,7 +44,10 @@ class Sentry:
         return self._scaler is not None
 
     def is_fault(self, loss: float, models: Iterable[nn.Module]) -> bool:
-        """Ask before each backward pass. A penalty, or SAM's second loss, may overflow only because of the scale."""
+        """Whether this loss is non-finite for a reason other than the loss scale. Call it before each backward pass.
+
+        A gradient penalty or SAM's second loss is computed from scaled gradients, and may overflow routinely.
+        """
         has_scaled_slopes, has_gradients = self._has_scaled_slopes, self._has_gradients
         self._has_scaled_slopes, self._has_scaled_a_loss, self._has_gradients = False, False, True
         if self._scaler is not None:
@@ -68,7 +74,7 @@ class Sentry:
         return call.proceed()
 
     def _check_overflow(self, weights: list[Tensor]) -> None:
-        """The gradients are read only once the scale is suspiciously low."""
+        """Report a scale that has collapsed. To save a device sync, gradients are read only once the scale is low."""
         latest, steps = self._steady
         self._steady = self.scale, steps + 1 if self.scale == latest else 0
         if steps >= FEWEST_SETTLED_STEPS:

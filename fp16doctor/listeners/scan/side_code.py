@@ -12,7 +12,7 @@ _MOST_TAPES = 3
 
 
 class SideCode:
-    """Keeps the latest tape of each piece of such code. One with more than `most_calls` of a model is left out."""
+    """Keeps the latest tape of each piece of code with no loss, unless it has over `most_calls` model calls."""
 
     def __init__(self, recorder: TapeRecorder, most_calls: int) -> None:
         # Whether a model was called for anything but a loss.
@@ -20,6 +20,7 @@ class SideCode:
         self._recorder, self._most_calls = recorder, max(most_calls, 2)
         self._trained: WeakSet[Call] = WeakSet()
         self._tapes: dict[frozenset[Line], Tape] = {}
+        # The lines of the tape that holds a fault, which no later tape may replace.
         self._final: frozenset[Line] = frozenset()
 
     @property
@@ -27,11 +28,16 @@ class SideCode:
         return list(self._tapes.values())[-_MOST_TAPES:]
 
     def trained_by(self, tape: Tape) -> None:
-        """These calls lead to a loss, and are compared as a part of their step."""
+        """Exclude a training step's calls, which are compared as a part of that step."""
         self._trained.update(tape.calls)
 
     def collect(self, is_wanted: bool, is_final: bool) -> None:
-        """Take the recorder's calls, once a step and what follows it are over. No later tape replaces a final one."""
+        """Make a tape of the recorded calls that led to no loss. Call it just before the next step begins.
+
+        Args:
+            is_wanted: Whether to make one even if those calls include no model.
+            is_final: Whether the tape holds a fault, and so must not be replaced by a later one of the same code.
+        """
         calls, self._recorder.calls = self._recorder.calls or [], []
         beside = [call for call in calls if call not in self._trained]
         has_evaluated = any(call.models for call in beside)

@@ -38,7 +38,7 @@ class TapedStep:
 
 
 class TapedSteps:
-    """Holds the latest `most` steps."""
+    """Holds the latest `most` steps and, if `keeps_weights`, a snapshot of each one's weights."""
 
     def __init__(self, most: int, keeps_weights: bool) -> None:
         self.latest: deque[TapedStep] = deque(maxlen=most)
@@ -69,12 +69,13 @@ class TapedSteps:
                 step.gradients = added if sketch.are_finite(added) else {}
 
     def note_trained(self, step: TapedStep) -> None:
+        """Add to `trained` the step's weights that have a gradient, or all trainable ones if it was dropped."""
         with private.without_modes():
             weights = step.tape.trainable_by_name().values()
             self.trained |= IdentitySet(one for one in weights if one.grad is not None or step.was_dropped)
 
     def keep_weights(self, step: TapedStep, must_be_exact: bool) -> None:
-        """Give the step the weights as they are now."""
+        """Snapshot the current weights as the step's `moment`."""
         if self._keeps_weights:
             with private.without_modes():
                 weights = [weight for model in step.tape.models for weight in weights_that_move(model)]
@@ -83,6 +84,7 @@ class TapedSteps:
             )
 
     def go_to(self, tape: Tape) -> None:
+        """Load the weights that were kept for this tape's step."""
         for step in (*self.latest, *self.witnesses.values()):
             if step.tape is tape and step.moment is not None:
                 self.weights.go_to(step.moment)
