@@ -8,7 +8,7 @@ from fp16doctor.loop.loop import Loop
 
 
 class StepCounter:
-    """`steps` are those of the busiest optimizer, and include those that a scaler skipped."""
+    """Counts each optimizer's steps, including those that a GradScaler skipped. `steps` is the highest count."""
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop

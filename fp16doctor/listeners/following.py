@@ -1,4 +1,4 @@
-"""Follows a script with a listener, until that has seen enough or the script ends. Each rank has one of its own."""
+"""Runs a script with listeners attached, in each of its ranks, until they have seen enough or the script ends."""
 
 import dataclasses
 import functools
@@ -27,11 +27,11 @@ Listen = Callable[[Loop, Services], Callable[[Ending], Any]]
 def follow(script: Script, launched_with: Mapping[str, str], listen: Listen, link: Link) -> NoReturn:
     """Run the script, and end the job with the result of the function that `listen` returns.
 
-    A script is stopped by never being returned to. So no `except`, `finally` or exit handler of its own gets a turn.
+    The script is stopped by never returning to it, so its `except` and `finally` blocks and exit handlers do not run.
 
     Args:
         launched_with: The settings of torchrun or `accelerate launch`, if there was one.
-        listen: It must pickle, for the script's other processes.
+        listen: Attaches the listeners. It must be picklable, since it is sent to the script's other processes.
     """
     # A script that does not exist or compile is refused before torch is patched.
     script.path()
@@ -43,15 +43,19 @@ def follow(script: Script, launched_with: Mapping[str, str], listen: Listen, lin
 
 
 class _Process:
-    """One of the script's processes, with its listener. Only the first has the `link` to the command."""
+    """One of the script's processes, with its loop and listeners. Implements `children.Follower` and `Services`.
+
+    Only the first process has the `link` to the command. The others post their calls and results on the board.
+    """
 
     follows_daemons = False
 
     def __init__(self, listen: Listen, folder: str, board: str, link: Link | None = None) -> None:
         self._listen, self._folder, self._board, self._link = listen, folder, Board(board), link
         self._process, self._exit = os.getpid(), os._exit
-        # Its number, once it is known to be a rank, and whether it has used a model.
+        # None until this process is known to be a rank.
         self._rank: int | None = None
+        # Whether it has called a model or run a backward pass.
         self._has_worked = False
         self._gathering: threading.Thread | None = None
 
@@ -72,7 +76,7 @@ class _Process:
     def started(self, process: int, kind: str) -> None:
         self._board.post(Started(process, kind))
         if self._link is not None and self._gathering is None:
-            # On a thread, since this one may be waiting for the children, or training beside them.
+            # Gather on another thread, since this one may be waiting for the children or training beside them.
             work = Gathering(self._board, lambda one: self._call(one.service, one.method, *one.args, **one.kwargs))
             self._gathering = threading.Thread(target=self._link.finish, args=(work.result,), daemon=True)
             self._gathering.start()
@@ -87,7 +91,7 @@ class _Process:
             self._join()
 
     def end(self, ending: Ending) -> None:
-        """A child's work is over. Only a rank's exception ends the run: any other child's is its parent's to handle."""
+        """Report a child's result. Only a rank's exception ends the run; any other child's is left to its parent."""
         if ending.crash is not None and self._rank is not None:
             self.halt(ending)
         if self._has_worked:
@@ -96,14 +100,14 @@ class _Process:
             self._board.post(Done(self._process, 0, None, matters=False, ends_the_run=False))
 
     def halt(self, ending: Ending) -> NoReturn:
-        """Never return to the script."""
+        """Deliver this process's result, and never return to the script."""
         if os.getpid() != self._process:
             # A fork that is not followed has inherited our listeners.
             self._exit(0)
         if self._link is not None and self._gathering is None:
             self._link.finish(functools.partial(self._result, ending))
         self._report(ending, ends_the_run=True)
-        # The command ends this process. Until then, the other ranks must not take it for lost.
+        # Wait to be killed by the command. Exiting would look like a crash to the other ranks.
         while True:
             threading.Event().wait()
 
@@ -117,6 +121,7 @@ class _Process:
         self._board.post(Done(self._process, self._rank or 0, outcome, matters, ends_the_run))
 
     def _result(self, ending: Ending) -> Any:
+        """Restore torch and compute the listeners' result, with collectives answered locally."""
         worker.silence()
         self._loop.close()
         os.chdir(self._folder)
@@ -130,6 +135,7 @@ class _Process:
         return dataclasses.replace(result, run=run)
 
     def _on_work(self, call: events.ModuleCall | events.Backward) -> Any:
+        """Count this process as a rank once it runs a backward pass, or calls a model in a process group."""
         if isinstance(call, events.Backward) or call.model is not None:
             self._has_worked = True
             is_rank = self._rank is None and (isinstance(call, events.Backward) or parallel.is_distributed())
@@ -143,6 +149,7 @@ class _Process:
             self._board.post(Joined(self._process, self._rank))
 
     def _call(self, service: str, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call one of the command's services: directly in the first process, and through the board in the others."""
         if self._link is not None:
             return getattr(self._link.service(service), method)(*args, **kwargs)
         if self._rank and (service, method) == ("progress", "update"):

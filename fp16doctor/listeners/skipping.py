@@ -1,4 +1,4 @@
-"""Makes any optimizer's step pass over some weights, by hiding them from it."""
+"""Makes any optimizer skip chosen weights, by hiding their gradients during its step."""
 
 import contextlib
 from collections.abc import Callable
@@ -11,11 +11,14 @@ from fp16doctor.loop.loop import Loop
 
 
 def skip_steps(loop: Loop, is_skipped: Callable[[Tensor], bool]) -> None:
-    """`is_skipped` is asked about each weight as its optimizer steps, and again after a closure has run."""
+    """Keep the loop's optimizers from updating the weights for which `is_skipped` is true.
+
+    It is asked about each weight when a step begins, and again after each call of the step's closure.
+    """
     hidden = contextlib.ExitStack()
 
     def hide(step: events.StepBegins) -> None:
-        # Torch's optimizers pass over a weight with no gradient. One that is written by hand may not.
+        # Torch's optimizers skip a weight with no gradient. A custom one may not, so it loses the weight too.
         is_unknown = not type(step.optimizer).__module__.startswith("torch.") and step.closure is None
         for group in step.optimizer.param_groups:
             for weight in filter(is_skipped, weights := group["params"]):

@@ -1,1 +1,1 @@
-"""Follows a script that runs as several processes, and makes one result of theirs."""
+"""Follows a script that runs as several processes, and merges their results."""

@@ -25,12 +25,13 @@ class _Count:
 
 
 def collectives_so_far() -> int:
+    """How many collectives `as_if_all_were_alike` has answered in this process."""
     return _Count.calls
 
 
 @contextlib.contextmanager
 def as_if_all_were_alike() -> Iterator[None]:
-    """Have each collective answer at once, as it would if every rank had this one's values."""
+    """Make each collective return at once, with the result that it would have if every rank had this one's values."""
     if not is_distributed():
         yield
         return
@@ -76,7 +77,7 @@ def _reduce_scatter_one(output: Tensor, tensor: Tensor, group: Any, operation: A
 
 
 def _scatter(outputs: list[Tensor], inputs: list[list[Tensor]], group: Any, *_: Any) -> None:
-    """Only the rank that sends has any values."""
+    """Take this rank's part if it is the sender. Other ranks have no inputs, and get zeros."""
     for output, parts in itertools.zip_longest(outputs, inputs):
         _fill(output, parts[private.process_group(group).rank()] if parts else output.new_zeros(1))
 

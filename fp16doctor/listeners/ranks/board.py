@@ -1,4 +1,4 @@
-"""The notes that a script's processes leave for the first one, in a store of torch.distributed."""
+"""A message board, in a torch.distributed FileStore, on which a script's processes leave notes for the first one."""
 
 import datetime
 import os
@@ -14,7 +14,7 @@ _FOR_EVER = datetime.timedelta(days=365)
 
 
 class Started(NamedTuple):
-    """A child exists. Those of one `kind` run the same code, so if one is a rank, all are."""
+    """A child process has started. Children of one `kind` run the same code, so if one is a rank, all are."""
 
     process: int
     kind: str
@@ -39,7 +39,7 @@ class Done(NamedTuple):
     process: int
     rank: int
     outcome: Any
-    # Whether it has called a model or has raised. Any other process has nothing to say of the script.
+    # Whether it has called a model or has raised. Other processes' outcomes are ignored.
     matters: bool
     # Whether the script cannot go on, since this process will never return to it.
     ends_the_run: bool
@@ -58,7 +58,7 @@ Note = Started | Joined | Stopped | Done | Request
 
 
 def is_first_to(deed: str) -> bool:
-    """True for only one of the ranks that ask. They share a temporary folder that is new for each launch."""
+    """True for only one of the ranks that ask. The lock is a folder in the launch's own temporary folder."""
     try:
         Path(tempfile.gettempdir(), f"fp16doctor {deed}").mkdir()
     except FileExistsError:
@@ -74,11 +74,13 @@ class Board:
         self._stores: dict[int, Any] = {}
 
     def post(self, note: Note) -> int:
+        """Add a note, and return its number."""
         number = self._store.add("notes", 1)
         self._set(f"note {number}", note)
         return int(number)
 
     def new_notes(self) -> Iterator[tuple[int, Note]]:
+        """The notes that have not been read yet, with their numbers. Does not block."""
         while self._store.check([f"note {self._read + 1}"]):
             self._read += 1
             yield self._read, pickle.loads(self._store.get(f"note {self._read}"))
@@ -87,7 +89,7 @@ class Board:
         self._set(f"answer {number}", value)
 
     def answer_to(self, number: int) -> Any:
-        """Waits for it."""
+        """Block until the note with this number is answered, and return the answer."""
         self._store.wait([f"answer {number}"], _FOR_EVER)
         return pickle.loads(self._store.get(f"answer {number}"))
 
@@ -96,7 +98,7 @@ class Board:
 
     @property
     def _store(self) -> Any:
-        """A fork opens its own, since another thread may have held the inherited one's lock."""
+        """This process's FileStore. A fork opens its own, since another thread may have held the inherited lock."""
         if os.getpid() not in self._stores:
             self._stores[os.getpid()] = dist.FileStore(self.path, -1)  # type: ignore[attr-defined]
         return self._stores[os.getpid()]

@@ -27,9 +27,9 @@ class Gathering:
         self._last_news = time.monotonic()
 
     def result(self) -> Any:
-        """The ranks' results as one. Raises a rank's exception, unless another rank has found its cause."""
+        """Wait for the ranks' results and merge them. Raises a rank's exception, unless another has found its cause."""
         while True:
-            # In this order, since a process may leave its result and end at any moment.
+            # Look for exits before reading notes, or a process that posts its result and exits would seem lost.
             gone = [process for process in self._awaited() if not processes.is_running(process)]
             for number, note in self._board.new_notes():
                 self._take(number, note)
@@ -58,6 +58,7 @@ class Gathering:
                 self._done[note.process], self._last_news = note, time.monotonic()
 
     def _awaited(self) -> set[int]:
+        """The processes that still owe a result: the ranks, those that have stopped, and others of their kind."""
         kinds = {self._kinds.get(process) for process in (*self._ranks, *self._stopped)}
         alike = {process for process, kind in self._kinds.items() if kind in kinds}
         return (self._ranks.keys() | self._stopped | alike) - self._done.keys()
@@ -70,7 +71,10 @@ class Gathering:
         return not awaited or (is_late and awaited.isdisjoint(self._stopped))
 
     def _that_count(self) -> list[Done]:
-        """Beside ranks, a helper that only evaluates has no say. With no process that matters, the first one has."""
+        """The outcomes to merge: the ranks' if there are any, else those that matter, else the first process's.
+
+        So a helper process that only evaluates is ignored beside ranks that train, unless it has ended the run.
+        """
         mattering = [one for one in self._done.values() if one.matters]
         of_ranks = [one for one in mattering if one.process in self._ranks or one.ends_the_run]
         is_trained = any(one.process in self._ranks for one in of_ranks)

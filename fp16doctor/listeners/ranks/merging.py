@@ -1,4 +1,4 @@
-"""Makes one report, map or proof of those of several ranks."""
+"""Merges the reports, tuning results or proofs of several ranks into one."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -11,14 +11,17 @@ from fp16doctor.records.tuning import Proof, Tuning
 
 
 def is_fault(outcome: Any) -> bool:
-    """Whether this rank's outcome is bad news whatever the others' are."""
+    """Whether this rank's outcome is a failure, whatever the other ranks find."""
     if isinstance(outcome, Report):
         return outcome.exit_status() == 1 or outcome.run.late_step is not None
     return isinstance(outcome, BaseException) or getattr(outcome, "failure", None) is not None
 
 
 def merged(outcomes: Sequence[tuple[int, Any]], left_out: Sequence[int | None]) -> Any:
-    """`outcomes` are results or exceptions, each with its rank. `left_out` are the ranks that gave neither."""
+    """Merge the ranks' results. Raises the first rank's exception, unless another rank has found a fault.
+
+    `outcomes` are results or exceptions, each with its rank. `left_out` are the ranks that gave neither.
+    """
     ordered = sorted(outcomes, key=lambda pair: pair[0])
     results = [(rank, one) for rank, one in ordered if not isinstance(one, BaseException)]
     if len(results) < len(ordered) and not any(is_fault(one) for _, one in results):
@@ -40,7 +43,7 @@ def merged(outcomes: Sequence[tuple[int, Any]], left_out: Sequence[int | None]) 
 
 
 def _report(reports: Sequence[tuple[int, Report]]) -> Report:
-    """That of the rank on which a fault began, with the other ranks' own faults."""
+    """The report of the rank on which a fault began, plus the findings that arose on the other ranks."""
     first = min((report for _, report in reports), key=_where_it_began)
     seen: dict[tuple[Any, ...], list[tuple[int, Finding]]] = {}
     for rank, report in sorted(reports, key=lambda pair: pair[1] is not first):
@@ -53,6 +56,7 @@ def _report(reports: Sequence[tuple[int, Report]]) -> Report:
 
 
 def _where_it_began(report: Report) -> tuple[Any, ...]:
+    """A sort key that puts first the report with the earliest error of the rank's own."""
     errors = [one for one in report.findings if one.severity == "error"][:1]
     began = (not _is_placed(errors[0]), errors[0].step) if errors else ()
     return not errors, *began, VERDICTS.index(report.verdict)
@@ -72,7 +76,7 @@ def _with_ranks(sightings: Sequence[tuple[int, Finding]], total: int) -> Finding
 
 
 def _tuning(tunings: Sequence[Tuning]) -> Tuning:
-    """Whatever any rank needs in FP32 is in FP32 for all."""
+    """Merge tuning results, so that whatever any rank needs in FP32 is in FP32 for all."""
     maps = [one.map for one in tunings if one.map is not None]
     if len(maps) < len(tunings):
         return next(one for one in tunings if one.map is None)
@@ -91,6 +95,7 @@ def _tuning(tunings: Sequence[Tuning]) -> Tuning:
 
 
 def _union(maps: Sequence[PrecisionMap]) -> PrecisionMap:
+    """One map with every FP32 module, the strongest rescale factors and the lowest initial scale of these."""
     modules: dict[str, str] = {}
     # Each parent comes before its children.
     for name in sorted({name for one in maps for name in one.modules}):
