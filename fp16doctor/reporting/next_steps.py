@@ -7,7 +7,7 @@ from fp16doctor.formats import FORMATS
 from fp16doctor.records.fixing import is_installed
 from fp16doctor.records.profile import Run
 from fp16doctor.records.report import Finding, Report
-from fp16doctor.records.timing import Bench
+from fp16doctor.records.timing import Bench, Timing
 from fp16doctor.records.tuning import Tuning
 
 
@@ -149,19 +149,27 @@ def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
     return f"{path} is written. {advice}", line
 
 
-def after_bench(bench: Bench) -> tuple[str, str]:
+def after_bench(bench: Bench) -> tuple[str, str | None]:
     mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)
     if mode == "fp32":
-        return (
-            "Change nothing, or time larger batches:",
-            f"fp16doctor bench {source} --batch-sizes {4 * max(row.batch_size for row in bench.results)}",
-        )
+        return _after_fp32_won(bench.results, f"fp16doctor bench {source}")
     if mode == "tf32":
         return "Before training:", 'torch.set_float32_matmul_precision("high")'
     if mode == "map":
         return "Train under the map that you gave:", "precision = fp16doctor.apply(model, precision_map)"
     option = {"bf16": " --dtype bf16", "autocast": ""}.get(mode, f" --mode {mode}")
     return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
+
+
+def _after_fp32_won(results: tuple[Timing, ...], command: str) -> tuple[str, str | None]:
+    """FP16 may pay at a larger batch, which is worth timing only if neither the time nor the memory has run out."""
+    sizes = sorted({row.batch_size for row in results})
+    if any(row.status == "out-of-time" for row in results):
+        return "The time ran out. Add a longer --timeout to:", f"{command} --batch-sizes {','.join(map(str, sizes))}"
+    largest = [row for row in results if row.batch_size == sizes[-1] and row.status != "unsupported"]
+    if all(row.status == "out-of-memory" for row in largest):
+        return "Change nothing. Larger batches run out of memory.", None
+    return "Change nothing, or time larger batches:", f"{command} --batch-sizes {4 * sizes[-1]}"
 
 
 def _options(run: Run, *left_out: str) -> str:

@@ -1,0 +1,29 @@
+"""The command that a report ends with."""
+
+from fp16doctor.bench.advice import recommend
+from fp16doctor.records.profile import Run
+from fp16doctor.records.timing import Bench, Facts, Timing
+from fp16doctor.reporting.next_steps import after_bench
+
+RUN = Run("bench", "model.py", 6, 0, "cpu", "native", "all", 1.0, {})
+FP32_WINS = (Timing("fp32", 4, 10.0, 0.1), Timing("autocast", 4, 20.0, 0.1))
+
+
+def next_step_after(*results):
+    facts = Facts("a CPU")
+    return after_bench(Bench(recommend(results, facts), results, facts, RUN))
+
+
+def test_a_finished_bench_that_fp32_wins_suggests_larger_batches():
+    assert next_step_after(*FP32_WINS)[1] == "fp16doctor bench model.py --batch-sizes 16"
+
+
+def test_a_bench_that_ran_out_of_time_suggests_more_time_for_the_same_batches():
+    advice, command = next_step_after(*FP32_WINS, Timing("fp32", 8, status="out-of-time"))
+    assert "--timeout" in advice
+    assert command == "fp16doctor bench model.py --batch-sizes 4,8"
+
+
+def test_a_bench_that_ran_out_of_memory_suggests_no_larger_batch():
+    too_large = [Timing(mode, 8, status="out-of-memory") for mode in ("fp32", "autocast")]
+    assert next_step_after(*FP32_WINS, *too_large) == ("Change nothing. Larger batches run out of memory.", None)
