@@ -7,6 +7,7 @@ from pathlib import PurePath
 
 from rich.console import Group, RenderableType
 
+from fp16doctor.credentials import conceal
 from fp16doctor.formats import FP16
 from fp16doctor.records.export import Evidence, Export, Obstacle
 from fp16doctor.records.profile import Site
@@ -65,7 +66,7 @@ def _source(site: Site) -> list[RenderableType]:
     if site.file is None or site.line is None:
         return []
     place = text(f"{wording.short_path(site.file)}:{site.line}", "blue")
-    return [indented(place + text(f"   {linecache.getline(site.file, site.line).strip()}"))]
+    return [indented(place + text(f"   {conceal(linecache.getline(site.file, site.line).strip())}"))]
 
 
 def _summary(export: Export) -> str:
