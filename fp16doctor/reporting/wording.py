@@ -4,6 +4,7 @@ import re
 from pathlib import Path, PurePath
 
 from fp16doctor.formats import FORMATS
+from fp16doctor.records.fixing import PACKAGE_FOLDERS
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, number, percent, scale
@@ -38,8 +39,9 @@ def place_label(finding: Finding) -> str:
 def short_path(file: str) -> str:
     """A library's file from its package's name on, and the user's from the current folder."""
     parts = PurePath(file).parts
-    if "site-packages" in parts:
-        return str(PurePath(*parts[parts.index("site-packages") + 1 :]))
+    for folder in PACKAGE_FOLDERS:
+        if folder in parts:
+            return str(PurePath(*parts[parts.index(folder) + 1 :]))
     return str(PurePath(file).relative_to(Path.cwd())) if PurePath(file).is_relative_to(Path.cwd()) else file
 
 
