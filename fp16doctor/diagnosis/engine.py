@@ -43,7 +43,7 @@ def _diagnosed(profile: Profile, selection: Selection) -> Report:
     )
 
 
-def match(signals: Iterable[Signal], rules: list[Rule]) -> list[Match]:
+def match(signals: Iterable[Signal], rules: Iterable[Rule]) -> list[Match]:
     """Worst first, and otherwise in the order that things happened, so a cause comes before its effects."""
     by_kind: dict[str, list[Rule]] = {}
     for rule in rules:

@@ -1,29 +1,22 @@
 """What the built-in rules make of a single signal, for code that must know before there is a report."""
 
 import dataclasses
-import functools
 
 from fp16doctor.diagnosis import engine
-from fp16doctor.diagnosis.rule import Rule
-from fp16doctor.diagnosis.rule_files import load_rules
+from fp16doctor.diagnosis.rule_files import built_in_rules
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.report import Finding
 
 _BEFORE_THE_MAP = "Or keep this"
 
 
-@functools.cache
-def _rules() -> list[Rule]:
-    return load_rules()
-
-
 def finding_for(signal: Signal) -> Finding | None:
     """The worst finding that the signal gives, if it gives any."""
-    return next((engine.finding(*match) for match in engine.match([signal], _rules())), None)
+    return next((engine.finding(*match) for match in engine.match([signal], built_in_rules())), None)
 
 
 def is_error(signal: Signal) -> bool:
-    return any(rule.severity == "error" for rule, _ in engine.match([signal], _rules()))
+    return any(rule.severity == "error" for rule, _ in engine.match([signal], built_in_rules()))
 
 
 def as_side_fault(signal: Signal) -> Signal:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from fp16doctor.analysis.thresholds import DECISIVE_ERROR, NARROWEST_WINDOW
 from fp16doctor.diagnosis import engine
-from fp16doctor.diagnosis.rule_files import load_rules
+from fp16doctor.diagnosis.rule_files import built_in_rules
+from fp16doctor.diagnosis.signals import finding_for
 from fp16doctor.diagnosis.verdict import objections
 from fp16doctor.formats import HALF
 from fp16doctor.recording.flops import FlopRecorder
@@ -45,7 +46,7 @@ class TrialEvaluator:
         self.scanned: tuple[Signal, ...] = ()
         # The trials that this process has run itself.
         self.evaluated: set[tuple[Switches, int, bool]] = set()
-        self._on_progress, self._rules = on_progress, load_rules()
+        self._on_progress = on_progress
         self._stream = reference.snapshots(again=True)
         self._snapshots: list[StepSnapshot] = []
         self.space = self._measure_space(mode, dtype)
@@ -63,9 +64,8 @@ class TrialEvaluator:
         # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
         limit = HALF.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
         if self.scanned and candidate == Candidate(frozenset(), 0, "survey") and not rescale:
-            return self._with_faults(
-                [one for one in self.scanned if one.kind != "peak" or one.values["peak"] > limit], limit
-            )
+            faults = [one for one in self.scanned if one.kind != "peak" or one.values["peak"] > limit]
+            return self._failed(faults, limit)
         comparison = PrecisionComparison(
             self.reference, dataclasses.replace(self.space.to_map(candidate.switches), rescale=rescale or {})
         )
@@ -86,14 +86,10 @@ class TrialEvaluator:
         signals = with_casts_first(casts, conclusion.signals)
         if (generation := pooled(comparison.generations)) is not None and not comparison.faults:
             signals.append(Signal("generation", Site(), dataclasses.asdict(generation)))
-        matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], self._rules)
+        matches = engine.match([signal for signal in signals if signal.kind not in _JUDGED_APART], built_in_rules())
         faults = [signal for _, signal in objections(matches)]
         faults += [signal for signal in signals if signal.kind == "peak" and signal.values["peak"] > limit]
-        return self._with_faults(faults, limit) if faults else _without_fault(comparison, conclusion)
-
-    def _with_faults(self, faults: list[Signal], limit: float) -> Outcome:
-        peaks = {name: peak for name, peak in inner_peaks(faults).items() if name is not None}
-        return dataclasses.replace(self._failed(faults, limit), measured={"peaks": peaks})
+        return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
         hopeless = [fault for fault in faults if fault.kind in ("fp32-fault", "bad-values", "ignores-scale")]
@@ -105,13 +101,15 @@ class TrialEvaluator:
                 likely, wider = suggestions_for(self.space, signal, self.reason(signal))
                 suggestions, guesses = suggestions + likely, guesses or wider
         first = (hopeless or faults)[0]
-        return Outcome(f"{first.site}: {self.reason(first)}", bool(hopeless), tuple(suggestions), tuple(guesses))
+        peaks = {name: peak for name, peak in inner_peaks(faults).items() if name is not None}
+        failure = f"{first.site}: {self.reason(first)}"
+        return Outcome(failure, bool(hopeless), tuple(suggestions), tuple(guesses), {"peaks": peaks})
 
     def reason(self, signal: Signal) -> str:
         if signal.kind == "peak":
             return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below {HALF.name}'s limit."
-        findings = (engine.finding(*match) for match in engine.match([signal], self._rules))
-        return next((f"{finding.code} {finding.title}. {finding.message}" for finding in findings), signal.kind)
+        found = finding_for(signal)
+        return f"{found.code} {found.title}. {found.message}" if found else signal.kind
 
     def _measure_space(self, mode: str, dtype: str) -> SearchSpace:
         runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
