@@ -70,35 +70,29 @@ def conclude(evaluator: TrialEvaluator, found: Found, run: Run, headroom: float,
             history += [
                 _row(space, len(history) + at, one.candidate, one.outcome, one.factors) for at, one in enumerate(trials)
             ]
-            factors = trials[-1].factors if trials[-1].candidate.stage == "proof" and trials[-1].outcome.passed else {}
-            if factors:
+            last = trials[-1]
+            if last.candidate.stage == "proof" and last.outcome.passed:
+                chosen, factors = last.candidate.switches, last.factors
                 seen = next(one.outcome.measured for one in trials if one.factors == factors)
-                found, chosen = (
-                    dataclasses.replace(found, seen=seen, unseen=trials[-1].outcome.measured),
-                    trials[-1].candidate.switches,
-                )
+                found = dataclasses.replace(found, seen=seen, unseen=last.outcome.measured)
         cures = list(factors) if rescale else cures
         estimate = TimeEstimate(
             costs.relative_time(winner.switches, []), costs.relative_time(winner.switches, cures) if cures else None
         )
     precision_map = _map_for(space, chosen, factors, found, run, headroom)
     share = space.flop_share(chosen)
-    warnings = _warnings(share, found.seen["peak"], found.unseen["peak"], headroom, evaluator)
-    modules = module_profiles(PrecisionComparison(evaluator.reference, precision_map), found.peaks)
-    is_unseen = not evaluator.reference.ran_out
     return Tuning(
-        precision_map,
-        None,
-        tuple(history),
-        share,
-        found.window,
-        modules,
-        run,
-        warnings,
-        (),
-        is_unseen,
-        found.reused,
-        estimate,
+        map=precision_map,
+        failure=None,
+        history=tuple(history),
+        fp32_flop_share=share,
+        loss_scale=found.window,
+        warnings=_warnings(share, found.seen["peak"], found.unseen["peak"], headroom, evaluator),
+        layers=module_profiles(PrecisionComparison(evaluator.reference, precision_map), found.peaks),
+        run=run,
+        proof_was_unseen=not evaluator.reference.ran_out,
+        reused_trials=found.reused,
+        estimated_time=estimate,
         fp32_shares={name: space.flop_share([name]) for name in chosen},
     )
 
@@ -107,11 +101,10 @@ def _map_for(
     space: SearchSpace, chosen: frozenset[str], factors: dict[Cure, float], found: Found, run: Run, headroom: float
 ) -> PrecisionMap:
     window, bare, rounds = found.window, space.to_map(chosen), found.result.winner.round if found.result.winner else 0
+    error_name = "output_error" if run.mode == "inference" else "gradient_error"
     measured = {
         "fp32_flop_share": round(space.flop_share(chosen), 4),
-        "output_error" if run.mode == "inference" else "gradient_error": round(
-            found.unseen["gradient_error"] or 0.0, 5
-        ),
+        error_name: round(found.unseen["gradient_error"] or 0.0, 5),
         "largest_fp16_value": max(found.seen["peak"], found.unseen["peak"]),
         "loss_scale": window.to_dict() if window else None,
         "batches": (rounds + 2) * run.steps,
@@ -169,9 +162,8 @@ def _warnings(
             f"The largest FP16 value rose {rise} on unseen batches. The sample looks short: try more --steps."
         )
     if reference.ran_out and reference.runner.workload.is_captured:
-        warnings += [
-            "The captured steps ran out, so the proof saw some of the search's again."
-        ] * reference.runner.has_gradients
+        if reference.runner.has_gradients:
+            warnings.append("The captured steps ran out, so the proof saw some of the search's again.")
     elif reference.ran_out:
         warnings.append(
             "batches() ran out, so the proof saw some of the search's batches again, with new random draws."

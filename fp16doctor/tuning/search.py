@@ -11,8 +11,8 @@ import psutil
 from optuna.trial import FrozenTrial, TrialState
 
 from fp16doctor.tuning.evaluator import TrialEvaluator
-from fp16doctor.tuning.plan import Candidate, Result
-from fp16doctor.tuning.sampler import PlanSampler, finished_trials, record
+from fp16doctor.tuning.plan import Result
+from fp16doctor.tuning.sampler import PlanSampler, finished_trials, outcome_of, record
 
 _POLL_SECONDS = 0.2
 # A trial on another machine that takes this many times the longest so far is taken to have died with its worker.
@@ -66,17 +66,16 @@ def _run_trial(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvalua
 
 def _best_so_far(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator, failure: str) -> Result:
     """The budget ended the pruning, but a dearer map that passed is still a cure, once it is proved."""
-    passed = [trial for trial in finished_trials(study) if trial.user_attrs["outcome"]["failure"] is None]
+    passed = [trial for trial in finished_trials(study) if outcome_of(trial).passed]
     best = sampler.candidate_of(min(passed, key=lambda trial: trial.value or 0.0)) if passed else None
-    if best is None or best.switches == evaluator.space.everything:
-        return Result(None, f"{failure} Raise --trials to resume.", {})
-    proof = Candidate(best.switches, best.round, "proof")
-    sampler.propose(proof)
-    _run_trial(study, sampler, evaluator)
-    proved = finished_trials(study)[-1].user_attrs["outcome"]["failure"] is None
-    if not proved:
-        return Result(None, f"{failure} Raise --trials to resume.", {})
-    return Result(proof, None, dict.fromkeys(best.switches, "In the cheapest set that passed before --trials ran out."))
+    if best is not None and best.switches != evaluator.space.everything:
+        proof = best._replace(stage="proof")
+        sampler.propose(proof)
+        _run_trial(study, sampler, evaluator)
+        if outcome_of(finished_trials(study)[-1]).passed:
+            reason = "In the cheapest set that passed before --trials ran out."
+            return Result(proof, None, dict.fromkeys(best.switches, reason))
+    return Result(None, f"{failure} Raise --trials to resume.", {})
 
 
 def _live_trials(study: optuna.Study, finished: list[FrozenTrial], first_seen: dict[int, float]) -> list[FrozenTrial]:

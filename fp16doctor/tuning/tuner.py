@@ -127,9 +127,10 @@ def _searched(
 
 
 def _verify_warnings(curves: tuple[Curve, ...]) -> tuple[str, ...]:
-    wanted, got = curves[0].final_loss, curves[2].final_loss
-    if curves[2].exception or got is None or wanted is None:
-        return (f"Training under the map stopped: {curves[2].exception}",)
+    in_fp32, _, under_map = curves
+    wanted, got = in_fp32.final_loss, under_map.final_loss
+    if under_map.exception or got is None or wanted is None:
+        return (f"Training under the map stopped: {under_map.exception}",)
     if not math.isclose(got, wanted, rel_tol=_VERIFY_TOLERANCE):
         return (f"Under the map the loss ended at {got:.4g}, and in FP32 at {wanted:.4g}.",)
     return ()

@@ -9,7 +9,6 @@ from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.errors import reraise_unless_the_steps
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
-from fp16doctor.records.scaling import ScalerSettings
 from fp16doctor.records.tuning import Curve
 from fp16doctor.replay.batches import fresh
 from fp16doctor.replay.opening import open_runner
@@ -23,21 +22,17 @@ from fp16doctor.workload.workload import Workload
 # Transformers' default for fine-tuning.
 _LEARNING_RATE = 5e-5
 MADE_UP_OPTIMIZER = f"There is no build_optimizer(), so --verify trained with AdamW at {_LEARNING_RATE:g}."
-# A stock GradScaler has no floor.
-_STOCK_SCALER = ScalerSettings()
 
 
 def verify(
     workload: Workload, settings: Settings, found: PrecisionMap, steps: int, on_progress: OnProgress
 ) -> tuple[Curve, ...]:
-    maps = {"fp32": None, "fp16": PrecisionMap(found.mode, scaler=_STOCK_SCALER, dtype=found.dtype), "map": found}
+    maps = {"fp32": None, "fp16": PrecisionMap(found.mode, dtype=found.dtype), "map": found}
     curves = []
     for name, precision_map in maps.items():
         losses: list[float] = []
-        scaler, exception = (
-            Scaler((precision_map or found).scaler, "cpu", precision_map is not None and found.scales_loss),
-            None,
-        )
+        exception = None
+        scaler = Scaler((precision_map or found).scaler, "cpu", precision_map is not None and found.scales_loss)
         with open_runner(workload, settings, trains=True) as runner:
             try:
                 for loss in _train(runner, precision_map, scaler, steps, settings.seed):
