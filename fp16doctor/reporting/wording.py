@@ -46,11 +46,9 @@ def short_path(file: str) -> str:
 
 
 def circumstances(run: Run) -> str:
-    mode = (
-        [f"{run.mode} mode", *[FORMATS[run.dtype].name] * (run.dtype != "fp16")]
-        if run.command in ("scan", "tune")
-        else []
-    )
+    mode = [f"{run.mode} mode"] if run.command in ("scan", "tune") else []
+    if mode and run.dtype != "fp16":
+        mode.append(FORMATS[run.dtype].name)
     ranks = [f"{run.ranks} ranks"] * (run.ranks > 1)
     return " · ".join([run.source, counted(run.steps, "step"), *ranks, *mode, run.numerics, f"{run.seconds:.1f} s"])
 
@@ -85,12 +83,8 @@ def measurements(report: Report) -> list[tuple[str, str]]:
         agreement = f"agrees with FP32 on {percent(generation.agreement)} of {generation.tokens} tokens"
         found.append(("Generation", f"{agreement}; the KL divergence is {number(generation.kl_divergence)}."))
     if report.bfloat16 is not None:
-        found.append(
-            (
-                "bfloat16",
-                _IN_BFLOAT16.get(report.bfloat16, f"is {report.bfloat16} on that batch too: see --dtype bf16."),
-            )
-        )
+        fails_too = f"is {report.bfloat16} on that batch too: see --dtype bf16."
+        found.append(("bfloat16", _IN_BFLOAT16.get(report.bfloat16, fails_too)))
     return found
 
 
@@ -137,13 +131,9 @@ def tuning_summary(tuning: Tuning) -> str:
         return "".join((tuning.failure or "").partition(". ")[:2]).strip()
     proof = "unseen batches" if tuning.proof_was_unseen else "the same batches again"
     proof += f", and by {counted(tuning.steps_run, 'step')} of the script itself" * bool(tuning.steps_run)
-    reused = (
-        " (reused from a stored study)"
-        if tuning.reused_trials >= len(tuning.history)
-        else " (some reused from a stored study)"
-        if tuning.reused_trials
-        else ""
-    )
+    reused = " (some reused from a stored study)" if tuning.reused_trials else ""
+    if tuning.reused_trials >= len(tuning.history):
+        reused = " (reused from a stored study)"
     effort = f"{counted(tuning.trials, 'trial')}{reused}, proved {'anew ' if reused else ''}on {proof}."
     rescaled = f"Rescale {counted(len(tuning.map.rescale), 'module')}. " if tuning.map.rescale else ""
     fp32_modules = sum(precision == "fp32" for precision in tuning.map.modules.values())

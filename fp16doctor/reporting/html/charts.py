@@ -162,9 +162,6 @@ def _ticks(axis: Axis, values: list[float]) -> list[float]:
     if low == high:
         return [low]
     rough = max((high - low) / _MOST_TICKS, 1.0 if axis.whole else 0.0)
-    step = next(
-        factor * 10.0 ** math.floor(math.log10(rough))
-        for factor in (1, 2, 5, 10)
-        if factor * 10.0 ** math.floor(math.log10(rough)) >= rough
-    )
+    decade = 10.0 ** math.floor(math.log10(rough))
+    step = next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= rough)
     return [index * step for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

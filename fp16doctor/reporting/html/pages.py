@@ -44,7 +44,6 @@ def report_page(report: Report) -> str:
         "report",
         report=report,
         run=report.run,
-        meaning=report.headline,
         places=list(places),
         next_step=next_steps.next_step(report),
         can_be_patched=next_steps.can_be_patched,

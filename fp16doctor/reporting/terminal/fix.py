@@ -31,13 +31,15 @@ def coloured(diff: bytes) -> RenderableType:
 
 def below_the_diff(fix: Fix, is_written: bool, root: str) -> RenderableType:
     """`root` is the folder that the diff's paths start from."""
-    rows = [("Before", _verdict(fix.before)), ("After", _verdict(fix.after)), ("In FP32", _in_fp32(fix))] * bool(
-        fix.cures
-    )
-    rows += [("Paths", f"start from {root}")] * (root != ".")
+    rows = []
+    if fix.cures:
+        rows += [("Before", _verdict(fix.before)), ("After", _verdict(fix.after)), ("In FP32", _in_fp32(fix))]
+    if root != ".":
+        rows.append(("Paths", f"start from {root}"))
     left = list({(one.code, one.file, one.line): one for one in fix.after.findings if one.severity != "note"}.values())
     rows += [("Left", _left(one)) for one in left[:_MOST_LEFT]]
-    rows += [("Why", f"No further patch, since {fix.obstacle}.")] * bool(fix.obstacle and left)
+    if fix.obstacle and left:
+        rows.append(("Why", f"No further patch, since {fix.obstacle}."))
     table = [labelled(text(f"{label:<7}", "bold"), text(words)) for label, words in rows]
     return Group(*([BLANK, *table] if table else []), BLANK, next_command(*_next_step(fix, is_written)))
 
@@ -77,15 +79,11 @@ def _verdict(report: Report) -> str:
     """With the error against FP32, where the run was sound enough to measure one."""
     errors = {"gradients": report.gradient_error, "outputs": report.output_error}
     measured = [f"{name} are {percent(error)} off FP32's" for name, error in errors.items() if error is not None]
-    own = [one.values["error"] for one in report.findings[:1] if one.severity != "note" and one.values.get("error")]
-    faults = [one.title for one in report.findings[:1] if one.severity != "note"]
-    is_placed = bool(own) and not measured
-    return (
-        "; ".join(
-            [report.verdict, *faults, *measured, *(f"results are {percent(one)} off FP32's" for one in own[:is_placed])]
-        )
-        + "."
-    )
+    if not report.findings or (first := report.findings[0]).severity == "note":
+        return "; ".join([report.verdict, *measured]) + "."
+    if not measured and first.values.get("error"):
+        measured = [f"results are {percent(first.values['error'])} off FP32's"]
+    return "; ".join([report.verdict, first.title, *measured]) + "."
 
 
 def _in_fp32(fix: Fix) -> str:

@@ -30,7 +30,7 @@ def render(tuning: Tuning, path: str | None) -> RenderableType:
         parts.append(text(f"The map lists {len(cured) - _MOST_ENTRIES} more.", "dim"))
     if (compared := agreement.against_fp32(tuning)) is not None:
         parts.append(labelled(text("Against FP32", "bold"), text(compared)))
-    if found.scales_loss and tuning.run.mode != "inference":
+    if found.scales_loss:
         parts.append(labelled(text("The scaler", "bold"), text(wording.scaler(found.scaler))))
     if tuning.loss_scale is not None:
         parts.append(labelled(text("Loss scales", "bold"), text(wording.why_this_start(tuning.loss_scale))))
