@@ -1,4 +1,4 @@
-"""What `export` changed and measured, or what stood in its way."""
+"""The result of `export`: what it changed and measured, or why it wrote nothing."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ SCHEMA = 1
 
 @dataclass(frozen=True)
 class Obstacle:
-    """Why no weights were written. `value` is where the value that cannot shrink is made, and `pin` what holds it."""
+    """Why no weights were written.
+
+    `value` is the op whose result cannot be scaled down, and `pin` is the op that fixes that result's scale.
+    """
 
     reason: str
     value: Site | None = None
@@ -24,7 +27,7 @@ class Evidence:
     """How the new weights compare with the original's FP32 run, on calls that the solver did not see."""
 
     calls: int
-    # Relative errors of the worst output: with the factors in FP32, and as written, loaded and halved.
+    # Relative errors of the worst output: with the factors in FP32, and after saving, loading and `.half()`.
     fp32_error: float
     half_error: float
     # The largest value that is held in FP16, without the factors and with them.
@@ -49,7 +52,7 @@ class Export:
     loaders: dict[str, str | None] = field(default_factory=dict)
     # The original's name on the Hub.
     base_model: str | None = None
-    # Those of the run's caveats that the model card repeats, since they are about the weights and name no file.
+    # The run's caveats that the model card repeats: those that are about the weights and name no file.
     limits: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What `recording` measures and `analysis` reads. A fact holds numbers, and no tensor or judgement."""
+"""Facts: single measurements, which `recording` makes and `analysis` reads. They hold no tensor and no judgement."""
 
 import enum
 import math
@@ -8,7 +8,7 @@ from fp16doctor.records.profile import Site
 
 
 class TensorId:
-    """Stands for the values that one op wrote. It lives as long as their storage, so it suits a weak key."""
+    """Identifies the values that one op wrote. It lives as long as their storage, so it can be a weak key."""
 
     __slots__ = ("__weakref__",)
 
@@ -47,12 +47,12 @@ class NonFiniteInput(NamedTuple):
 
 
 class NonFiniteResult(NamedTuple):
-    """The circumstances of a result that holds NaN or infinity."""
+    """What is known of an op whose result holds NaN or infinity."""
 
     inputs: tuple[NonFiniteInput, ...]
     # The op was given an infinite or NaN constant, as `masked_fill(mask, -inf)` is.
     from_constant: bool
-    # Of the same op's result in FP32, and of just those of its values that are finite there and not in FP16.
+    # The extremes of the same op's result in FP32: of all values, and of those that are non-finite only in FP16.
     fp32: Extremes | None = None
     overflowed: Extremes | None = None
 
@@ -64,10 +64,10 @@ class Rounding(NamedTuple):
     flushed_share: float
     flushed_peak: float
     became_one: bool
-    # For a clamp or a shift: its constant arguments, and those whose FP16 value is in the result.
+    # For a clamp, an add or a subtract: its constant arguments, and those whose FP16 value is in the result.
     constants: tuple[float, ...] = ()
     constants_in_result: tuple[float, ...] = ()
-    # For a shift: whether the result holds a zero, and whether any value came out as it went in.
+    # For an add or a subtract: whether the result holds a zero, and whether any value came out unchanged.
     has_zero: bool = False
     has_unchanged: bool = False
     # For a scattered sum: the relative error of the totals.
@@ -82,7 +82,7 @@ class GradientRounding(NamedTuple):
 
 
 class OpFact(NamedTuple):
-    """One op's floating-point result. PeakRecorder gives the fields that have no default, ShadowFp32Mode all."""
+    """One op's floating-point result. PeakRecorder fills the required fields, and ShadowFp32Mode all of them."""
 
     # In the backward pass, this is the forward op whose gradient is being computed.
     site: Site
@@ -97,59 +97,60 @@ class OpFact(NamedTuple):
     non_finite: NonFiniteResult | None = None
     rounding: Rounding | None = None
     gradient_rounding: GradientRounding | None = None
-    # It comes from the user's own `.half()` or `.to()`, and not from autocast.
+    # The op comes from the user's own `.half()` or `.to()`, and not from autocast.
     is_users_cast: bool = False
-    # It narrows a 0-dim tensor to the dtype of what that multiplies or divides.
+    # The op casts a 0-dim tensor down to the dtype of the tensor that it multiplies or divides.
     is_zero_dim_cast: bool = False
     # Whether its line runs in an enabled autocast block, if that is known.
     under_autocast: bool | None = None
-    # It belongs to a backward pass that the forward pass runs itself, as for a gradient penalty.
+    # The op belongs to a backward pass inside the forward pass, as for a gradient penalty.
     is_inner_gradient: bool = False
     # For a non-finite result that is written into an existing FP16 tensor: what a message calls that tensor.
     store: str | None = None
     # For an op whose slope is infinite at zero: whether it was given one.
     reads_zero: bool = False
-    # For attention, when asked for: the largest logit that any row's softmax turns on.
+    # For attention, if the recorder measures it: the largest logit that decides any row's softmax.
     attention_logit: float | None = None
 
 
 class Repair(enum.Enum):
-    """How to go on from a non-finite result, so that one run can show the faults after it too."""
+    """What to put in place of a non-finite result, so that one run can show later faults too."""
 
     USE_FP32 = enum.auto()
     USE_ZEROS = enum.auto()
 
 
 class OpObserver(Protocol):
-    """Reads facts as the ops run. If it asks for a repair, it is then shown the repaired result."""
+    """Receives a fact for each op as it runs. If it returns a Repair, it next receives the repaired result's fact."""
 
     def observe(self, fact: OpFact) -> Repair | None: ...
 
 
 class OpKey(NamedTuple):
-    """Finds an op again in another run of the step. The shapes that it reads tell it from others on its line."""
+    """Identifies an op across runs of one step. The input shapes tell it from other ops on its line."""
 
     site: Site
     shapes: tuple[tuple[int, ...], ...]
 
 
+# The position of an op's result in a RoundedTensor.
 OUTPUT = -1
 # Stands for the running totals inside a scattered sum, which are rounded after every term.
 TOTALS = -2
 
 
 class RoundedTensor(NamedTuple):
-    """A tensor that the FP16 run holds in FP16: the op's input at `position`, its OUTPUT or its TOTALS."""
+    """A tensor that the FP16 run holds in FP16. `position` is the index of one of the op's inputs, OUTPUT or TOTALS."""
 
     op: OpKey
     position: int
 
 
 class GradientEdge(NamedTuple):
-    """A gradient that one autograd node passed to the next. Nodes go by their sequence numbers."""
+    """A gradient that one autograd node passed to the next. Nodes are identified by their sequence numbers."""
 
     node: int
-    # A node's number, or else the `id` of the parameter that it goes to.
+    # The receiving node's number, or the `id` of the receiving parameter.
     target: int
     # The largest magnitude that the node was given, and the largest in this gradient.
     incoming_peak: float
@@ -166,7 +167,7 @@ class FirstNonFinite(NamedTuple):
 
 
 class SquaredNorms(NamedTuple):
-    """Of one tensor in a run under test (`result`), in the FP32 run (`reference`), and of their difference."""
+    """The squared norms of one tensor: in the run under test (`result`), in FP32, and of their difference."""
 
     error: float
     reference: float
@@ -190,7 +191,7 @@ class BufferName(NamedTuple):
 
 
 class BackwardEvent(NamedTuple):
-    """A piece of the user's code that ran in a backward pass: the largest magnitude in each tensor read and made."""
+    """A piece of the user's code that ran in a backward pass, with the peak of each tensor that it read and made."""
 
     site: Site
     given: tuple[float, ...]
@@ -198,7 +199,7 @@ class BackwardEvent(NamedTuple):
 
 
 def output_name(module: str, index: int) -> str:
-    """Outputs are compared beside parameters, each named as if it were one of its module's."""
+    """The name under which a module's output is compared with FP32's, as if it were a parameter of that module."""
     return f"{module}.(output {index})".removeprefix(".")
 
 
@@ -207,14 +208,15 @@ LOSS_VALUE = "(output loss)"
 
 
 def is_output(name: str) -> bool:
+    """Whether a compared name is that of an output or the loss, and not of a parameter."""
     return name.rpartition(".")[2].startswith("(output ")
 
 
 class ChangedChoice(NamedTuple):
-    """How one discrete op, such as a top-k or a comparison, chose otherwise than in FP32."""
+    """How the result of one discrete op, such as a top-k or a comparison, differs from FP32's."""
 
     site: Site
-    # How many choices it made, how many of them changed, and of those how many between scores that are now equal.
+    # How many choices the op made, how many changed, and how many of those were between scores that tie in FP16.
     total: int
     changed: int
     tied: int = 0
@@ -222,5 +224,5 @@ class ChangedChoice(NamedTuple):
     rows: int = 0
     candidates: int = 0
     score_error: float = 0.0
-    # It drew at random, or chose inside code that we cannot see into.
+    # The op sampled at random, or chose inside code that no recorder sees.
     is_opaque: bool = False

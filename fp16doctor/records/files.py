@@ -38,7 +38,7 @@ def nesting(value: Any) -> int:
 
 
 def check_writable(path: StrPath) -> None:
-    """Refuse a bad output path before the work, not after it."""
+    """Raise InputError if `path` cannot be written. Call it before long work, so that a bad path fails early."""
     target = Path(path)
     if target.is_dir():
         raise InputError(f"Cannot write {path}: it is a folder.")
@@ -49,7 +49,7 @@ def check_writable(path: StrPath) -> None:
 
 
 def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
-    """Write a file whole or not at all. One that `is_private` can never be read by anyone but its owner."""
+    """Write a file atomically, in UTF-8. With `is_private`, only its owner can read it, even while it is written."""
     check_writable(path)
     # A name that is not UTF-8 reaches Python as lone surrogates. JSON reads their escapes back as they were.
     data = text.encode("utf-8", "backslashreplace")
@@ -73,7 +73,11 @@ def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
 
 
 def kept_copy(path: Path, new_text: str) -> Path | None:
-    """Copy a file that is about to be replaced, to a name that loses no earlier copy. None if nothing would be lost."""
+    """Back up a file that `new_text` is about to replace, and return the copy's path.
+
+    The copy is the first of `.bak`, `.bak1`, ... that is free or already holds these bytes. Returns None if there is no
+    file, or it would not change.
+    """
     if not path.is_file() or (old := path.read_bytes()) == new_text.encode("utf-8", "backslashreplace"):
         return None
     names = (path.with_name(f"{path.name}.bak{number or ''}") for number in itertools.count())
@@ -82,7 +86,7 @@ def kept_copy(path: Path, new_text: str) -> Path | None:
 
 
 def write_json(path: StrPath, value: Any) -> None:
-    """Write a value as strict JSON, whole or not at all."""
+    """Write a value as strict JSON, atomically."""
     write_text(path, json_text(value))
 
 
@@ -92,7 +96,7 @@ def json_text(value: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """The value as strict JSON can hold it, with lists for tuples, and None for NaN and infinity."""
+    """Convert a value for strict JSON: tuples become lists, and NaN and infinity become None."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if isinstance(value, dict):

@@ -1,4 +1,4 @@
-"""What `fix` learns about a program's source, and what it finds."""
+"""Records of `fix`: what its probes observe in a program, and its result."""
 
 import enum
 import sysconfig
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from fp16doctor.records.report import Finding, Report
 
-# The edits that a rule may name.
+# The edits that a rule may name, each with its description for the manual.
 EDITS = {
     "widen": "compute the expression in FP32",
     "narrow": "cast an FP32 operand to the dtype of what it meets",
@@ -66,7 +66,7 @@ class Line(NamedTuple):
 
 @dataclass
 class Seen:
-    """What one expression gave, over all the times that it ran."""
+    """What a probe observed of one expression, over all the times that it ran."""
 
     kinds: set[Kind] = field(default_factory=set)
     # The ATen ops that it ran itself, without those of its operands.
@@ -74,13 +74,14 @@ class Seen:
     under_autocast: bool = False
     # The lines that its function was called from, innermost first.
     callers: tuple[Line, ...] = ()
-    # The rest describes its latest value.
+    # The remaining fields describe the expression's latest value.
     type_name: str = ""
     number: float | None = None
     is_zero_dim: bool = False
-    # For a module, the names of its own weights. `has_half_weights` also counts its children's, and a trainable tensor.
+    # For a module: the names of its own parameters, and whether it has no children.
     weights: tuple[str, ...] = ()
     is_leaf: bool = False
+    # A module with a 16-bit parameter at any depth, or a trainable 16-bit leaf tensor.
     has_half_weights: bool = False
 
 
@@ -94,7 +95,7 @@ class Product(NamedTuple):
 
 @dataclass
 class Observation:
-    """A run in FP16: each probed expression by its number, and where the products were."""
+    """What the probes observed in one FP16 run: each expression by its probe's number, and the matrix products."""
 
     values: dict[int, Seen] = field(default_factory=dict)
     products: set[Product] = field(default_factory=set)
@@ -108,7 +109,7 @@ class Fp32Results:
 
 
 class Cure(NamedTuple):
-    """A finding, and what the patch does about it, as a sentence."""
+    """A finding, and a sentence that says what the patch does about it."""
 
     finding: Finding
     reason: str
@@ -140,5 +141,5 @@ class Fix:
     # The relative change of the FP32 results. None if the two programs could not be compared.
     fp32_change: float | None = None
     changes_the_loop: bool = False
-    # Why the last candidate for the fault that remains was turned down.
+    # Why the last candidate patch for the remaining fault was rejected.
     obstacle: str | None = None

@@ -1,4 +1,4 @@
-"""Reads a precision map as people write it, and says exactly what is wrong with one."""
+"""Parses and validates precision maps. People edit them by hand, so each error names its place and its cause."""
 
 import dataclasses
 import json
@@ -84,7 +84,7 @@ def parse(data: Any) -> PrecisionMap:
 
 
 def parse_mode(value: Any) -> str:
-    """A mode's own name, from any spelling of it."""
+    """Normalise a mode's spelling to one of MODES, or raise InputError."""
     mode = str(value).strip().lower().replace("_", "-")
     if mode not in MODES:
         raise InputError(f"the mode is {value!r}, but must be one of {', '.join(MODES)}.{suggestion(mode, MODES)}")
@@ -92,7 +92,7 @@ def parse_mode(value: Any) -> str:
 
 
 def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
-    """The mode to run in: the option's, the map's, or autocast. The first two must agree."""
+    """The mode to run in: `asked`, else the map's, else autocast. Raises InputError if `asked` and the map differ."""
     mode = parse_mode(asked) if asked is not None else given.mode if given else "autocast"
     if given is not None and given.mode != mode:
         raise InputError(
@@ -102,14 +102,14 @@ def mode_for(given: PrecisionMap | None, asked: str | None) -> str:
 
 
 def parse_dtype(value: Any) -> str:
-    """The name "fp16" or "bf16", from any spelling of it."""
+    """Normalise a dtype's spelling to "fp16" or "bf16", or raise InputError."""
     if _spelt(value) not in _DTYPES:
         raise InputError(f'the dtype is {value!r}, but must be "fp16" or "bf16".')
     return _DTYPES[_spelt(value)]
 
 
 def dtype_for(given: PrecisionMap | None, asked: str | None) -> str:
-    """The 16-bit format to run in: the option's, the map's, or FP16. The first two must agree."""
+    """The 16-bit format to run in: `asked`, else the map's, else FP16. Raises InputError if the first two differ."""
     dtype = parse_dtype(asked) if asked is not None else given.dtype if given else "fp16"
     if given is not None and given.dtype != dtype:
         raise InputError(
@@ -178,6 +178,7 @@ def _spelt(value: Any) -> str:
 
 
 def _precision(value: Any, what: str, dtype: str) -> str:
+    """Normalise an entry to "fp16" or "fp32". The map's own 16-bit `dtype` counts as "fp16"."""
     spelt = "fp16" if _DTYPES.get(_spelt(value)) == dtype else _spelt(value)
     if spelt not in _PRECISIONS:
         raise InputError(f'{what} is {value!r}, but must be "fp16" or "fp32".')
@@ -198,6 +199,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def _hint(error: json.JSONDecodeError) -> str:
+    """A sentence of advice for a common JSON mistake, or ""."""
     before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
     if not error.doc.strip():
         return " The file is empty."

@@ -8,14 +8,15 @@ from fp16doctor.errors import InputError
 from fp16doctor.records.files import StrPath, write_json
 from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings
 
-# The newest. A map that uses nothing new is written as schema 1, which earlier releases read.
+# The newest file format. A map that needs nothing from it is written as schema 1, which every release reads.
 SCHEMA = 2
 MODES = ("autocast", "master", "memory-efficient", "inference")
-# Stands for the loss code where module names are keys. No module's name has a dot at the front.
+# The key for the loss code among module names. No module's name starts with a dot.
 LOSS = ".loss"
 
 
 def default_loss(mode: str) -> str:
+    """The precision of the loss code in a map that does not set one."""
     return "fp16" if mode in ("autocast", "inference") else "fp32"
 
 
@@ -55,10 +56,11 @@ class PrecisionMap:
 
     @property
     def scales_loss(self) -> bool:
-        """Bfloat16 has FP32's range, and inference has no gradients."""
+        """Whether the loss needs scaling. Bfloat16 has FP32's range, and inference has no gradients."""
         return self.dtype == "fp16" and self.mode != "inference"
 
     def to_dict(self) -> dict[str, Any]:
+        """The map as its file holds it, under the lowest schema that can express it."""
         settings = dataclasses.asdict(self.scaler).items()
         scaler = {key: _tidy(value) for key, value in settings if value not in (None, NO_FLOOR)}
         notes = {key: value for key, value in (("reasons", self.reasons), ("measured", self.measured)) if value}
@@ -91,4 +93,5 @@ class PrecisionMap:
 
 
 def _tidy(number: float) -> float:
+    """A whole number as an int, so that the file shows 65536 and not 65536.0."""
     return int(number) if float(number).is_integer() and number < 2**53 else number

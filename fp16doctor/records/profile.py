@@ -11,7 +11,7 @@ from fp16doctor.records.scaling import ScaleWindow
 
 
 class Site(NamedTuple):
-    """An op in the user's code. `module` is None in loss code."""
+    """Where an op ran in the user's code. `module` is "" for the root module, and None outside any module."""
 
     op: str | None = None
     module: str | None = None
@@ -20,7 +20,7 @@ class Site(NamedTuple):
 
     @property
     def whole_line(self) -> "Site":
-        """The same place, whichever of the line's ops is meant."""
+        """This site without its op, as a key for everything on the line."""
         return self._replace(op=None)
 
     def __str__(self) -> str:
@@ -30,7 +30,7 @@ class Site(NamedTuple):
 
 @dataclass(frozen=True)
 class Signal:
-    """One thing seen at one place. signals.py lists the kinds and their values."""
+    """One cause or measurement at one site, for the rules to judge. signals.py lists the kinds and their values."""
 
     kind: str
     site: Site = field(default_factory=Site)
@@ -59,9 +59,12 @@ class ModuleProfile:
 
 
 def layers_to_show(modules: Sequence[ModuleProfile], named: Container[str | None]) -> list[ModuleProfile]:
-    """The leaves, and any module that is named. Containers and dropout only repeat another layer's values."""
+    """The modules that get a row in a report: the leaves other than dropout, and any in `named`.
+
+    Containers and dropout only repeat another layer's values.
+    """
     parents = {module.name.rpartition(".")[0] for module in modules if module.name}
-    # The root is named by whatever concerns the whole model, and is no layer.
+    # Findings about the whole model name the root, which does not make it a layer.
     return [
         one for one in modules if (one.name and one.name in named) or not (one.name in parents or "Dropout" in one.type)
     ]
@@ -69,7 +72,7 @@ def layers_to_show(modules: Sequence[ModuleProfile], named: Container[str | None
 
 @dataclass(frozen=True)
 class Run:
-    """The circumstances of a run."""
+    """How a run was made: its command, target, device and options."""
 
     command: str
     source: str
@@ -80,9 +83,9 @@ class Run:
     mode: str
     seconds: float
     versions: dict[str, str]
-    # What was made up, and what could not be checked.
+    # Notes for the user on what was assumed, and on what could not be checked.
     caveats: tuple[str, ...] = ()
-    # If the source is a script: it and its arguments, as a shell takes them.
+    # If the source is a script: its path and arguments, quoted for a shell.
     script: str | None = None
     # The 16-bit format that was judged.
     dtype: str = "fp16"
@@ -92,10 +95,10 @@ class Run:
     late_step: int | None = None
     # The file that `--map` named.
     map_file: str | None = None
-    # How many processes the script ran as, and the launcher's words if one started them, as in "torchrun ...".
+    # How many processes the script ran as, and the launcher's command if one started them, such as "torchrun ...".
     ranks: int = 1
     launcher: str | None = None
-    # The options that the user gave, each with its value as a shell takes it, such as "--steps 24".
+    # The options that the user gave, each with its value quoted for a shell, such as "--steps 24".
     options: tuple[str, ...] = ()
     # After an inference scan that is broken or at risk: whether `export`'s weights passed on the batches at fault.
     can_export: bool | None = None
@@ -122,7 +125,7 @@ class Profile:
     # The whole gradient's relative error against FP32.
     gradient_error: float | None = None
     map: PrecisionMap | None = None
-    # What moving each weight by one FP16 step does to that gradient. Measured only if some error called for it.
+    # How much moving each weight by one FP16 step changes that gradient. Measured only when an error is high.
     noise_floor: float | None = None
     # In inference mode, the largest relative error of an output.
     output_error: float | None = None
@@ -130,5 +133,5 @@ class Profile:
     starting_scale: float | None = None
 
     def with_caveats(self, *caveats: str) -> "Profile":
-        """The same, with these in place of its own."""
+        """A copy whose run has `caveats` in place of its own."""
         return dataclasses.replace(self, run=dataclasses.replace(self.run, caveats=caveats))

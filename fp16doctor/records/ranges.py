@@ -9,7 +9,11 @@ from fp16doctor.formats import HALF
 
 @dataclass(frozen=True)
 class Range:
-    """Magnitudes of finite values. `histogram[e]` counts those from 2^e up to 2^(e+1)."""
+    """The distribution of a tensor's magnitudes.
+
+    `min`, `max` and `histogram` cover finite values, and `histogram[e]` counts those from 2^e up to 2^(e+1).
+    `overflowed` counts those that the 16-bit format would round to infinity.
+    """
 
     min: float | None = None
     max: float | None = None
@@ -23,12 +27,12 @@ class Range:
         return sum(self.histogram.values()) + self.zeros + self.non_finite
 
     def share_below(self, magnitude: float) -> float:
-        """Of all values, those that are not zero and lie below a power of two."""
+        """The share of all values that are not zero and lie below `magnitude`, which must be a power of two."""
         small = sum(count for exponent, count in self.histogram.items() if 2.0**exponent < magnitude)
         return small / max(self.count, 1)
 
     def underflow_error(self, scale: float) -> float:
-        """The relative error that FP16's coarse bottom end puts on these values, once scaled."""
+        """Estimate the relative error that underflow in FP16 causes in these values, once multiplied by `scale`."""
         energy = lost = 0.0
         for exponent, count in self.histogram.items():
             square = 2 * (2.0**exponent * scale) ** 2

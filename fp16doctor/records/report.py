@@ -34,7 +34,7 @@ class Finding:
     fix: str
     step: int
     values: dict[str, Any] = field(default_factory=dict)
-    # What `fix` can try for it.
+    # The names of the source edits that `fix` can try for this finding.
     edits: tuple[str, ...] = ()
 
 
@@ -63,6 +63,7 @@ class Report:
     evidence: tuple[Signal, ...] = ()
 
     def exit_status(self, fail_on: str = "error") -> int:
+        """The command's exit status: 3 if inconclusive, 1 if a finding is as severe as `fail_on`, and else 0."""
         if self.verdict == "inconclusive":
             return 3
         failing = SEVERITIES[: SEVERITIES.index(fail_on) + 1]

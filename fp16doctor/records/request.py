@@ -4,12 +4,16 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+# The fields that `Request.options` turns back into flags.
 _TYPED = ("steps", "skip", "until_fault", "timeout", "seed", "device", "mode", "dtype", "allow_writes")
 
 
 @dataclass(frozen=True)
 class Request:
-    """A target and the options of the same names. `loading` holds those for loading a model and its data."""
+    """The target to run, and the command-line options under their own names.
+
+    `loading` holds the options for loading a model and its data.
+    """
 
     target: str = "model.py"
     arguments: tuple[str, ...] = ()
@@ -25,7 +29,7 @@ class Request:
     loading: dict[str, Any] = field(default_factory=dict)
     until_fault: bool = False
     timeout: float | None = None
-    # What torchrun or `accelerate launch` has said of how to run a script, as variables of the environment.
+    # The environment variables with which torchrun or `accelerate launch` has set up the run.
     launched_with: dict[str, str] = field(default_factory=dict)
     # In an inference script, the call from which the last scan saw NaN. A bare `tune` records from there too.
     late_call: int = 0
@@ -33,7 +37,7 @@ class Request:
     fault_file: str | None = None
 
     def options(self) -> tuple[str, ...]:
-        """Those that differ from their defaults, as they would be typed for `scan`."""
+        """The options that differ from their defaults, as they would be typed for `scan`."""
         default = Request()
         own = {name: getattr(self, name) for name in _TYPED if getattr(self, name) != getattr(default, name)}
         # `steps` among the loading options only says how far to read ahead.

@@ -10,15 +10,15 @@ from fp16doctor.identity import IdentityDict, IdentitySet
 
 Module = TypeVar("Module")
 
-# Enough to tell apart the numbers of a million layers. Longer pieces would only make the index larger.
+# The longest substring that `matching` indexes. It tells a million layers apart, and more would enlarge the index.
 _LONGEST_PIECE = 8
 
 
 def matches(pattern: str, name: str) -> bool:
-    """`*` stands for any text within one segment, and `**` for any text, dots included."""
+    """Whether a module name fits a pattern. `*` is any text within one segment, and `**` any text, dots included."""
     if "*" not in pattern:
         return pattern == name
-    # Sets of positions, not a regular expression, whose backtracking a run of stars makes exponential.
+    # Track the set of possible end positions. A regular expression would backtrack exponentially on a run of stars.
     ends = {0}
     for token in _tokens(pattern):
         if token == "**":
@@ -57,14 +57,14 @@ def matching(
 
 
 def _pieces(pattern: str) -> list[str]:
-    """Texts that a matching name must hold, once it has a dot added at each end."""
+    """Substrings that any matching name contains, once it has a dot added at each end."""
     parts = [part for segment in pattern.split(".") for part in f".{segment}.".split("*") if part.strip(".")]
     return [part[at : at + _LONGEST_PIECE] for part in parts for at in range(max(len(part) - _LONGEST_PIECE, 0) + 1)]
 
 
 @functools.lru_cache(maxsize=1024)
 def _tokens(pattern: str) -> list[str]:
-    """The pattern as a row of `*`, `**`, `**.` and pieces of fixed text."""
+    """Split a pattern into `*`, `**`, `**.` and pieces of fixed text."""
     tokens = []
     for index, segment in enumerate(segments := pattern.split(".")):
         dot = "." if index < len(segments) - 1 else ""
@@ -89,7 +89,11 @@ def is_within(name: str, ancestor: str) -> bool:
 
 
 def resolve(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentityDict[Module, str]:
-    """Each module's precision. `named` lists a shared module once under each of its names."""
+    """Give each module the precision of its own entry, or else its nearest listed ancestor's, or else FP16.
+
+    `named` lists a shared module once under each of its names. Raises InputError if an entry matches no module, or if
+    two entries conflict.
+    """
     listed = _listed(entries, named)
     by_name = {name: entries[listed[module]] for name, module in named if module in listed}
     precision: IdentityDict[Module, str] = IdentityDict()
@@ -107,7 +111,7 @@ def modules_in_fp32(entries: dict[str, str], named: Sequence[tuple[str, Module]]
 
 
 def _listed(entries: dict[str, str], named: Sequence[tuple[str, Module]]) -> IdentityDict[Module, str]:
-    """The entry that names each module itself."""
+    """For each module that an entry matches, that entry. An exact name wins over a pattern."""
     exact: IdentityDict[Module, str] = IdentityDict()
     patterned: IdentityDict[Module, str] = IdentityDict()
     for entry, hits in matching(entries, named):

@@ -10,7 +10,7 @@ from fp16doctor.formats import power_of_two_below
 DEFAULT_SCALE = 65536.0
 # The scale is held in an FP32 tensor, and must stay finite there.
 LARGEST_SCALE = 2.0**127
-# The smallest normal FP32 number. As `min_scale`, it is as good as a stock scaler's lack of one.
+# The smallest normal FP32 number. As `min_scale` it means no floor, as in a stock GradScaler.
 NO_FLOOR = 2.0**-126
 # Gradients that overflow even at this scale have a cause of their own, and a lower one would flush all the others.
 _LOWEST_USEFUL_SCALE = 2.0**-10
@@ -41,11 +41,11 @@ class ScalerSettings:
 
     @property
     def lowest_useful(self) -> float:
-        """At this scale and below, an overflow cannot be put down to the scale."""
+        """The scale at and below which an overflow cannot be blamed on the scale."""
         return max(self.min_scale, _LOWEST_USEFUL_SCALE)
 
     def advance(self, state: ScaleState, overflowed: bool) -> ScaleState:
-        """One step of the scaler. It backs off from the `hysteresis`-th overflow in a row."""
+        """The state after one step. The scale backs off from the `hysteresis`-th overflow in a row."""
         if overflowed:
             overflows = state.overflows + 1
             factor = self.backoff_factor if overflows >= self.hysteresis else 1.0
@@ -60,7 +60,7 @@ class ScalerSettings:
 
 @dataclass(frozen=True)
 class ScaleWindow:
-    """Below `min` gradients flush; above `max` they overflow."""
+    """The range of usable loss scales. Below `min` gradients flush to zero, and above `max` they overflow."""
 
     min: float
     max: float
@@ -71,7 +71,10 @@ class ScaleWindow:
 
     @property
     def suggested(self) -> float:
-        """The default where that is well inside; otherwise as near to it as is."""
+        """The starting scale: the nearest to GradScaler's default that leaves room on both sides.
+
+        A window too narrow for that gets its geometric middle.
+        """
         lowest, highest = self.min * _ROOM_TO_BACK_OFF, self.max / ROOM_TO_OVERFLOW
         if lowest > highest:
             return power_of_two_below(math.sqrt(self.min * self.max))

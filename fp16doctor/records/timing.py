@@ -18,7 +18,7 @@ class Timing:
 
     mode: str
     batch_size: int
-    # The median, and the distance between the quartiles. None unless "ok", and the spread also for one timing.
+    # The median step time, and its interquartile range. None unless "ok"; the range also needs two timings.
     step_ms: float | None = None
     spread_ms: float | None = None
     peak_bytes: int | None = None
@@ -49,14 +49,15 @@ class Facts:
     """What was measured of the device and the model, besides the steps."""
 
     device_name: str
-    # A large FP16 or bfloat16 product's time over FP32's.
+    # The time of a large FP16 or bfloat16 matrix product, divided by FP32's.
     matmul_ratio: float | None = None
     bf16_matmul_ratio: float | None = None
+    # As text for the user: why FP16 is slow here, what it computes wrongly, and problems with torch's build.
     no_fast_fp16: str | None = None
     wrong_answers: tuple[str, ...] = ()
     build_problems: tuple[str, ...] = ()
     misaligned: tuple[Misalignment, ...] = ()
-    # The share of an FP32 step, with its batch, that goes to making the batch.
+    # The time to make a batch, as a share of that plus an FP32 step.
     loading_share: float | None = None
 
 

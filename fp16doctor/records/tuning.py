@@ -28,7 +28,7 @@ class TrialRow:
 
 @dataclass(frozen=True)
 class TimeEstimate:
-    """The time of the products and casts on a T4, over that of plain FP16. It is computed, and not measured."""
+    """The time of a map's products and casts on a T4, relative to plain FP16. It is computed, and not measured."""
 
     fp32_entries: float
     # None if no factor could replace an entry.
@@ -46,19 +46,19 @@ class Curve:
 
     @property
     def final_loss(self) -> float | None:
-        """The mean of the last ten."""
+        """The mean of the last ten losses, or None if no step finished."""
         last = self.losses[-10:]
         return sum(last) / len(last) if last else None
 
 
 class Proof(NamedTuple):
-    """How a script's own run under a map went."""
+    """The outcome of running the user's script itself under a tuned map."""
 
     steps: int
     # How the script fails under the map, or why it could not be run under it.
     failure: str | None = None
     obstacle: str | None = None
-    # What else is wrong with the script, and no map can cure.
+    # Other faults of the script, which no map can cure.
     warnings: tuple[str, ...] = ()
     # Whether gradients flushed for want of a GradScaler, which `--amp` supplies.
     lacks_scaler: bool = False
@@ -83,13 +83,13 @@ class Tuning:
     # How many of the history's rows came from a stored study. The proof is always run again.
     reused_trials: int = 0
     estimated_time: TimeEstimate | None = None
-    # How many steps the script itself has then taken under the map.
+    # How many steps the script itself took under the map, after the search.
     steps_run: int = 0
     # What each part in FP32 adds to `fp32_flop_share`.
     fp32_shares: dict[str, float] = field(default_factory=dict)
 
     def after(self, proof: Proof) -> "Tuning":
-        """With what the script's own run has shown."""
+        """A copy updated with the script's own run under the map. If the script failed, the copy has no map."""
         if proof.failure is not None:
             failure = (
                 f"The script still fails under the best map. It meets {proof.failure} That map passed on the recorded "
