@@ -1,4 +1,4 @@
-"""Tells a discrete choice that rounding has flipped to an equally good one from one that it has spoiled."""
+"""Decides whether a discrete choice that rounding has changed, such as a top-k, is harmless or worse than FP32's."""
 
 from fp16doctor.analysis import thresholds
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
@@ -19,11 +19,14 @@ def is_doubtful(choice: ChangedChoice) -> bool:
 
 
 def is_mostly_ties(choice: ChangedChoice) -> bool:
-    """Whether it changed because FP16 gives different scores one value, so that the first index wins."""
+    """Whether the choice changed mostly because FP16 rounds different scores to one value, so the first index wins."""
     return choice.score_error <= thresholds.SCORE_TOLERANCE and 2 * choice.tied > choice.changed
 
 
 def changes_the_step(outputs: GradientErrors, loss: float, replayed_loss: float) -> bool:
-    """`outputs` compares every module's, between a run with its own choices and one with FP32's."""
+    """Whether FP16's own choices change the loss or some module's output by more than the tolerance.
+
+    `outputs` and the two losses compare a run that made its own choices with one that replayed FP32's.
+    """
     same_loss = abs(loss - replayed_loss) <= thresholds.SAME_LOSS * abs(replayed_loss)
     return not same_loss or outputs.worst_output_error() > thresholds.TOLERANCE

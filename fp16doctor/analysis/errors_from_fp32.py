@@ -1,4 +1,8 @@
-"""How far a run's gradients and outputs are from FP32's, beside the noise floor: what tiny changes to weights do."""
+"""Compares a run's gradients and outputs with FP32's.
+
+An error counts only if it is well above its noise floor: the error that tiny random changes to the weights cause in
+FP32 itself.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -19,16 +23,19 @@ class Deviation(NamedTuple):
 
     @property
     def is_sensitive(self) -> bool:
-        """Whether the model is one in which a single batch's error can be any size."""
+        """Whether the noise floor is so high that a single batch's error can be any size."""
         return self.noise_floor >= thresholds.SENSITIVE_NOISE_FLOOR
 
     def values(self) -> dict[str, Any]:
-        """As a signal carries it."""
+        """The deviation as entries for `Signal.values`."""
         return {"parameter": self.parameter, "error": self.error, "floor": self.noise_floor}
 
 
 class GradientErrors:
-    """Squared norms for each parameter's gradient and each output, summed over batches. It holds noise floors too."""
+    """Errors against FP32 of each parameter's gradient and each output, kept as squared norms summed over batches.
+
+    Noise floors are held in the same form, as the errors of an FP32 run with perturbed weights.
+    """
 
     def __init__(self, norms: dict[str, SquaredNorms] | None = None) -> None:
         self.norms: dict[str, SquaredNorms] = {}
@@ -49,20 +56,20 @@ class GradientErrors:
             )
 
     def error(self, names: Iterable[str]) -> float | None:
-        """Of these parameters' gradients taken as one vector. None if FP32 gave them none."""
+        """The relative error of these tensors taken as one vector. None if all are missing or zero in FP32."""
         rows = [self.norms[name] for name in names if name in self.norms]
         reference = sum(row.reference for row in rows)
         return math.sqrt(sum(row.error for row in rows) / reference) if reference else None
 
     def whole_error(self) -> float | None:
-        """Of the whole gradient, or in inference of all outputs."""
+        """The relative error of the whole gradient, or in inference, of all outputs."""
         return self.error([name for name in self.norms if not is_output(name)] or self.norms)
 
     def worst_output_error(self) -> float:
         return max((self.error_of(name) for name in self.norms if is_output(name)), default=0.0)
 
     def error_of(self, name: str) -> float:
-        """Of one gradient or output. A bias counts as no more wrong than its layer as a whole.
+        """The relative error of one gradient or output. A bias counts as no more wrong than its layer as a whole.
 
         A bias's gradient is the plain sum of the terms that its weight's is made from. Where the loss barely depends on
         a shift, as with SSIM or before a norm, they cancel, and what is left can be off by any factor and do no harm.
@@ -72,16 +79,16 @@ class GradientErrors:
         return min(own, self.error(self._layers[_layer_of(name)]) or 0.0) if is_bias else own
 
     def typical_error(self, names: list[str]) -> float:
-        """The root mean square, with each parameter counting the same however small its gradient."""
+        """The root mean square of these tensors' errors. Each counts the same, however small its gradient."""
         typical = math.sqrt(sum(self.error_of(name) ** 2 for name in names) / max(len(names), 1))
         return typical if math.isfinite(typical) else math.inf
 
     def is_pure_noise(self, name: str) -> bool:
-        """Asked of a noise floor: whether the parameter's true gradient is zero."""
+        """Whether the parameter's true gradient is zero. Only meaningful on an instance that holds noise floors."""
         return self.error_of(name) > thresholds.PURE_NOISE
 
     def suspects(self, noise_floors: "GradientErrors") -> list[str]:
-        """Parameters whose error is high enough that it is worth measuring their noise floor."""
+        """The gradients and outputs whose error is above the tolerance, so that their noise floor is needed."""
         return [
             name
             for name in self.norms
@@ -89,7 +96,7 @@ class GradientErrors:
         ]
 
     def deviations(self, noise_floors: "GradientErrors") -> list[Deviation]:
-        """Worst first."""
+        """The suspects whose error their noise floor does not explain, worst first."""
         found = []
         for name in self.suspects(noise_floors):
             error, noise_floor, norms = self.error_of(name), noise_floors.error_of(name), self.norms[name]
@@ -115,7 +122,10 @@ class PerBatchErrors:
         self._deviating_batches.update(deviation.parameter for deviation in deviations)
 
     def deviations(self) -> list[Deviation]:
-        """One unlucky batch can dominate a sensitive model's pooled error, so there most batches must deviate."""
+        """The deviations of the pooled errors, worst first.
+
+        One unlucky batch can dominate a sensitive parameter's pooled error, so it must also deviate on most batches.
+        """
         return [
             deviation
             for deviation in self.pooled.deviations(self._noise_floors)
@@ -148,7 +158,10 @@ def against_spread(outputs: dict[str, OutputNorms]) -> dict[str, SquaredNorms]:
 
 
 def worst_by_module(deviations: list[Deviation], parameters: list[str]) -> dict[str, Deviation]:
-    """Groups deviations under the outermost modules whose parameters nearly all deviate."""
+    """Group deviations under the outermost modules whose parameters mostly deviate, and keep each group's worst.
+
+    `deviations` must be sorted worst first.
+    """
     total = Counter(ancestor for name in parameters for ancestor in lineage(name))
     deviating = Counter(ancestor for deviation in deviations for ancestor in lineage(deviation.parameter))
     found: dict[str, Deviation] = {}
@@ -160,5 +173,5 @@ def worst_by_module(deviations: list[Deviation], parameters: list[str]) -> dict[
 
 
 def _layer_of(parameter: str) -> str:
-    """Weight norm and its like keep a layer's weight in a child named `parametrizations`."""
+    """The layer that owns a parameter. Weight norm and its like keep the weight in a child, `parametrizations`."""
     return f".{parameter}".rpartition(".")[0].partition(".parametrizations.")[0]

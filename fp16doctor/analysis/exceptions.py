@@ -1,4 +1,4 @@
-"""Sorts the exceptions that a step raises in FP16 by their cause."""
+"""Classifies the exceptions that a step raises in FP16 by their cause."""
 
 import linecache
 import re
@@ -6,7 +6,7 @@ import re
 from fp16doctor.credentials import conceal
 from fp16doctor.records.profile import Signal, Site
 
-# Torch has no exception types for these, only its wording.
+# Torch has no exception types for these causes, so they are told apart by the message.
 _PHRASES = {
     "constant": ("without overflow",),
     "refused": ("unsafe to autocast",),
@@ -22,17 +22,19 @@ _SCALER_PHRASES = {
     "no-scale": "_scale is None",
     "closure": "Closure use is not currently supported",
 }
-# These raise before any recorder sees the op.
+# The op behind each cause that raises before any recorder sees it.
 _RAISING_OPS = {"constant": "masked_fill", "refused": "binary_cross_entropy"}
 _MOST_CHARACTERS = 200
 _JUMP = re.compile(r"(^|:)\s*(continue|break|return)\b")
 
 
 def one_line(error: BaseException) -> str:
+    """An exception's type and the start of its message on one line, with secrets concealed."""
     return f"{type(error).__name__}: {' '.join(conceal(str(error)).split())[:_MOST_CHARACTERS]}"
 
 
 def raised(site: Site, error: BaseException, phase: str) -> Signal:
+    """The "raises" signal for an exception at `site`, with the cause read from its message."""
     text = " ".join(str(error).split()).lower()
     known = (cause for cause, phrases in _PHRASES.items() if any(phrase in text for phrase in phrases))
     cause = next(known, "no-kernel" if "half" in text else "other")
@@ -41,7 +43,7 @@ def raised(site: Site, error: BaseException, phase: str) -> Signal:
 
 
 def scaler_misuse(error: BaseException) -> str | None:
-    """Which of a GradScaler's complaints about the order of its calls this is, if any."""
+    """Which misuse of a GradScaler the exception reports, as a key of `_SCALER_PHRASES`, or None."""
     return next((cause for cause, phrase in _SCALER_PHRASES.items() if phrase in str(error)), None)
 
 
@@ -50,7 +52,10 @@ def is_from_anomaly_mode(error: BaseException) -> bool:
 
 
 def jump_past_update(after: Site) -> Site | None:
-    """The `continue`, `break` or `return` between this line and the next `update()`, if there is exactly one."""
+    """Find the `continue`, `break` or `return` that skips `scaler.update()`, by reading the source below `after`.
+
+    Returns None unless exactly one lies before the next `.update()`.
+    """
     jumps: list[int] = []
     for number, line in enumerate(linecache.getlines(after.file or "")[after.line or 0 :], (after.line or 0) + 1):
         if ".update()" in (code := line.partition("#")[0]):

@@ -1,4 +1,4 @@
-"""Roundings that are harmless until a log, a root or a division meets them."""
+"""Hazards: roundings that are harmless until their result reaches a log, a root or a division."""
 
 from typing import Any, NamedTuple
 
@@ -29,7 +29,7 @@ def passed_on(hazards: list[Hazard]) -> tuple[Hazard, ...]:
 
 
 def find_hazard(site: Site, rounding: Rounding) -> Hazard | None:
-    """Whether the rounding made an exact zero or one, or undid a guard against those."""
+    """The hazard in an op's rounding, if it made an exact zero or one, or removed an eps or a bound against those."""
     if site.op in SQUASHES:
         return Hazard("saturated", site, {}) if rounding.flushed_share or rounding.became_one else None
     if site.op in CLAMPS:

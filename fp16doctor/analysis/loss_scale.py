@@ -1,4 +1,4 @@
-"""Which loss scales keep gradients inside FP16's range, and what a scaler's own history says."""
+"""Finds the loss scales that keep gradients inside FP16's range, and the faults in a scaler's history."""
 
 import math
 from collections.abc import Container
@@ -10,7 +10,7 @@ from fp16doctor.records.profile import Signal, Site
 from fp16doctor.records.ranges import Range
 from fp16doctor.records.scaling import ScaleWindow
 
-# A gradient that needs a scale outside these is taken to have none.
+# The bounds of any search for a loss scale.
 LOWEST_SCALE, HIGHEST_SCALE = 2.0**-16, 2.0**60
 
 # For each module, its "activation", "gradient" and "weight_gradient".
@@ -18,6 +18,7 @@ ModuleRanges = dict[str, dict[str, Range]]
 
 
 def lowest_scale_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -> float:
+    """The lowest loss scale at which no FP16 layer with weights loses more than TENSOR_TOLERANCE to underflow."""
     weighted = [kinds for name, kinds in ranges.items() if name in fp16_modules and "weight_gradient" in kinds]
     scale = LOWEST_SCALE
     for measured in (kinds[kind] for kinds in weighted for kind in ("gradient", "weight_gradient") if kind in kinds):
@@ -27,7 +28,10 @@ def lowest_scale_from_histograms(ranges: ModuleRanges, fp16_modules: Container[s
 
 
 def window_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -> ScaleWindow | None:
-    """For a run that cannot be repeated at other scales. None if no gradient passed through FP16."""
+    """Estimate the usable loss scales from gradient ranges, for a run that cannot be repeated at other scales.
+
+    Returns None if no gradient passed through an FP16 module.
+    """
     halves = (kinds for name, kinds in ranges.items() if name in fp16_modules)
     peaks = (measured.max or 0.0 for kinds in halves for kind, measured in kinds.items() if kind != "activation")
     if not (peak := max(peaks, default=0.0)):
@@ -37,17 +41,19 @@ def window_from_histograms(ranges: ModuleRanges, fp16_modules: Container[str]) -
 
 
 def window_values(window: ScaleWindow, start: float) -> dict[str, float]:
+    """The window and the scaler's starting scale as entries for `Signal.values`."""
     return {"scale": start, "lowest": window.min, "highest": window.max, "suggested": window.suggested}
 
 
 def window_signal(window: ScaleWindow, start: float) -> Signal:
+    """The "window" signal, with how many times a scaler that begins at `start` must back off to get inside."""
     backoffs = max(0, math.ceil(math.log2(start / window.max)))
     values = window_values(window, start) | {"width": window.width, "backoffs": backoffs}
     return Signal("window", Site(module=""), values, "backward")
 
 
 def scale_history_signal(first: float, last: float, skipped: list[bool]) -> Signal:
-    """`skipped` has an entry for each step of a run whose scale went from `first` to `last`."""
+    """Summarise a run whose scale went from `first` to `last`. `skipped` says which steps the scaler skipped."""
     settled = skipped[skipped.index(False) :] if False in skipped else []
     late_skips = sum(settled) / len(settled) if len(settled) >= FEWEST_SETTLED_STEPS else 0.0
     values = {"first": first, "last": last, "steps": len(skipped), "skipped": sum(skipped), "late_skips": late_skips}
@@ -55,14 +61,17 @@ def scale_history_signal(first: float, last: float, skipped: list[bool]) -> Sign
 
 
 def stuck_scale(scales: list[float], skipped: list[bool], site: Site) -> list[Signal]:
-    """The latest steps all overflowed, and the scale did not back off."""
+    """A "scale-stuck" signal if the latest steps all overflowed and the scale did not back off."""
     latest = scales[-STUCK_SCALE_STEPS:]
     is_stuck = len(latest) == STUCK_SCALE_STEPS and all(skipped[-STUCK_SCALE_STEPS:]) and min(latest) == max(latest) > 1
     return [Signal("scale-stuck", site, {"scale": latest[0], "steps": len(latest)}, "optimizer")] if is_stuck else []
 
 
 def restarted_scale(scales: list[float], skipped: list[bool], new_runs: Container[int], site: Site) -> list[Signal]:
-    """The scale leapt back to where it began, other than at one of `new_runs`, the steps that begin another fold."""
+    """A "scale-restarts" signal if the scale jumped back to its initial value, as when a loop makes a new scaler.
+
+    Jumps at `new_runs`, the steps that begin another training run such as a new fold, do not count.
+    """
     leaps = (
         step for step in range(1, len(scales)) if scales[step] == scales[0] > scales[step - 1] * (2 - skipped[step - 1])
     )
@@ -73,7 +82,10 @@ def restarted_scale(scales: list[float], skipped: list[bool], new_runs: Containe
 
 
 def first_to_drop_scale(unscaled: list[BackwardEvent], scaled: list[BackwardEvent], scale: float) -> Site | None:
-    """Where a gradient first fails to carry the loss scale on, from the logs of a run at 1 and a run at `scale`."""
+    """The first site in the backward pass whose output does not grow with the loss scale.
+
+    `unscaled` and `scaled` are the logs of the same step at a scale of 1 and at `scale`.
+    """
 
     def carries(before: float, after: float) -> bool:
         return before > 0 and math.isclose(after, before * scale, rel_tol=RERUN_TOLERANCE)

@@ -1,4 +1,4 @@
-"""Where an FP16 run rounds, and what kind of fault it is when one line's rounding spoils the step."""
+"""Lists where an FP16 run rounds, and classifies the fault when one line's rounding makes the results wrong."""
 
 from collections import defaultdict
 from weakref import WeakKeyDictionary, WeakSet
@@ -15,11 +15,15 @@ from fp16doctor.records.profile import Signal, Site
 
 
 class RoundingSurvey:
-    """An OpObserver that lists, line by line, the tensors that an FP16 forward pass rounds."""
+    """An OpObserver that lists, line by line, the tensors that an FP16 forward pass rounds.
+
+    `replay.bisector` repeats these roundings in an FP32 run until it finds the line that causes the error, and then
+    asks `describe` for that line's signal.
+    """
 
     def __init__(self) -> None:
         self.causes = NonFiniteCauses()
-        # In the order of the run.
+        # The tensors that each line rounds, with the lines in the order of the run.
         self.roundings: dict[Site, set[RoundedTensor]] = defaultdict(set)
         # Of those, the weights, buffers and inputs that are FP16 before the line runs.
         self.stored: dict[Site, set[RoundedTensor]] = defaultdict(set)
@@ -55,15 +59,19 @@ class RoundingSurvey:
             self._users_casts.setdefault(fact.site.whole_line, fact.site)
 
     def lines(self) -> list[Site]:
+        """The lines that round any tensor, in the order of the run."""
         return [line for line, roundings in self.roundings.items() if roundings]
 
     def with_huge_logits(self, lines: list[Site]) -> list[Site]:
-        """Largest first."""
+        """Those of `lines` whose attention logits are too large for FP16 to resolve, largest first."""
         huge = [line for line in lines if HALF.gap_at(self._attention_logits.get(line, 0)) >= thresholds.COARSE_LOGIT]
         return sorted(huge, key=lambda line: -self._attention_logits[line])
 
     def magnified_on(self, first: Site, lines: list[Site]) -> Site | None:
-        """The next line of the same module that squares `first`'s values. Its large terms may be what cancels."""
+        """The next line of `first`'s module with far larger values, such as their squares.
+
+        The digits may be lost there, when those large terms cancel.
+        """
         peak = self._peak_on(first)
         if self._hazards[first] and peak <= 1:
             return None
@@ -76,7 +84,10 @@ class RoundingSurvey:
         return max(peaks, key=lambda site: (site.op in PRODUCTS, peaks[site]), default=line).op
 
     def describe(self, line: Site, worst: Deviation, ties: Site | None = None) -> Signal:
-        """The signal for a line whose rounding alone reproduces the error. `ties` is a choice that FP16 makes tie."""
+        """The signal for a line whose rounding alone reproduces the error.
+
+        `worst` is the largest deviation from FP32. `ties` is a discrete op whose scores FP16 has made equal, if any.
+        """
         site, peak, cause = line._replace(op=self.main_op(line)), self._peak_on(line), self._uses.cause_for(line)
         values = worst.values()
         if self.with_huge_logits([line]):
@@ -95,7 +106,11 @@ class RoundingSurvey:
         return Signal("rounding", site, values, related=() if ties is None else (ties,))
 
     def stalled_in_backward(self, worst: Deviation, least_error: float) -> Signal | None:
-        """The gradient of `gather` or `index_select` is a scattered sum, and stalls if many rows come from one."""
+        """A signal for the first scattered sum of the backward pass that is at least `least_error` off.
+
+        The gradient of `gather` or `index_select` is such a sum. If many rows add into one, the FP16 total grows until
+        further terms round away.
+        """
         for fact in self._backward_sums:
             peak, rounding = fact.extremes.magnitude, fact.gradient_rounding
             if rounding is not None and rounding.error >= least_error and peak >= HALF.smallest_normal:
@@ -104,7 +119,7 @@ class RoundingSurvey:
         return None
 
     def _range_fault(self, line: Site, worst: Deviation) -> Signal | None:
-        """Whether the line leaves FP16's range or loses a guard, which says more than that it rounds."""
+        """A more specific signal than "rounding", if the line overflows, flushes, saturates or loses a constant."""
         on_line = (signal for signal in self.causes.signals if signal.site.whole_line == line)
         if overflows := hidden_overflows(on_line, worst.error, worst.parameter):
             return overflows[0]
@@ -134,7 +149,7 @@ class RoundingSurvey:
         line, operand = fact.site.whole_line, fact.inputs[-1]
         if operand.is_half:
             self._widening_lines.add(line)
-        # The FP32 run has no such op, so the rounding is done for it by whichever op reads the result.
+        # The FP32 run skips this cast, so its rounding must be injected at whichever op reads the result.
         if fact.is_half and not operand.is_half:
             self._narrowed_by[fact.output] = line
             self.roundings.setdefault(line, set())
@@ -144,7 +159,7 @@ class RoundingSurvey:
             self._widened_from_storage.add(fact.output)
 
     def note_reads(self, site: Site, operands: tuple[Operand, ...]) -> None:
-        """An op's operands that a cast has rounded, or that are stored in FP16."""
+        """Record the operands of an op that a cast has rounded, or that are stored in FP16."""
         key = OpKey(site, tuple(operand.shape for operand in operands))
         for position, operand in enumerate(operands):
             if operand.source is not None and operand.source in self._narrowed_by:

@@ -13,7 +13,7 @@ from fp16doctor.records.facts import BufferName, Extremes, NonFiniteResult, OpFa
 from fp16doctor.records.op_kinds import CASTS, LOGS, PRODUCTS, SINGULAR, SQUASHES, reads_masks
 from fp16doctor.records.profile import Signal, Site
 
-# No rounding to FP16 was found upstream of these, so FP32 may give the same.
+# The kinds of signal with no FP16 rounding upstream. FP32 may be non-finite there too.
 UNEXPLAINED = ("bad-values", "non-finite")
 
 
@@ -27,16 +27,16 @@ class _History(NamedTuple):
 
 
 class NonFiniteCauses:
-    """An OpObserver that gives a signal for each op that makes a bad value, and none for those that pass one on.
+    """An OpObserver that emits a signal for each op that creates NaN or infinity, and none for those that pass it on.
 
-    With `repair`, an overflowed result goes on in FP32, as a cure would leave it, so that later faults show too.
-    `excused` are sites that are non-finite in FP32 as well, and do no harm there.
+    With `repair`, an overflowed result is replaced by its FP32 value, as a cure would leave it, so that later faults
+    show too. `excused` are sites that are non-finite in FP32 as well, and do no harm there.
     """
 
     def __init__(self, repair: bool = False, excused: Collection[Site] = ()) -> None:
         self.signals: list[Signal] = []
         self.sizes = PeakTracker()
-        # Autograd nodes at a zero or a NaN that FP16 had no part in: FP32's gradient is non-finite there too.
+        # Autograd nodes whose gradient is non-finite in FP32 too: their op met a zero or a NaN that FP16 did not cause.
         self.singular_nodes: set[int] = set()
         self._singular_ops: dict[Site, Site] = {}
         self._lost_guards: dict[Site, Hazard] = {}
@@ -84,13 +84,14 @@ class NonFiniteCauses:
         )
 
     def take_signals(self, phase: str) -> list[Signal]:
-        """This phase's signals. All are then forgotten, for a run that goes on to further steps."""
+        """Return the signals of `phase` and forget those of every phase, ready for the next step."""
         signals, self.signals = self.signals, []
         return [signal for signal in signals if signal.phase == phase]
 
     def forward_faults(self) -> list[Signal]:
+        """The signals of the forward pass, without exceptions that may only follow from an earlier fault."""
         signals = [signal for signal in self.signals if signal.phase == "forward"]
-        # After an earlier fault, an exception may only be the model's own check for NaN, or the repair's doing.
+        # Such an exception may come from the model's own check for NaN, or from a repaired value.
         certain = ("constant", "refused")
         return signals[:1] + [one for one in signals[1:] if one.kind != "raises" or one.values["cause"] in certain]
 
@@ -100,7 +101,7 @@ class NonFiniteCauses:
         first = next(faults, Signal("non-finite", phase="backward"))
         if first.kind == "raises":
             return first
-        # A widened op's gradient overflows in the cast on its own line.
+        # Match by line: an op that ran in FP32 has its gradient overflow in the cast on the same line.
         if (guard := self._lost_guards.get(first.site.whole_line)) is not None:
             values = guard.values | {"reader": first.site.op}
             return self.with_autocast_state(Signal(guard.kind, guard.site, values, "backward", 0, (first.site,)))
@@ -172,13 +173,16 @@ class NonFiniteCauses:
         return Repair.USE_ZEROS
 
     def _emit(self, signal: Signal) -> Signal:
-        # Once we have put zeros in, any other kind of fault may be their doing.
+        # After a repair with zeros, any other kind of fault may be caused by those zeros.
         if not self._zeroed_kinds or signal.kind in self._zeroed_kinds:
             self.signals.append(self.with_autocast_state(signal))
         return signal
 
     def _name_store(self, site: Site, store: str) -> None:
-        """Whichever of the line's ops overflowed, widening it is no cure while the result must fit an FP16 tensor."""
+        """Mark the line's latest overflows with `store`, the FP16 tensor that their result is written into.
+
+        Running the op in FP32 is no cure while its result must fit that tensor, so the advice differs.
+        """
         for at in reversed(range(len(self.signals))):
             signal = self.signals[at]
             if signal.kind != "overflow" or signal.site.whole_line != site.whole_line:
@@ -187,7 +191,10 @@ class NonFiniteCauses:
 
 
 def hidden_overflows(signals: Iterable[Signal], error: float, parameter: str | None = None) -> list[Signal]:
-    """The overflows of a forward pass whose loss stayed finite. `error` is the harm measured, at `parameter`."""
+    """Restate forward overflows as "hidden-overflow" signals, for a step whose loss stayed finite.
+
+    `error` is the relative error that was measured, and `parameter` is where.
+    """
     harm = {"error": error} | ({"parameter": parameter} if parameter else {})
     return [
         dataclasses.replace(signal, kind="hidden-overflow", values=_without_counts(signal.values) | harm)
@@ -197,7 +204,10 @@ def hidden_overflows(signals: Iterable[Signal], error: float, parameter: str | N
 
 
 def poisoned_buffer(non_finite: list[BufferName], regardless: Collection[BufferName]) -> list[Signal]:
-    """The first buffer that FP16 has made non-finite. Those after it follow from that one."""
+    """A signal for the first buffer that FP16 has made non-finite. Later ones follow from that one.
+
+    `regardless` are the buffers that were non-finite before the step, or are so in FP32 too.
+    """
     return [
         Signal(
             "poisoned", Site("batch_norm" if buffer.is_norm_statistic else None, buffer.module), {"buffer": buffer.key}
@@ -208,7 +218,7 @@ def poisoned_buffer(non_finite: list[BufferName], regardless: Collection[BufferN
 
 
 def _origin(fact: OpFact) -> dict[str, bool]:
-    """For the advice, if the op is a cast that autocast did not make, or computes a gradient."""
+    """Flags that select the advice: the op is a cast that autocast did not make, or part of an inner gradient."""
     origins = {
         "own_cast": fact.is_users_cast,
         "zero_dim": fact.is_zero_dim_cast,
@@ -222,7 +232,7 @@ def _without_counts(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _overflowed_mask(fact: OpFact, result: NonFiniteResult) -> Hazard | None:
-    """A mask that becomes -inf does no harm while each row keeps a finite score, so it is only a hazard."""
+    """A hazard, if the overflow is a mask's becoming -inf. That does no harm while each row keeps a finite score."""
     if fact.phase != "forward" or result.overflowed is None or result.fp32 is None:
         return None
     peak = result.overflowed.magnitude
@@ -231,7 +241,7 @@ def _overflowed_mask(fact: OpFact, result: NonFiniteResult) -> Hazard | None:
 
 
 def _blame(reader: Site, causes: list[Hazard]) -> Signal:
-    """`reader` made a NaN from values with these hazards, likeliest cause first."""
+    """The signal for a NaN that the op `reader` made from values with these hazards, given likeliest cause first."""
     cause, sites = causes[0], tuple(hazard.site for hazard in causes)
     squash = next((hazard for hazard in causes if hazard.kind == "saturated"), None)
     # In log(1 - p + eps) the eps is lost, but the cure is to work from logits.

@@ -11,7 +11,7 @@ from fp16doctor.records.profile import Signal, Site
 
 @dataclass
 class _Series:
-    """The largest peak, and the sums for a straight line through log2(peak) by step."""
+    """One op's largest peak, and the running sums for a least-squares line of log2(peak) against the step."""
 
     first: float
     largest: Peak
@@ -33,6 +33,7 @@ class _Series:
         self.xx, self.xy, self.yy = self.xx + step**2, self.xy + step * level, self.yy + level**2
 
     def steady_slope(self) -> float | None:
+        """The peak's growth in powers of two a step, or None unless it rises steadily over enough steps."""
         spread_x, spread_y = self.xx - self.x**2 / self.count, self.yy - self.y**2 / self.count
         together = self.xy - self.x * self.y / self.count
         rises = together > GROWTH_LEAST_RISE
@@ -42,7 +43,7 @@ class _Series:
 
 
 class PeakHistory:
-    """Gives a signal for each op's largest peak, and one for the op whose peak grows towards the limit."""
+    """Tracks each op's peak over the steps, and gives the "peak" and "growth" signals."""
 
     def __init__(self) -> None:
         self._series: dict[Site, _Series] = {}
@@ -59,7 +60,7 @@ class PeakHistory:
         return [peak_signal(site, series.largest, series.largest_at) for site, series in self._series.items()]
 
     def growth(self) -> list[Signal]:
-        """Only the op that will reach the limit first: those around it grow with it."""
+        """A signal for the growing op that will overflow first, if any. The ops around it grow with it."""
         signals = []
         for site, series in self._series.items():
             if (slope := series.steady_slope()) and series.last > series.first:

@@ -19,7 +19,7 @@ class Peak(NamedTuple):
 
 
 class TensorSize(NamedTuple):
-    """A recorded tensor's peak, and the op that is answerable for it."""
+    """A recorded tensor's peak, and the op that it is attributed to."""
 
     site: Site
     peak: float
@@ -52,7 +52,7 @@ class PeakTracker:
 
     def __init__(self, facts: Iterable[OpFact] = ()) -> None:
         self.peaks: dict[Site, Peak] = {}
-        # Apart from masks of -inf.
+        # Whether every result has been finite, not counting masks of -inf.
         self.all_finite = True
         self._sizes: WeakKeyDictionary[TensorId, TensorSize] = WeakKeyDictionary()
         for fact in facts:
@@ -75,7 +75,7 @@ class PeakTracker:
             self.peaks[fact.site] = Peak(peak, max((size.peak for size in halves), default=0.0))
 
     def before_dropout(self, fact: OpFact) -> TensorSize | None:
-        """If this op applies dropout, what it applies it to."""
+        """If this op applies dropout, the size of the tensor that it applies it to."""
         sizes = self.input_sizes(fact)
         # A GPU has one fused op for it. The CPU draws a mask, divides it and multiplies.
         if fact.site.op == "native_dropout" or (fact.site.op == "mul" and any(one.is_dropout_mask for one in sizes)):

@@ -1,4 +1,4 @@
-"""Reduces signals that come again on many steps to one for each place."""
+"""Reduces signals that repeat over many steps to one for each site."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from fp16doctor.records.profile import Signal, Site
 
 
 class FirstSightings:
-    """One signal for each kind and site, in order of first sight, with that step and the largest peak since."""
+    """Keeps one signal for each kind and site: the one with the largest peak, dated to the step it first appeared."""
 
     def __init__(self) -> None:
         self._signals: dict[tuple[str, Site], Signal] = {}
@@ -25,7 +25,7 @@ class FirstSightings:
 
 
 def median_signals(signals: list[Signal]) -> list[Signal]:
-    """For each place, the signal of the step with the middling `share`, since a single step proves little."""
+    """For each kind and site, the signal with the median `share` over the steps, since one step proves little."""
     groups: dict[tuple[object, ...], list[Signal]] = {}
     for signal in signals:
         groups.setdefault((signal.kind, signal.site, signal.values.get("tensor")), []).append(signal)

@@ -1,4 +1,4 @@
-"""What later ops do with a line's rounded values. That says why the rounding matters, and so what cures it."""
+"""Finds what later ops do with a line's rounded values, which says why the rounding matters and what cures it."""
 
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,7 +9,7 @@ from fp16doctor.records.facts import Extremes, OpFact, TensorId
 from fp16doctor.records.op_kinds import SHIFTS
 from fp16doctor.records.profile import Site
 
-# They subtract the mean or the maximum from their input.
+# Ops that subtract the mean or the maximum from their input.
 _CENTRING = frozenset({
     "var", "var_mean", "std", "native_layer_norm", "native_batch_norm", "native_group_norm", "_softmax", "_log_softmax",
     "_safe_softmax",
@@ -43,7 +43,7 @@ class RoundingUses:
         self._origins[fact.output] = _Origins(fact.extremes, ages)
 
     def cause_for(self, line: Site) -> str:
-        """One of "positions" and "cancellation", or "unknown" if neither was seen."""
+        """Why the line's rounding matters: "positions" (it reaches a sine or a cosine), "cancellation" or "unknown"."""
         return self._uses.get(line, "unknown")
 
 

@@ -15,7 +15,7 @@ OUTPUT_TOLERANCE = 0.03
 LEAST_SPREAD = 1.0
 # A loss can be near zero by chance, as a critic's is, or because it has converged. It is measured as at least this.
 LEAST_LOSS = 0.25
-# From here an error is a fault. Models that stay below it often train as they do in FP32.
+# An error of this size or more is a fault. Models that stay below it often train as they do in FP32.
 GROSS_ERROR = 0.3
 # A whole gradient this wrong on one batch is a fault, however many good batches it is pooled with.
 RUINOUS_ERROR = 0.5
@@ -28,8 +28,8 @@ PURE_NOISE = 0.8
 SENSITIVE_NOISE_FLOOR = 0.02
 # Such a model's noise floor varies as much, so it is measured up to this many times before a batch counts as wrong.
 MOST_NOISE_FLOOR_RUNS = 4
-# Noise turns a gradient and keeps its length. One that is left this share of its length has flushed, and needs to pass
-# its noise floor only by the smaller multiple.
+# Noise changes a gradient's direction and keeps its norm. One that is left with less than this share of its norm has
+# flushed, and needs to exceed its noise floor only by the smaller multiple.
 SHRUNK_LENGTH = 0.25
 SHRUNK_NOISE_FLOOR_MULTIPLE = 1.5
 # A tensor with no more values than this can be near zero by chance, and its relative error is then any size.
@@ -53,7 +53,7 @@ MASK_ASYMMETRY = 16.0
 # With fewer steps, or a looser fit (R squared), batch-to-batch noise in a peak passes for growth.
 GROWTH_FEWEST_STEPS = 6
 GROWTH_LEAST_FIT = 0.85
-# The sums of a constant peak leave a slope of rounding error below this, which would fit perfectly.
+# Rounding in the running sums gives a constant peak a rise below this, which would otherwise count as a perfect fit.
 GROWTH_LEAST_RISE = 1e-6
 # Growth matters once a value's square would overflow, and the limit is within a short run.
 GROWTH_LEAST_PEAK = 256.0
@@ -112,14 +112,15 @@ STUCK_SCALE_STEPS = 8
 FEWEST_SETTLED_STEPS = 8
 # A settled scaler skips one step in 2,000. At this share, much of the data is never trained on.
 HABITUAL_SKIP_SHARE = 0.25
-# A healthy run backs off from 2^16 to 1 at worst. One that skips this often and ends this low has found no scale.
+# A healthy run backs off from 2^16 to 1 at worst. One that skips this often and ends this low has no usable scale.
 COLLAPSED_SKIPS = 8
 COLLAPSED_SCALE = 0.01
-# Healthy gradients seldom grow this much once a scaler has settled. Batches that fail at any scale get it there.
+# A settled scale that falls by this factor points to batches that fail at any scale. Healthy gradients seldom grow so
+# much.
 SUNKEN_SCALE_FACTOR = 512.0
-# Below this scale, a batch size or a count of steps in the loop's own arithmetic can be mistaken for it.
+# A loss scale below this could be confused with a batch size or a count of steps in the loop's own arithmetic.
 DISTINCT_SCALE = 128.0
-# A smaller factor on a loss is a weight, and no loss scale.
+# A smaller factor on a loss is taken for a loss weight, and not for a hand-written loss scale.
 LEAST_HAND_SCALE = 8.0
 # A few skipped steps use up a little of any schedule. With this share of its range gone, a warm-up has not happened.
 MISSED_SCHEDULE_SHARE = 0.5
@@ -128,9 +129,9 @@ RUNAWAY_SCALE = 1e12
 
 # --- Weights and optimizer state stored in FP16.
 
-# An update that loses its increments on fewer steps than this may be no average at all.
+# An in-place update must lose its increments on this many steps to count as a stalled moving average.
 FEWEST_AVERAGE_UPDATES = 3
-# Some values always stand still or flush. With these shares of them doing so, the tensor as a whole does.
+# A few values of any tensor stall or flush. From these shares on, the tensor as a whole counts as doing so.
 STALLED_AVERAGE_SHARE = 0.9
 STALLED_WEIGHT_SHARE = 0.75
 FLUSHED_MOMENT_SHARE = 0.5
@@ -139,7 +140,9 @@ NEEDS_PREPARE_SHARE = 0.5
 # An eps below this is zero in FP16.
 FLUSHING_EPS = FP16.flushes_to_zero
 
-# A patch that changes FP32's results by less than this has only reordered roundings.
+# --- Source patches.
+
+# A source patch from `fix` that changes FP32's results by less than this has only reordered roundings.
 FP32_UNCHANGED = 1e-5
 # A larger eps may change them by this much, which is about what FP16's own rounding does to a gradient.
 FP32_CHANGE_ALLOWED = 0.01

@@ -19,7 +19,7 @@ from fp16doctor.records.resolution import is_within
 
 
 def gradient_flush(fact: OpFact) -> Signal | None:
-    """Whether this op of the backward pass lost much of its result to underflow."""
+    """A "flushed" signal if this op of the backward pass lost much of its result to underflow."""
     rounding = fact.gradient_rounding
     # A bias's gradient is a sum that may truly be near zero. A real flush shows in its terms first.
     if rounding is None or fact.op == "sum" or not (rounding.error > NOTABLE_GRADIENT_LOSS and rounding.fp32_peak < 1):
@@ -74,7 +74,10 @@ def room_to_scale_up(edges: Iterable[GradientEdge]) -> float:
 def lost_on_the_way_back(
     deviations: list[Deviation], parameters: list[str], flushes: list[Signal], scale: float
 ) -> list[Signal]:
-    """Explains gradients that differ from FP32's, though no rounding of the forward pass accounts for it."""
+    """Signals for deviations from FP32 that no rounding of the forward pass accounts for.
+
+    They are "underflow" if the backward pass had `flushes` to explain them, and "unfaithful" otherwise.
+    """
     # If an output is wrong, the fault is in the forward pass whatever flushes after it.
     gradients = [deviation for deviation in deviations if not is_output(deviation.parameter)]
     output = next((deviation for deviation in deviations if is_output(deviation.parameter)), None)
@@ -94,10 +97,10 @@ def lost_on_the_way_back(
 
 
 def beside_flips(signal: Signal, flip_error: float) -> Signal:
-    """Marks an underflow as no fault if `flip_error`, what flipped choices alone do to the whole gradient, is large.
+    """Mark an underflow as no fault if flipped discrete choices alone change the gradient by more than the tolerance.
 
-    Such a model has not yet learnt to tell its candidates apart. Its loss is large and its inner gradients tiny, and
-    both change within the first steps.
+    `flip_error` is that change. Such a model has not yet learnt to tell its candidates apart. Its loss is large and its
+    inner gradients tiny, and both change within the first steps.
     """
     if signal.kind != "underflow" or flip_error <= TOLERANCE:
         return signal
