@@ -62,13 +62,13 @@ _IN_INFERENCE = {
 
 _HALF_WEIGHT_MODES = ("inference", "master", "memory-efficient")
 _FACTORIES = frozenset({"arange", "linspace", "logspace"})
-# Autocast narrows the operands of these. A cast that is not the user's own is one that it made for them.
+# Ops whose operands autocast casts to FP16. A cast that is not the user's own is one that autocast made for them.
 _NARROWED = PRODUCTS | CASTS | {"scaled_dot_product_attention"}
 _TOO_LARGE = ("overflow", "hidden-overflow", "side-overflow", "peak")
 
 
 def title_for(rule: Rule, signal: Signal) -> str:
-    """The overflow rules are named for ops of a forward pass, and a step may run a backward pass inside its own."""
+    """The finding's title: the rule's own, unless the overflow is in a backward pass inside the forward pass."""
     is_gradient = rule.built_in and signal.kind == "overflow" and signal.values.get("inner_gradient")
     return "gradient overflows FP16" if is_gradient else rule.title
 
@@ -80,7 +80,10 @@ def message_for(rule: Rule, signal: Signal) -> str:
 
 
 def fix_for(rule: Rule, signal: Signal, mode: str = "autocast") -> str:
-    """A template, like the rule's own. `mode` is the run's; a signal may know better whether autocast was on."""
+    """The template of the finding's fix: the rule's own, or one that fits the signal's op and the run's `mode`.
+
+    The signal's `under_autocast` value, if it has one, overrides what the mode implies.
+    """
     if not rule.built_in or rule.severity == "note":
         return rule.fix
     has_half_weights = mode in _HALF_WEIGHT_MODES
@@ -97,7 +100,7 @@ def fix_for(rule: Rule, signal: Signal, mode: str = "autocast") -> str:
 
 
 def _for_origin(signal: Signal, has_half_weights: bool) -> str | None:
-    """The advice where a tensor is FP16 for a reason that widening the op's operands leaves in place."""
+    """The advice for a tensor that calling .float() on the op's operands would not cure, or None."""
     values = signal.values
     if "store" in values:
         return _STORE + _STORE_OF_HALVED_MODEL * has_half_weights
@@ -115,6 +118,7 @@ def _for_origin(signal: Signal, has_half_weights: bool) -> str | None:
 
 
 def _for_op(rule: Rule, signal: Signal) -> str | None:
+    """The advice for an op that has a better cure than the rule's general one, or None."""
     op = signal.site.op
     if op in _FACTORIES:
         return _OWN_DTYPE
@@ -124,7 +128,7 @@ def _for_op(rule: Rule, signal: Signal) -> str | None:
         return _NARROW_EXPONENTIAL
     if signal.kind in _TOO_LARGE and op == "sum":
         return _SUM
-    # Outside any module, a product with a constant is no layer.
+    # OV002's advice is for a layer, and a product outside any module is not one.
     is_no_layer = rule.code == "OV002" and signal.site.module is None
     widens = ".float()" in rule.fix and signal.kind != "raises"
     return _PRODUCT if op in PRODUCTS and (is_no_layer or widens) else None

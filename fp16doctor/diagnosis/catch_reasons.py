@@ -1,4 +1,4 @@
-"""What catch logs about a fault. These need no rule file, so a training run loads none."""
+"""The reasons that catch logs for a fault. They are kept apart from the rules, so a training run loads no rule file."""
 
 from fp16doctor.formats import FP16
 from fp16doctor.records.profile import Signal
@@ -26,14 +26,17 @@ UNPLACED_BACKWARD = "gradients are non-finite at every scale; run the forward un
 
 
 def for_signal(signal: Signal, curable: bool) -> str:
+    """The reason for a fault in the forward pass. `curable` says whether running in FP32 would avoid it."""
     reason = _REASONS[signal.kind].format(**signal.values)
     return reason + _NOT_FP16 if signal.kind == "non-finite" and not curable else reason
 
 
 def for_backward(curable: bool) -> str:
+    """The reason for an op whose gradient is non-finite at every loss scale."""
     return "its gradient is non-finite at every scale" + ("" if curable else _NOT_FP16)
 
 
 def for_unplaced(loss_finite: bool) -> str:
+    """The reason for a fault that no traced op explains."""
     what = "gradients are non-finite at the lowest scale" if loss_finite else "the loss is non-finite"
     return f"{what}, from outside the model and precision.autocast()"

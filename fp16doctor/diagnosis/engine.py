@@ -1,4 +1,4 @@
-"""Profile → Report."""
+"""Applies the rules to a Profile's signals, and builds the Report."""
 
 import dataclasses
 import linecache
@@ -17,6 +17,7 @@ from fp16doctor.records.report import SEVERITIES, Finding, Report
 
 
 def diagnose(profile: Profile, selection: Selection) -> Report:
+    """Judge a profile by the selection's rules, in the 16-bit format of its run."""
     with judging(profile.run.dtype):
         return _diagnosed(profile, selection)
 
@@ -44,7 +45,10 @@ def _diagnosed(profile: Profile, selection: Selection) -> Report:
 
 
 def match(signals: Iterable[Signal], rules: Iterable[Rule]) -> list[Match]:
-    """Worst first, and otherwise in the order that things happened, so a cause comes before its effects."""
+    """Pair each signal with the rules that hold for it, and drop the pairs that repeat another's fault.
+
+    They are sorted worst first, and otherwise keep the signals' order, so a cause comes before its effects.
+    """
     by_kind: dict[str, list[Rule]] = {}
     for rule in rules:
         for kind in {condition.signal for condition in rule.when}:
@@ -60,6 +64,7 @@ def match(signals: Iterable[Signal], rules: Iterable[Rule]) -> list[Match]:
 
 
 def finding(rule: Rule, signal: Signal, mode: str = "autocast") -> Finding:
+    """The finding for a signal that `rule` holds for, with its source line and its texts filled in."""
     site, worded = signal.site, reworded if rule.built_in else str
     if site.file:
         linecache.checkcache(site.file)
@@ -84,7 +89,11 @@ def finding(rule: Rule, signal: Signal, mode: str = "autocast") -> Finding:
 
 
 def _one_for_each_place(matched: list[Match]) -> list[Match]:
-    """A line that overflows has no headroom either, and one whose cast overflows has a product that does too."""
+    """Keep the first match of each rule on each line, counting all the rules about large values as one.
+
+    A line that overflows has no headroom either, and one whose cast overflows has a product that does too. For the same
+    reason, a peak in a module that has a fault is dropped.
+    """
     kept, taken = [], set()
     at_fault = {signal.site.module for rule, signal in matched if is_fault(rule, signal)} - {None, ""}
     for rule, signal in matched:

@@ -1,4 +1,4 @@
-"""The rules as a page of the manual."""
+"""Renders the rules for `fp16doctor rules`, and as docs/rules.md."""
 
 import textwrap
 
@@ -18,18 +18,22 @@ A snippet is the body of `loss`, or of the training loop for a rule of `watch`. 
 
 
 def flowed(text: str) -> str:
+    """The text on one line, with each run of whitespace as one space."""
     return " ".join(text.split())
 
 
 def advice(rule: Rule) -> str:
+    """The rule's fix with no signal to fill it from, so that `{op}` reads `[op]`."""
     return PLACEHOLDER.sub(r"[\1]", flowed(rule.fix))
 
 
 def edits(rule: Rule) -> str:
+    """The source edits that `fix` tries for the rule, as a sentence."""
     return "; ".join(EDITS[name] for name in rule.edits) + "."
 
 
 def markdown(rules: list[Rule]) -> str:
+    """The rule catalogue: an index, a section for each rule, and the table of signals."""
     index = [f"| [{rule.code}](#{rule.code.lower()}) | {rule.severity} | {rule.title} |" for rule in rules]
     signals = [
         f"| `{name}` | {kind.meaning} | {', '.join(f'`{value}`' for value in kind.values)} |"

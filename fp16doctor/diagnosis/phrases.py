@@ -7,7 +7,7 @@ from fp16doctor.records.facts import LOSS_VALUE, is_output
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.signals import SIGNALS
 
-# What a fault of the loop does, and what cures it if that depends on the cause.
+# By signal kind and cause: the harm that a fault of the training loop does, and its cure if that depends on the cause.
 _BY_CAUSE = {
     ("wrongly-scaled", "twice"): (
         "does not carry the loss scale when the scaler divides by it, and all but vanishes",
@@ -53,7 +53,7 @@ _BY_CAUSE = {
 
 
 def worded_values(signal: Signal) -> dict[str, Any]:
-    """The signal's values, with those that are words and not measurements filled in."""
+    """The signal's values, plus the phrases that rule messages use, such as `effect` and `harm`."""
     values, wanted = dict(signal.values), SIGNALS[signal.kind].values
     if values.get("dropout"):
         values["when"] = " after dropout"

@@ -16,6 +16,7 @@ SITE_VALUES = ("op", "module", "step")
 
 
 def format_values() -> dict[str, float]:
+    """The limits of the format being judged, for the placeholders `{largest}` and `{smallest}`."""
     return {"largest": HALF.largest, "smallest": float(f"{HALF.smallest_subnormal:.0e}")}
 
 
@@ -72,9 +73,9 @@ class Rule:
     example: Example | None = None
     # What an error from this rule makes the verdict.
     verdict: str = "broken"
-    # It speaks only when no other built-in rule does.
+    # Whether the rule applies only to signals that no other built-in rule holds for.
     fallback: bool = False
-    # What `fix` tries, in this order.
+    # The names of the source edits that `fix` tries, in this order.
     edits: tuple[str, ...] = ()
     built_in: bool = False
 
@@ -86,6 +87,7 @@ Match = tuple[Rule, Signal]
 
 
 def fill(template: str, signal: Signal) -> str:
+    """Replace a template's placeholders with the signal's values, formatted for reading. A missing value gives ""."""
     place = {
         "op": _OP_WORDS.get(signal.site.op, signal.site.op),
         "module": signal.site.module or "",

@@ -35,6 +35,7 @@ def built_in_rules() -> tuple[Rule, ...]:
 
 
 def load_rules(folders: Iterable[StrPath] = ()) -> list[Rule]:
+    """The built-in rules, and then those in `folders`. Raises InputError for a bad rule or a repeated code."""
     rules = {rule.code: rule for rule in built_in_rules()}
     for folder in dict.fromkeys(Path(given).resolve() for given in folders):
         paths = [path for path in sorted(folder.glob("*.[tT][oO][mM][lL]")) if not path.name.startswith(".")]
@@ -68,6 +69,7 @@ def read_rule(path: Path, built_in: bool = False) -> Rule:
 
 
 def check_table(table: Any, keys: dict[str, Any], required: Iterable[str], where: str) -> None:
+    """Raise InputError unless `table` has only these keys, with these types, and all the `required` ones."""
     if not isinstance(table, dict):
         raise InputError(f"{where} must be a table.")
     for key, value in table.items():
@@ -113,7 +115,7 @@ def _parse(data: dict[str, Any], built_in: bool) -> Rule:
 
 
 def _with_thresholds(table: dict[str, Any]) -> dict[str, Any]:
-    """A built-in rule gives a bound that the code shares by its name in `analysis.thresholds`."""
+    """Replace each bound that is given as a name with that constant of `analysis.thresholds`."""
 
     def resolved(bounds: dict[str, Any]) -> dict[str, Any]:
         return {key: getattr(thresholds, bound) if isinstance(bound, str) else bound for key, bound in bounds.items()}

@@ -24,12 +24,16 @@ class Selection:
     shown: frozenset[str]
 
     def shows(self, rule: Rule, source_line: str) -> bool:
+        """Whether the rule is selected, and no `# fp16doctor: ignore[...]` on the line silences it."""
         silenced = _split(_COMMENT.findall(source_line))
         return rule.code in self.shown and not any(_names(label, rule) for label in silenced)
 
 
 def choose(folders: Sequence[StrPath] = (), select: Sequence[str] = (), ignore: Sequence[str] = ()) -> Selection:
-    """Folders and ignores add to those in pyproject.toml; a selection replaces its."""
+    """Combine the options with the nearest pyproject.toml's `[tool.fp16doctor]`.
+
+    `folders` and `ignore` add to the file's lists. `select` replaces both its `select` and its `ignore`.
+    """
     defaults = _project_defaults(Path.cwd())
     rules = load_rules([*defaults.get("rules", ()), *folders])
     selected = codes(rules, select or defaults.get("select") or ["ALL"])
@@ -38,7 +42,7 @@ def choose(folders: Sequence[StrPath] = (), select: Sequence[str] = (), ignore: 
 
 
 def codes(rules: list[Rule], wanted: Iterable[str]) -> set[str]:
-    """Each may be a code, the start of one, a rule's name, or ALL."""
+    """The codes of the rules that `wanted` names, each by a code, a prefix of one, a rule's name, or ALL."""
     found: set[str] = set()
     for asked in _split(wanted):
         named = {rule.code for rule in rules if _names(asked, rule)}

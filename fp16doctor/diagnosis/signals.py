@@ -1,4 +1,4 @@
-"""What the built-in rules make of a single signal, for code that must know before there is a report."""
+"""Applies the built-in rules to a single signal, for code that must decide something before there is a report."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ from fp16doctor.diagnosis.rule_files import built_in_rules
 from fp16doctor.records.profile import Signal
 from fp16doctor.records.report import Finding
 
+# The words with which a fix goes on to suggest a precision map.
 _BEFORE_THE_MAP = "Or keep this"
 
 
@@ -20,11 +21,11 @@ def is_error(signal: Signal) -> bool:
 
 
 def as_side_fault(signal: Signal) -> Signal:
-    """The same fault as a warning, for code that no gradient passes through."""
+    """Downgrade a fault to a warning, for code that no gradient passes through, such as a metric."""
     if signal.kind in ("overflow", "hidden-overflow"):
         return dataclasses.replace(signal, kind="side-overflow")
     if (found := finding_for(signal)) is None:
         return signal
-    # `tune` sees only the training step, so no map would cure it.
+    # Drop the advice to use a map: `tune` sees only the training step, so no map would cure this.
     advice = f"Call .float() on the predictions first. {found.fix.partition(_BEFORE_THE_MAP)[0]}".strip()
     return dataclasses.replace(signal, kind="side-fault", values={"what": found.message, "advice": advice})

@@ -27,18 +27,19 @@ _UNCHECKED = {
 
 
 def is_fault(rule: Rule, signal: Signal) -> bool:
+    """Whether the match is an error from a built-in rule. A crash of the script is not counted."""
     return rule.built_in and rule.severity == "error" and signal.kind != "crash"
 
 
 def _verdict_from(rule: Rule, signal: Signal) -> str:
-    """A project's own rules have no say: the verdict is what FP16 does, not what the project minds."""
+    """The verdict that one match calls for. A project's own rules never change it, since it states what FP16 does."""
     if is_fault(rule, signal):
         return rule.verdict
     return "at-risk" if rule.built_in and (rule.severity != "note" or signal.kind == "no-fp16") else "safe"
 
 
 def verdict(matches: list[Match], steps: int) -> str:
-    """The worst that any match calls for, whether its finding is shown or not."""
+    """The worst verdict that any match calls for, whether its finding is shown or not."""
     if not steps and not any(is_fault(*match) for match in matches):
         return "inconclusive"
     called_for = {_verdict_from(*match) for match in matches}
@@ -63,5 +64,5 @@ def headline(judged: str, matches: list[Match], run: Run) -> str:
 
 
 def objections(matches: list[Match]) -> list[Match]:
-    """What keeps a run from being `safe` even once its scaler starts at the right scale."""
+    """The matches that keep a run from being `safe` even once its scaler starts at the right scale."""
     return [match for match in matches if _verdict_from(*match) not in ("safe", "needs-scale")]
