@@ -1,4 +1,4 @@
-"""From the end of the search to a map: its factors, its scaler, its reasons and what to warn of."""
+"""Turns the search's result into a Tuning: the map with its factors, scaler and reasons, and the warnings."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -23,13 +23,16 @@ from fp16doctor.tuning.search_space import SearchSpace
 
 # With half the products in FP32, even infinitely fast FP16 gains less than 2×, and the casts eat much of that.
 _NO_LONGER_PAYS = 0.5
-# Unseen batches that peak this much higher show that the sample has not found the top.
+# If unseen batches peak this much higher than the search's, the sample was too short to show the largest values.
 _STILL_RISING = 1.25
 
 
 @dataclass(frozen=True)
 class Found:
-    """The search's result and trials, with what the winner measured on the search's batches and on the proof's."""
+    """The search's result and trials.
+
+    `seen` and `unseen` are the winner's `Outcome.measured` on the search's batches and on the proof's.
+    """
 
     result: Result
     trials: list[tuple[Candidate, Outcome]]
@@ -40,7 +43,7 @@ class Found:
 
     @property
     def peaks(self) -> dict[str | None, float]:
-        """The values near or past the limit that the trials saw inside modules, as the reasons give them."""
+        """By module, the value near or past FP16's limit that the earliest trial to see one measured inside it."""
         return {
             name: peak
             for _, outcome in reversed(self.trials)
@@ -49,6 +52,7 @@ class Found:
 
     @property
     def window(self) -> ScaleWindow | None:
+        """The loss scales that suit both the search's batches and the proof's. None if the loss is not scaled."""
         if self.seen["window"] is None:
             return None
         highest = min(self.seen["window"][1], self.unseen["window"][1])
@@ -56,6 +60,10 @@ class Found:
 
 
 def conclude(evaluator: TrialEvaluator, found: Found, run: Run, headroom: float, rescale: bool) -> Tuning:
+    """Build the Tuning for a finished search, and tune its scaler.
+
+    With `rescale`, it first runs further trials to replace FP32 entries with power-of-two factors.
+    """
     space, winner = evaluator.space, found.result.winner
     history = [_row(space, at, *trial, {}) for at, trial in enumerate(found.trials)]
     if winner is None:
@@ -129,6 +137,7 @@ def _row(space: SearchSpace, at: int, candidate: Candidate, outcome: Outcome, fa
 
 
 def _reasons(space: SearchSpace, found: PrecisionMap, result: Result) -> dict[str, str]:
+    """For each entry of the map, the sentence that says why it is there."""
     entries = found.modules | ({LOSS: "fp32"} if found.loss == "fp32" != default_loss(found.mode) else {})
     asked = dict.fromkeys(space.pinned, "Asked for, with keep-fp32.")
     asked |= dict.fromkeys(space.kept_by_script, "The script keeps it in FP32 already.")

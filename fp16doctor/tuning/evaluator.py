@@ -26,14 +26,17 @@ from fp16doctor.tuning.plan import Candidate, Outcome, Suggestion
 from fp16doctor.tuning.search_space import SearchSpace, Switches
 from fp16doctor.tuning.suggestions import suggestions_for
 
-# `tune` holds these to bounds of its own: peaks to --headroom, and the window when it tunes the scaler.
+# Kinds of signal that `tune` judges without the rules: peaks against --headroom, and the window by its width.
 _JUDGED_APART = ("peak", "growth", "window")
-# Enough to see a model whose batches differ in length.
+# How many batches FLOPs are counted on. Several, since batches may differ in length.
 _FLOP_BATCHES = 4
 
 
 class TrialEvaluator:
-    """Holds the FP32 run, which is made once a batch however many trials read it."""
+    """Runs candidates on the model, and compares each with the FP32 reference.
+
+    The FP32 run is made once a batch and kept, however many trials read it.
+    """
 
     def __init__(
         self, reference: Reference, mode: str, steps: int, headroom: float, on_progress: OnProgress, dtype: str = "fp16"
@@ -42,9 +45,9 @@ class TrialEvaluator:
         # Called between batches, so that a time limit can end a trial.
         self.checkpoint: Callable[[], None] = lambda: None
         self.gives_suggestions = True
-        # The signals of a scan of the first batches, which is the trial with nothing in FP32.
+        # The signals of an earlier scan of the first batches. They stand in for the trial with nothing in FP32.
         self.scanned: tuple[Signal, ...] = ()
-        # The trials that this process has run itself.
+        # The keys of the candidates that this process has run itself, as opposed to read from a study.
         self.evaluated: set[tuple[Switches, int, bool]] = set()
         self._on_progress = on_progress
         self._stream = reference.snapshots(again=True)
@@ -52,16 +55,18 @@ class TrialEvaluator:
         self.space = self._measure_space(mode, dtype)
 
     def snapshots(self, count: int) -> list[StepSnapshot]:
+        """The snapshots of the first `count` batches. Each is run in FP32 the first time that it is asked for."""
         for snapshot in itertools.islice(self._stream, max(count - len(self._snapshots), 0)):
             self._snapshots.append(self.reference.keep(snapshot))
             self._on_progress("Running FP32", len(self._snapshots), count)
         return self._snapshots[:count]
 
     def __call__(self, candidate: Candidate, rescale: dict[str, dict[str, float]] | None = None) -> Outcome:
+        """Run one trial, with the candidate's switches in FP32 and with the map entries in `rescale`."""
         self.evaluated.add(candidate.key)
         seen, is_proof = (candidate.round + 1) * self._steps, candidate.stage == "proof"
         snapshots = self.snapshots(seen + self._steps)[seen:] if is_proof else self.snapshots(seen)
-        # The margin is there to be used by unseen batches, so the proof asks for half of it, in octaves.
+        # The headroom is meant for unseen batches to use, so the proof asks for only its square root.
         limit = HALF.largest / (math.sqrt(self._headroom) if is_proof else self._headroom)
         if self.scanned and candidate == Candidate(frozenset(), 0, "survey") and not rescale:
             faults = [one for one in self.scanned if one.kind != "peak" or one.values["peak"] > limit]
@@ -92,6 +97,7 @@ class TrialEvaluator:
         return self._failed(faults, limit) if faults else _without_fault(comparison, conclusion)
 
     def _failed(self, faults: list[Signal], limit: float) -> Outcome:
+        """The outcome of a trial with these faults, with the switches that might cure them."""
         hopeless = [fault for fault in faults if fault.kind in ("fp32-fault", "bad-values", "ignores-scale")]
         suggestions: list[Suggestion] = []
         guesses: list[Suggestion] = []
@@ -106,12 +112,14 @@ class TrialEvaluator:
         return Outcome(failure, bool(hopeless), tuple(suggestions), tuple(guesses), {"peaks": peaks})
 
     def reason(self, signal: Signal) -> str:
+        """Describe a signal for a trial's failure or a map's reasons, in its rule's words where it has one."""
         if signal.kind == "peak":
             return f"Reaches {number(signal.values['peak'])}, less than {self._headroom:g}× below {HALF.name}'s limit."
         found = finding_for(signal)
         return f"{found.code} {found.title}. {found.message}" if found else signal.kind
 
     def _measure_space(self, mode: str, dtype: str) -> SearchSpace:
+        """Build the search space from each module's FLOPs and output sizes in FP32."""
         runner, snapshots = self.reference.runner, self.snapshots(2 * self._steps)
         recorder = FlopRecorder(runner.tracker)
         for snapshot in snapshots[:_FLOP_BATCHES]:
@@ -124,6 +132,7 @@ class TrialEvaluator:
 
 
 def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
+    """Whether the batches so far already fail the trial, so that the rest can be skipped."""
     # A milder deviation may still average out over the other batches.
     gross = any(
         deviation.error > DECISIVE_ERROR and not deviation.is_sensitive for deviation in comparison.tally.deviations()
@@ -132,7 +141,7 @@ def _has_failed(comparison: PrecisionComparison, limit: float) -> bool:
 
 
 def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
-    """Without the runs that it takes to place a fault."""
+    """A short reason why the trial fails, or None. It avoids the extra runs that locating a fault takes."""
     if comparison.faults:
         return f"{comparison.faults[0].site}: {comparison.faults[0].kind}"
     if deviations := comparison.tally.deviations():
@@ -141,6 +150,7 @@ def _plain_failure(comparison: PrecisionComparison, limit: float) -> str | None:
 
 
 def _without_fault(comparison: PrecisionComparison, conclusion: Conclusion) -> Outcome:
+    """The outcome of a trial with no fault: a pass, unless its window of loss scales is too narrow."""
     is_scaled = comparison.map.scales_loss and comparison.reference.runner.has_gradients
     window = conclusion.window if is_scaled else None
     if is_scaled and (window is None or window.width < NARROWEST_WINDOW):

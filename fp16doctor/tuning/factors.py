@@ -28,26 +28,27 @@ from fp16doctor.tuning.search_space import Switches
 _FP16_RATE, _FP32_RATE, _BANDWIDTH = 65e12, 8.1e12, 320e9
 # The bytes read and written for each value by an elementwise op in FP16, and by one between FP16 and FP32.
 _HALF_PASS, _CAST = 4, 6
-# How many octaves from its first guess a factor is searched for.
+# How many octaves (powers of two) from its first guess a factor is searched for.
 _REACH = 8
 _TRIALS = 120
 _LARGEST_OCTAVE = 64
 
 
 class Cure(NamedTuple):
-    """A factor on `module` in place of these switches. `kind` is "output" or "gradient"."""
+    """A power-of-two factor on `module` that could replace `switches`. `kind` is "output" or "gradient"."""
 
     module: str
     kind: str
     switches: Switches
-    # The first guess, in octaves, and the largest and the typical magnitude that the factor moves.
+    # The first guess at the factor's log2, and the largest and the median magnitude of the values that it scales.
     octaves: int
     peak: float
     typical: float
-    # The loss scales that suit the gradients inside it with no factor.
+    # The loss scales that suit the module's own gradients without a factor.
     window: ScaleWindow | None
 
     def scaled(self, value: float, factor: float) -> float:
+        """The value under `factor`. An output is divided by it, and a gradient multiplied."""
         return value / factor if self.kind == "output" else value * factor
 
 
@@ -75,7 +76,7 @@ class Costs:
         self._flops = {LOSS if name is None else name: flops for name, flops in recorder.flops.items()}
 
     def relative_time(self, chosen: Switches, cures: list[Cure]) -> float:
-        """Over that of the same products, all in FP16 and with no cast."""
+        """The estimated time with `chosen` in FP32, except where `cures` replace them, relative to plain FP16."""
         in_fp32 = chosen.difference(*(cure.switches for cure in cures))
         seconds = sum(flops / (_FP32_RATE if name in in_fp32 else _FP16_RATE) for name, flops in self._flops.items())
         moved = sum(self._read[name] * _CAST for name in in_fp32)
@@ -86,7 +87,7 @@ class Costs:
 def possible_cures(
     evaluator: TrialEvaluator, chosen: Switches, costs: Costs, window: ScaleWindow | None, headroom: float
 ) -> list[Cure]:
-    """Those that the ranges call for and that are cheaper than FP32, with the largest saving first."""
+    """The factors that the measured ranges call for and that are cheaper than FP32, largest saving first."""
     space, ranges = evaluator.space, evaluator.reference.ranges.ranges()
     free, named, cures = chosen - space.pinned - {LOSS}, space.named, list[Cure]()
     for name in (name for name in space.modules if name in space.switches):
@@ -115,7 +116,10 @@ def possible_cures(
 
 
 def widest_margins(cures: list[Cure], window: ScaleWindow | None, seed: int) -> dict[Cure, float]:
-    """Tunes the factors together with the loss scale, on the measured ranges. No model is run."""
+    """Choose each cure's factor so that values stay furthest from both ends of the format's range.
+
+    The factors are tuned together with the loss scale, on the measured ranges. No model is run.
+    """
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     scales = (int(math.log2(window.min)), int(math.log2(window.max))) if window else (0, 0)
     study.enqueue_trial({f"factor {at}": cure.octaves for at, cure in enumerate(cures)} | {"scale": sum(scales) // 2})
@@ -133,7 +137,7 @@ def widest_margins(cures: list[Cure], window: ScaleWindow | None, seed: int) -> 
 
 
 def _margins(cure: Cure, factor: float, scale: float | None) -> list[float]:
-    """How many times each end of its values could move before it left the format's range."""
+    """The ratios by which the cure's values could grow or shrink before they leave the format's range."""
     margins = []
     if cure.kind == "output":
         margins += [HALF.largest * factor / cure.peak, cure.typical / factor / HALF.smallest_normal]

@@ -12,13 +12,13 @@ from fp16doctor.tuning.search_space import SearchSpace, Switches
 
 # Each round that fails its proof adds the proof's batches to the search.
 _MOST_ROUNDS = 4
-# Past these, guessing around the evidence costs more trials than bisection does.
+# Limits on the guesses and on the prunings in one search. Beyond them, bisection takes fewer trials.
 _MOST_GUESSES = 3
 _MOST_PRUNINGS = 6
 
 
 class Candidate(NamedTuple):
-    """A set of switches to run in FP32, and the batches to try it on: each round adds some."""
+    """A set of switches to run in FP32. `round` says how many batches to try it on: each round adds --steps more."""
 
     switches: Switches
     round: int
@@ -28,6 +28,7 @@ class Candidate(NamedTuple):
 
     @property
     def key(self) -> tuple[Switches, int, bool]:
+        """Equal for candidates that run the same map on the same batches, and so can share an outcome."""
         return self.switches, self.round, self.stage == "proof"
 
 
@@ -36,9 +37,9 @@ class Suggestion(NamedTuple):
 
     switches: Switches
     reason: str
-    # No other switch could cure it, so it is not worth a trial without.
+    # No other switch could cure the fault, so pruning does not try to take these out.
     certain: bool = False
-    # Only some of these are likely to be needed.
+    # Only some of these switches are likely to be needed, so pruning bisects them.
     divisible: bool = False
 
 
@@ -47,11 +48,12 @@ class Outcome:
     """How a candidate did. `failure` is None if it passed."""
 
     failure: str | None
-    # FP32 fails too.
+    # The fault is there in FP32 too, so no map can cure it.
     hopeless: bool = False
     suggestions: tuple[Suggestion, ...] = ()
     # To be tried one at a time, if the suggestions are no help.
     guesses: tuple[Suggestion, ...] = ()
+    # After a pass: the window, ceilings, peak and gradient error. After a failure: any large peaks by module.
     measured: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -94,6 +96,7 @@ class Plan:
         )
 
     def _search(self, start: Switches) -> Generator[Candidate, Outcome, Switches | None]:
+        """Find a cheap set that holds `start` and passes on this round's batches, or None if none passes."""
         chosen, followed, guesses = start, list[Suggestion](), 0
         outcome = yield Candidate(chosen, self._round, "survey")
         while not outcome.passed and not outcome.hopeless:
@@ -118,7 +121,10 @@ class Plan:
         return (yield from self._bisect(certain, self._space.everything - certain))
 
     def _new(self, suggestions: tuple[Suggestion, ...], chosen: Switches) -> list[Suggestion]:
-        """Each switch in one suggestion only, so that a suggestion can be taken out again."""
+        """Strip the suggestions of switches that are chosen, forbidden or in an earlier one, and record the reasons.
+
+        Each switch is then in one suggestion only, so that pruning can take a suggestion out again.
+        """
         fresh = []
         for suggestion in suggestions:
             if switches := suggestion.switches - chosen - self._space.forbidden:
@@ -128,6 +134,7 @@ class Plan:
         return fresh
 
     def _prune(self, chosen: Switches, followed: list[Suggestion]) -> Generator[Candidate, Outcome, Switches]:
+        """Take out the suggestions that the passing set `chosen` can do without, dearest first."""
         doubtful = sorted(
             (suggestion for suggestion in followed if not suggestion.certain),
             key=lambda suggestion: -self._space.cost(suggestion.switches),
@@ -141,10 +148,10 @@ class Plan:
         return chosen
 
     def _bisect(self, needed: Switches, others: Switches) -> Generator[Candidate, Outcome, Switches]:
-        """Given that all of them together pass.
+        """Return `needed` plus those of `others` that it takes to pass. All of them together must be known to pass.
 
-        The shortest run of the cheapest switches that passes must end in one that is needed. Finding that one
-        assumes nothing about how faults combine, so it also finds two that only work together.
+        With `others` sorted cheapest first, the shortest prefix that passes must end in a switch that is needed.
+        Finding that one assumes nothing about how faults combine, so it also finds two that only work together.
         """
         order = {name: index for index, name in enumerate(self._space.switches)}
         ranked = sorted(others, key=lambda name: (self._space.cost([name]), order[name]))

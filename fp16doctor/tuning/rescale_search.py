@@ -22,13 +22,17 @@ class RescaleTrial(NamedTuple):
 
 
 def entries_for(factors: dict[Cure, float]) -> Entries:
+    """The factors as a map's `rescale` entries."""
     return {cure.module: {cure.kind: factor} for cure, factor in factors.items()}
 
 
 def search(
     evaluator: TrialEvaluator, winner: Candidate, cures: list[Cure], window: ScaleWindow | None, seed: int
 ) -> list[RescaleTrial]:
-    """Every trial that was run. If the last is a proof that passed, its factors are the result."""
+    """Try all the cures together, or failing that one by one, and prove those that pass.
+
+    Returns every trial that was run. If the last is a proof that passed, its factors are the result.
+    """
     trials: list[RescaleTrial] = []
 
     def passes(factors: dict[Cure, float], stage: str) -> bool:
@@ -40,7 +44,8 @@ def search(
     if not passes(tuned, "check"):
         kept = {}
         for cure in cures[:_MOST_SINGLE_TRIES]:
-            # The least that the ranges call for loses the fewest small values.
+            # Use the first guess, not the tuned factor. For an output it is the smallest, and flushes the fewest
+            # values.
             trying = kept | {cure: 2.0**cure.octaves}
             kept = trying if trying != tuned and passes(trying, "check") else kept
     if kept:

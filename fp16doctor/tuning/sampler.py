@@ -22,7 +22,10 @@ class PlanSampler(optuna.samplers.BaseSampler):
         self._next: dict[str, Any] = {}
 
     def advance(self, trials: list[FrozenTrial], running: list[FrozenTrial]) -> Candidate | Result | None:
-        """What the next trial will try; or the result; or None if it must wait for another worker."""
+        """Replay the plan over the finished `trials`, and propose the first candidate that nobody has run.
+
+        Returns that candidate, or the result if the plan has ended, or None if it must wait for a `running` trial.
+        """
         finished = {self.candidate_of(trial).key: outcome_of(trial) for trial in reversed(trials)}
         taken = {self.candidate_of(trial).key for trial in running if "stage" in trial.params}
         plan, guessed = Plan(self._space).run(), False
@@ -43,15 +46,17 @@ class PlanSampler(optuna.samplers.BaseSampler):
         return candidate
 
     def propose(self, candidate: Candidate) -> None:
+        """Make `candidate` the one that the next trial samples."""
         self._next = {"round": candidate.round, "stage": candidate.stage}
         for name, part in self._parts().items():
             self._next[name] = sum(1 << bit for bit, switch in enumerate(part) if switch in candidate.switches)
 
     def suggest(self, trial: optuna.Trial) -> Candidate:
+        """Store the proposed candidate in the trial's parameters, and return it."""
         for name in self._parts():
             trial.suggest_int(name, 0, 2**_BITS - 1)
         trial.suggest_int("round", 0, 100)
-        # Last, so that a trial that has it has all the rest.
+        # "stage" is written last, so other workers can tell from it that the parameters are complete.
         trial.suggest_categorical("stage", _STAGES)
         return self.candidate_of(trial)
 
@@ -76,6 +81,7 @@ class PlanSampler(optuna.samplers.BaseSampler):
         return self._next[param_name]
 
     def _parts(self) -> dict[str, tuple[str, ...]]:
+        """The switches that each integer parameter holds, by the parameter's name."""
         switches = self._space.switches
         return {f"switches_{start}": switches[start : start + _BITS] for start in range(0, len(switches), _BITS)}
 
@@ -85,7 +91,7 @@ def finished_trials(study: optuna.Study) -> list[FrozenTrial]:
 
 
 def record(trial: optuna.Trial, outcome: Outcome) -> None:
-    """The keys and a suggestion's field order are part of study format 1, whatever the attributes are called."""
+    """Store an outcome in its trial. The keys and the order of a suggestion's fields are fixed by study format 1."""
 
     def stored(suggestions: tuple[Suggestion, ...]) -> list[list[Any]]:
         return [
@@ -98,6 +104,7 @@ def record(trial: optuna.Trial, outcome: Outcome) -> None:
 
 
 def outcome_of(trial: FrozenTrial) -> Outcome:
+    """Read back the outcome that `record` stored."""
     saved = trial.user_attrs["outcome"]
 
     def loaded(rows: list[list[Any]]) -> tuple[Suggestion, ...]:

@@ -22,6 +22,10 @@ Replay = list[tuple[float, float]]
 
 
 def tune_scaler(window: ScaleWindow, ceilings: list[float], seed: int) -> ScalerSettings:
+    """The settings that waste least over simulated training runs.
+
+    `ceilings` has, for each measured batch, the largest loss scale that does not overflow.
+    """
     replays = [_replay(window, ceilings, drift, random.Random(seed)) for drift in _DRIFTS]
     study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=seed))
     for _ in range(_TRIALS):
@@ -32,7 +36,7 @@ def tune_scaler(window: ScaleWindow, ceilings: list[float], seed: int) -> Scaler
 
 
 def waste(settings: ScalerSettings, replay: Replay) -> float:
-    """The share of steps skipped, plus the share of gradient lost."""
+    """The cost of these settings over a simulated run: the share of steps skipped, plus the share of gradient lost."""
     state, wasted = ScaleState(settings.init_scale), 0.0
     for ceiling, lowest in replay:
         overflowed = state.scale > ceiling
@@ -43,7 +47,7 @@ def waste(settings: ScalerSettings, replay: Replay) -> float:
 
 
 def _suggest(trial: optuna.Trial | optuna.trial.FixedTrial, window: ScaleWindow) -> ScalerSettings:
-    """Only powers of two, which scale exactly, and only within bounds that are safe for any run."""
+    """Sample scaler settings. Factors and scales are powers of two, which scale exactly, within safe bounds."""
     lowest, start, highest = (int(math.log2(scale)) for scale in (window.min, window.suggested, window.max))
     top_floor = min(start - 4, highest - 8)
     return ScalerSettings(
@@ -60,6 +64,7 @@ def _suggest(trial: optuna.Trial | optuna.trial.FixedTrial, window: ScaleWindow)
 
 
 def _replay(window: ScaleWindow, ceilings: list[float], drift: float, draws: random.Random) -> Replay:
+    """Simulate a run from the measured ceilings, with jitter, rare outliers and `drift` octaves of steady change."""
     replay = []
     for step in range(_STEPS):
         shift = drift * step / _STEPS + draws.gauss(0.0, _JITTER_OCTAVES)

@@ -27,6 +27,11 @@ class _OutOfTime(Exception):
 def search(
     study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator, most_trials: int, deadline: float | None
 ) -> Result:
+    """Run trials until the plan ends or a budget is spent.
+
+    `most_trials` counts different sets of switches, and `deadline` is on the clock of `time.monotonic`.
+    """
+
     def checkpoint() -> None:
         if deadline is not None and time.monotonic() > deadline:
             raise _OutOfTime
@@ -65,7 +70,7 @@ def _run_trial(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvalua
 
 
 def _best_so_far(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEvaluator, failure: str) -> Result:
-    """The budget ended the pruning, but a dearer map that passed is still a cure, once it is proved."""
+    """Prove the cheapest set that has passed, when the trials run out. It may not be minimal, but it is a cure."""
     passed = [trial for trial in finished_trials(study) if outcome_of(trial).passed]
     best = sampler.candidate_of(min(passed, key=lambda trial: trial.value or 0.0)) if passed else None
     if best is not None and best.switches != evaluator.space.everything:
@@ -79,6 +84,7 @@ def _best_so_far(study: optuna.Study, sampler: PlanSampler, evaluator: TrialEval
 
 
 def _live_trials(study: optuna.Study, finished: list[FrozenTrial], first_seen: dict[int, float]) -> list[FrozenTrial]:
+    """The running trials whose workers seem to be alive. A killed worker leaves its trial marked as running."""
     longest = max((trial.duration.total_seconds() for trial in finished if trial.duration), default=0.0)
     live = []
     for trial in study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
@@ -95,6 +101,7 @@ def _live_trials(study: optuna.Study, finished: list[FrozenTrial], first_seen: d
 
 
 def _is_running(pid: int, trial_start: datetime | None) -> bool:
+    """Whether another process on this machine, the one that started the trial, is still running."""
     try:
         process = psutil.Process(pid)
         # A later process may have been given the same number.

@@ -20,7 +20,11 @@ _TRAFFIC_WEIGHT = 0.05
 
 
 class SearchSpace:
-    """`flops` and `traffic` are by module, with None for the loss code; `called` is in the order of the run."""
+    """A model's switches, with what each costs in FP32 and which of them the user has fixed.
+
+    `called` names the modules in the order of the run. `flops` and `traffic`, the number of output values, are by
+    module, with None for the loss code. `pinned` switches are always in FP32, and `forbidden` ones never.
+    """
 
     def __init__(
         self,
@@ -49,7 +53,7 @@ class SearchSpace:
         self.kept_by_script: Switches = frozenset()
 
     def pin(self, keep_fp32: Sequence[str], keep_fp16: Sequence[str]) -> None:
-        """As in a map, the nearest pin above a module decides."""
+        """Apply --keep-fp32 and --keep-fp16. As in a map, a module follows its nearest listed ancestor."""
         if both := set(keep_fp32) & set(keep_fp16):
             raise InputError(f"{min(both)!r} is to be kept in both FP32 and FP16.")
         known = [*self.named, *self._model.named_modules(remove_duplicate=False)]
@@ -62,18 +66,20 @@ class SearchSpace:
         self.pinned = (self.pinned | self._resolved_fp32(entries)) - self.forbidden
 
     def pin_each(self, names: Sequence[str]) -> None:
-        """Keep the own code of these modules in FP32, as the script does."""
+        """Pin the modules that the script already runs in FP32. Their children stay free."""
         self.kept_by_script = frozenset(names).intersection(self.switches) - self.forbidden
         self.pinned |= self.kept_by_script
 
     @property
     def everything(self) -> Switches:
+        """Every switch that may be in FP32."""
         return frozenset(self.switches) - self.forbidden
 
     def flop_share(self, chosen: Iterable[str]) -> float:
         return min(sum(self._flops[name] for name in sorted(chosen)), 1.0)
 
     def cost(self, chosen: Iterable[str]) -> float:
+        """What the search minimises: the share of FLOPs in FP32, plus a little for the activations to widen."""
         return sum(self._flops[name] + _TRAFFIC_WEIGHT * self._traffic[name] for name in sorted(chosen))
 
     def own(self, module: str | None) -> str:
@@ -81,23 +87,27 @@ class SearchSpace:
         return LOSS if module is None else next((name for name in lineage(module) if name in self._flops), LOSS)
 
     def parent(self, switch: str) -> str:
+        """The switch of the nearest called ancestor, or LOSS if there is none."""
         return self.own(switch.rpartition(".")[0]) if switch not in ("", LOSS) else LOSS
 
     def subtree(self, module: str) -> Switches:
+        """The switches of the module and all inside it, or if none was called, the switch that governs it."""
         return frozenset(name for name in self.switches[:-1] if is_within(name, module)) or frozenset(
             {self.own(module)}
         )
 
     def with_weights(self, module: str) -> Switches:
+        """The switches that govern the modules with parameters of their own, in `module` or below it."""
         return frozenset(self.own(name) for name in self._with_own_weights if is_within(name, module))
 
     def same_class(self, switch: str) -> Switches:
+        """The switches of all modules of this one's class. For the loss or one of torch's classes, just itself."""
         if switch == LOSS or type(self.modules[switch]).__module__.startswith("torch."):
             return frozenset({switch})
         return frozenset(name for name in self.switches[:-1] if type(self.modules[name]) is type(self.modules[switch]))
 
     def to_map(self, chosen: Switches) -> PrecisionMap:
-        """The fewest entries, each for a module that is called."""
+        """The map that runs `chosen` in FP32 with the fewest entries, each for a module that is called."""
         needs_fp16 = self._worth_fp16(chosen)
         entries: dict[str, str] = {}
         for name in (name for name in self.modules if name in self._flops):
@@ -110,7 +120,10 @@ class SearchSpace:
         return PrecisionMap(self.mode, "fp32" if LOSS in chosen else "fp16", entries, dtype=self.dtype)
 
     def _worth_fp16(self, chosen: Switches) -> set[str]:
-        """Under an FP32 parent, a dropout or an activation gains nothing from an entry of its own."""
+        """The modules that must stay in FP16 even under an FP32 parent, with their ancestors.
+
+        A dropout or an activation has no weights and no FLOPs, so it gains nothing from an entry of its own.
+        """
         costly = [
             name
             for name in self.switches[:-1]

@@ -15,13 +15,14 @@ from optuna.storages.journal import JournalFileBackend, JournalFileOpenLock
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import check_writable
 
-# A killed process leaves its lock behind. Writes take milliseconds.
+# A lock older than this was left by a killed process, since writes take milliseconds.
 _LOCK_SECONDS = 5
 _CONNECT_ATTEMPTS = 4
 _JOURNAL_START = b'{"op_code"'
 
 
 def open_storage(where: str | None) -> BaseStorage:
+    """Open a database URL or a journal file's path. None gives a storage in memory."""
     if where is None:
         return InMemoryStorage()
     return _database(where) if "://" in where else _journal(Path(where))
@@ -52,7 +53,7 @@ def _journal(path: Path) -> BaseStorage:
 
 
 def _drop_cut_line(path: Path) -> None:
-    """A full disk or a power cut can end the file inside a record, and the next would be appended to that."""
+    """Cut off a last record that a full disk or a power cut left incomplete, so the next is not appended to it."""
     lock = JournalFileOpenLock(str(path), _LOCK_SECONDS)
     lock.acquire()
     try:

@@ -1,4 +1,4 @@
-"""The name that ties a study to one model and one set of options."""
+"""Opens the Optuna study for a model and its options, under a name that is a hash of both."""
 
 import hashlib
 import json
@@ -19,9 +19,13 @@ STUDY_FORMAT = 1
 def open_study(
     storage: BaseStorage, sampler: BaseSampler, evaluator: TrialEvaluator, options: dict[str, Any], batches: int
 ) -> optuna.Study:
-    """A study whose trials saw other batches is left as it is, and another is started beside it."""
+    """Resume the study for this model and these options, or create it.
+
+    A study whose trials saw other batches, going by the FP32 losses of the first `batches`, is left as it is, and
+    another is started beside it.
+    """
     name = _study_name(evaluator, options)
-    # Few digits, for workers on other CPUs.
+    # Round, so that workers on other CPUs get the same digest.
     losses = _digest([f"{snapshot.loss:.4g}" for snapshot in evaluator.snapshots(batches)])
     study = optuna.create_study(storage=storage, sampler=sampler, study_name=name, load_if_exists=True)
     if "losses" not in study.user_attrs:
@@ -36,7 +40,7 @@ def _digest(value: Any) -> str:
 
 
 def _size(weight: Tensor) -> float:
-    """Weights that were not loaded in FP32 are sampled, since summing them all would take a wider copy."""
+    """The sum of a weight's magnitudes, as a fingerprint. One narrower than FP32 is sampled, to avoid a wide copy."""
     values = weight.detach()
     if values.is_meta:
         return 0.0
@@ -51,7 +55,7 @@ def _study_name(evaluator: TrialEvaluator, options: dict[str, Any]) -> str:
     runner = evaluator.reference.runner
     first = evaluator.snapshots(1)[0]
     with evaluator.reference.at(first):
-        # Weights and data may come from files that the model file only names. Few digits, for workers on other CPUs.
+        # Weights and data may come from files that are not hashed. Round, so that workers on other CPUs agree.
         sizes = [f"{_size(weight):.3g}" for weight in runner.model.parameters()]
     identity = {
         "files": [hashlib.sha256(path.read_bytes()).hexdigest() for path in runner.workload.files if path.is_file()],

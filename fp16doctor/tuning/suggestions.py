@@ -1,4 +1,4 @@
-"""From what a trial saw to the switches that might cure it."""
+"""Suggests the switches that might cure a fault that a trial has found."""
 
 from fp16doctor.records.op_kinds import CASTS, PRODUCTS
 from fp16doctor.records.precision_map import LOSS
@@ -11,7 +11,7 @@ _DEAR = 0.05
 
 
 def suggestions_for(space: SearchSpace, signal: Signal, reason: str) -> tuple[list[Suggestion], list[Suggestion]]:
-    """The likely cure, and wider guesses for when it is not enough."""
+    """The likely cures for a signal, and wider guesses to try one by one if those are not enough."""
     own = space.own(signal.site.module)
     related = frozenset(space.own(site.module) for site in signal.related)
     if signal.kind in ("underflow", "unfaithful"):

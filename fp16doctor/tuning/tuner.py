@@ -1,4 +1,4 @@
-"""Workload → Tuning."""
+"""The entry point of `tune`: the search, the scaler's settings and `--verify`."""
 
 import dataclasses
 import math
@@ -47,7 +47,7 @@ class Options:
     timeout: float | None = None
     storage: str | BaseStorage | None = None
     verify: int = 0
-    # Off only to measure the search by itself.
+    # Whether faults suggest the next trial. Only benchmarks turn it off, to measure bisection by itself.
     use_evidence: bool = True
     rescale: bool = False
     # What a scan of the same batches has found, which saves the first trial.
@@ -63,6 +63,7 @@ class Options:
 
 
 def tune(workload: Workload, settings: Settings, options: Options, on_progress: OnProgress = quietly) -> Tuning:
+    """Find the cheapest precision map under which the workload matches FP32. If none does, the result says why."""
     started, deadline = time.perf_counter(), options.timeout and time.monotonic() + options.timeout
     with quiet_optuna():
         storage = options.storage
@@ -99,14 +100,18 @@ def _identity(settings: Settings, options: Options) -> dict[str, Any]:
     """The options that change a trial's outcome. A larger budget resumes the same study."""
     deciding = ("mode", "headroom", "keep_fp32", "keep_fp16", "use_evidence")
     identity = {"steps": settings.steps, "seed": settings.seed} | {key: getattr(options, key) for key in deciding}
-    # Left out for FP16, so that studies from before there was a choice keep their names.
+    # FP16 is left out, since the names of stored FP16 studies are hashed without a dtype.
     return identity | ({"dtype": settings.dtype} if settings.dtype != "fp16" else {})
 
 
 def _searched(
     evaluator: TrialEvaluator, storage: BaseStorage, identity: dict[str, Any], most_trials: int, deadline: float | None
 ) -> Found:
-    """Stored trials may guide the search, but a map counts only once this process has proved it."""
+    """Search in `storage`, and run the winner again here if its results came from the study or another worker.
+
+    Stored trials may guide the search, but a map counts only once this process has proved it. If it fails here, the
+    search starts again in a fresh study in memory.
+    """
     sampler = PlanSampler(evaluator.space)
     for place in (storage, open_storage(None)):
         study = open_study(place, sampler, evaluator, identity, 2 * identity["steps"])

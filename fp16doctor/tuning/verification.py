@@ -27,6 +27,7 @@ MADE_UP_OPTIMIZER = f"There is no build_optimizer(), so --verify trained with Ad
 def verify(
     workload: Workload, settings: Settings, found: PrecisionMap, steps: int, on_progress: OnProgress
 ) -> tuple[Curve, ...]:
+    """Train for `steps` three times, and return the loss curves in the order "fp32", "fp16", "map"."""
     maps = {"fp32": None, "fp16": PrecisionMap(found.mode, dtype=found.dtype), "map": found}
     curves = []
     for name, precision_map in maps.items():
@@ -48,6 +49,7 @@ def verify(
 def _train(
     runner: StepRunner, precision_map: PrecisionMap | None, scaler: Scaler, steps: int, seed: int
 ) -> Iterator[float]:
+    """Train under the map, or with None in FP32, and yield each step's loss."""
     with contextlib.ExitStack() as undo:
         region, optimizer = undo.enter_context(runner.training(precision_map, _LEARNING_RATE))
         guards: list[OpRecorder] = []
