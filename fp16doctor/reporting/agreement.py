@@ -10,12 +10,12 @@ _LEAST_SHOWN = 0.001
 
 
 def error_text(share: float) -> str:
-    """A relative error. One that is not zero never reads as zero."""
+    """Format a relative error, so that one that is not zero never reads as zero."""
     return f"<{percent(_LEAST_SHOWN)}" if 0 < share < _LEAST_SHOWN else percent(share)
 
 
 def against_fp32(tuning: Tuning) -> str | None:
-    """Whether the map trains as FP32 does: by `--verify` if that ran, and else by the gradients of the proof."""
+    """Say how near the map comes to FP32: in the proof's gradients, and with `--verify`, in the final loss."""
     if tuning.map is None or (error := tuning.map.measured.get("gradient_error")) is None:
         return None
     gradients = f"the map's gradients differ by {error_text(error)} on the proof's batches."

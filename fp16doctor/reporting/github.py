@@ -7,6 +7,7 @@ _LEVELS = {"error": "error", "warning": "warning", "note": "notice"}
 
 
 def annotations(report: Report) -> list[str]:
+    """The lines to print in a workflow: one for each finding and each caveat, and then the verdict."""
     caveats = (f"::notice title=fp16doctor::{_data(caveat)}" for caveat in report.run.caveats)
     return [*map(_annotation, report.findings), *caveats, f"fp16doctor: {report.verdict}"]
 
@@ -19,8 +20,10 @@ def _annotation(finding: Finding) -> str:
 
 
 def _data(text: str) -> str:
+    """Escape a workflow command's message."""
     return printable(text.replace("%", "%25").replace("\r", "%0D").replace("\n", "%0A"))
 
 
 def _property(text: str) -> str:
+    """Escape the value of a workflow command's property."""
     return _data(text).replace(":", "%3A").replace(",", "%2C")

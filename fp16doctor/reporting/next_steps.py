@@ -28,7 +28,10 @@ _GAINS = {
 
 
 def next_step(report: Report, offers_fix: bool = True) -> NextStep:
-    """A cure that outlives fp16doctor comes before a map."""
+    """What to do after a scan or a watch.
+
+    A source patch or exported weights are offered before a map, since they work without fp16doctor.
+    """
     step = NextStep(*_without_other_cures(report))
     first = next((one for one in report.findings if one.severity != "note"), None)
     is_fixable = offers_fix and report.map is None and first is not None and can_be_patched(first)
@@ -40,11 +43,12 @@ def next_step(report: Report, offers_fix: bool = True) -> NextStep:
 
 
 def can_be_patched(finding: Finding) -> bool:
-    """Whether `fix` has edits for it, in a file of the user's own."""
+    """Whether `fix` has edits for the finding, and its line is not in an installed library."""
     return bool(finding.edits) and not is_installed(finding.file or "")
 
 
 def _without_other_cures(report: Report) -> tuple[str, str | None]:
+    """The next step, leaving `fix` and `export` aside."""
     if report.verdict == "inconclusive":
         return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
     if report.verdict == "broken-in-fp32":
@@ -71,7 +75,7 @@ def _without_other_cures(report: Report) -> tuple[str, str | None]:
 
 
 def on_its_own(run: Run) -> tuple[str, str]:
-    """How to go on with a program that is cured in its source."""
+    """The next step for a program that is cured in its source, and needs no map."""
     if run.script is None:
         return "To see the whole report:", _scan_command(run)
     if _amp_flag(run):
@@ -104,12 +108,13 @@ def _amp_flag(run: Run) -> str:
 
 
 def _is_beyond_a_map(report: Report) -> bool:
-    """No map cures a fault of the loop or of code beside the step, and none can be made without a capture."""
+    """Whether no map can help: the worst finding is about the loop (LP rules) or the FP32 comparison (RF rules)."""
     faults = [finding for finding in report.findings if finding.severity != "note"]
     return any(finding.phase == "optimizer" or finding.code.startswith(("LP", "RF")) for finding in faults[:1])
 
 
 def _after_a_script(report: Report) -> tuple[str, str] | None:
+    """The next step after a scan of a script, or None if it is the same as for a model file."""
     run = report.run
     if _is_beyond_a_map(report):
         return "Fix the lines above, then scan again:", _scan_command(run)
@@ -138,6 +143,7 @@ def _after_watch(report: Report) -> tuple[str, str | None]:
 
 
 def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
+    """The next step after `tune`. `path` is where the map was written, or None if it was only returned."""
     if tuning.map is None:
         return "See where it fails, and fix that line:", _scan_command(tuning.run)
     if path is None:
@@ -150,6 +156,7 @@ def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
 
 
 def after_bench(bench: Bench) -> tuple[str, str | None]:
+    """The next step after `bench`, which depends on the mode that it recommends."""
     mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)
     if mode == "fp32":
         return _after_fp32_won(bench.results, f"fp16doctor bench {source}")
@@ -162,7 +169,7 @@ def after_bench(bench: Bench) -> tuple[str, str | None]:
 
 
 def _after_fp32_won(results: tuple[Timing, ...], command: str) -> tuple[str, str | None]:
-    """FP16 may pay at a larger batch, which is worth timing only if neither the time nor the memory has run out."""
+    """Suggest a larger batch, at which FP16 may pay, unless the time or the memory has already run out."""
     sizes = sorted({row.batch_size for row in results})
     if any(row.status == "out-of-time" for row in results):
         return "The time ran out. Add a longer --timeout to:", f"{command} --batch-sizes {','.join(map(str, sizes))}"
@@ -173,12 +180,16 @@ def _after_fp32_won(results: tuple[Timing, ...], command: str) -> tuple[str, str
 
 
 def _options(run: Run, *left_out: str) -> str:
-    """The user's options, each with a space after it."""
+    """The user's options other than `left_out`, each with a space after it."""
     return "".join(f"{one} " for one in run.options if one.split()[0] not in left_out)
 
 
 def _scan_command(run: Run, steps: str = "") -> str:
-    """`steps` replaces the user's own --steps. Those of `watch` are optimizer steps, and too many for a scan."""
+    """The command that scans the run's target with the user's options.
+
+    `steps` is an option to put in place of the user's --steps. That of `watch` is always dropped: it counts optimizer
+    steps, and would be too many for a scan.
+    """
     options = steps + _options(run, *["--steps"] * bool(steps or run.command == "watch"))
     options += f"--map {shlex.quote(run.map_file)} " if run.map_file else ""
     words = shlex.split(run.script) if run.script else [run.source]

@@ -22,7 +22,7 @@ CURVE_NAMES = {"fp32": "FP32", "fp16": "plain FP16", "map": "with the map"}
 
 
 def printable(text: str) -> str:
-    """A name or a source line must not be able to steer a terminal."""
+    """Escape control characters, so that a name or a source line cannot send commands to the terminal."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
@@ -31,13 +31,14 @@ def module_label(name: str | None) -> str:
 
 
 def place_label(finding: Finding) -> str:
+    """The name of a finding's module, or a label for the code outside any module."""
     return (
         "(training loop)" if finding.module is None and finding.phase == "optimizer" else module_label(finding.module)
     )
 
 
 def short_path(file: str) -> str:
-    """A library's file from its package's name on, and the user's from the current folder."""
+    """Shorten a path: a library's starts at its package's name, and the user's at the current folder."""
     parts = PurePath(file).parts
     for folder in PACKAGE_FOLDERS:
         if folder in parts:
@@ -46,6 +47,7 @@ def short_path(file: str) -> str:
 
 
 def circumstances(run: Run) -> str:
+    """The line under a report's heading: the source, the steps, the mode, the numerics and the time."""
     mode = [f"{run.mode} mode"] if run.command in ("scan", "tune") else []
     if mode and run.dtype != "fp16":
         mode.append(FORMATS[run.dtype].name)
@@ -54,6 +56,7 @@ def circumstances(run: Run) -> str:
 
 
 def tally(report: Report) -> str:
+    """The count of findings by severity, such as "1 error, 2 warnings"."""
     counts = {severity: sum(finding.severity == severity for finding in report.findings) for severity in SEVERITIES}
     parts = [counted(count, severity) for severity, count in counts.items() if count] or ["no findings"]
     return ", ".join(parts + ([f"{report.ignored} ignored"] if report.ignored else []))
@@ -73,7 +76,7 @@ def gradient_error(report: Report) -> str:
 
 
 def measurements(report: Report) -> list[tuple[str, str]]:
-    """Each under the label that it has wherever it is shown."""
+    """The label and the text of each measurement that the report has, such as its window of loss scales."""
     found = [("Loss scales", window(report.loss_scale))] if report.loss_scale else []
     if report.gradient_error is not None:
         found.append(("Gradients", gradient_error(report)))
@@ -89,6 +92,7 @@ def measurements(report: Report) -> list[tuple[str, str]]:
 
 
 def time_estimate(tuning: Tuning) -> str | None:
+    """Describe the map's estimated cost on a T4, with and without factors. None if there is no estimate."""
     if tuning.map is None or (estimate := tuning.estimated_time) is None:
         return None
     used = estimate.with_factors if tuning.map.rescale else estimate.fp32_entries
@@ -99,6 +103,7 @@ def time_estimate(tuning: Tuning) -> str | None:
 
 
 def cure_of(precision_map: PrecisionMap, name: str) -> str:
+    """What the map does to one of its entries: its factors if it has any, and else its precision."""
     factors = [f"{kind} factor {scale(factor)}" for kind, factor in precision_map.rescale.get(name, {}).items()]
     return ", ".join(factors) or precision_map.modules.get(name, "fp32")
 
@@ -114,7 +119,7 @@ def scaler(settings: ScalerSettings) -> str:
 
 
 def why_this_start(scales: ScaleWindow) -> str:
-    """A scan suggests a scale by the same rule, from other measurements."""
+    """Describe a tuned map's window of loss scales, and why a scan may suggest another starting scale."""
     return (
         f"{scale(scales.min)} to {scale(scales.max)} keep gradients faithful under this map, on the batches of the "
         "search and the proof. The start leaves room on each side. A scan sees fewer batches, and may suggest another."
@@ -122,11 +127,12 @@ def why_this_start(scales: ScaleWindow) -> str:
 
 
 def failure_details(tuning: Tuning) -> str:
-    """All but the first sentence, which is the summary."""
+    """The failure's text after its first sentence, which `tuning_summary` gives."""
     return (tuning.failure or "").removeprefix(tuning_summary(tuning)).strip()
 
 
 def tuning_summary(tuning: Tuning) -> str:
+    """The headline of `tune`: what stays in FP32 and how that was proved, or the first sentence of the failure."""
     if tuning.map is None:
         return "".join((tuning.failure or "").partition(". ")[:2]).strip()
     proof = "unseen batches" if tuning.proof_was_unseen else "the same batches again"

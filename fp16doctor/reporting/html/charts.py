@@ -19,7 +19,7 @@ _MOST_TICKS = 6
 
 
 class Point(NamedTuple):
-    """A point, with the text that shows when it is pointed at."""
+    """A point, with the text of its tooltip."""
 
     x: float
     y: float
@@ -57,7 +57,7 @@ class Chart:
 
 
 class ErrorRow(NamedTuple):
-    """A layer's gradient error as text, and as a point beside that of its noise floor."""
+    """A layer's row in the error chart: its gradient error as text, and points for that and for its noise floor."""
 
     name: str
     error: str

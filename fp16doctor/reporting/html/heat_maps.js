@@ -1,4 +1,5 @@
-// Canvas, not SVG: 2,000 layers make 100,000 cells, redrawn as the slider moves.
+// Draws the heat maps of activations and gradients, and the loss-scale slider. They use a canvas, since 2,000 layers
+// make 100,000 cells, which are redrawn as the slider moves.
 (function heatMaps() {
   if (!document.getElementById("ranges")) return;
   const [OVERFLOWS, SUBNORMAL, FLUSHES] = [LARGEST, data.limits.normal, data.limits.flushes].map((limit) => Math.round(Math.log2(limit)));

@@ -9,7 +9,7 @@ function element(tag, className, text) {
   return Object.assign(document.createElement(tag), { className, textContent: text });
 }
 
-// A name that may break after a dot. Where the module has a column, it is a link to that.
+// A module's name as an element that may wrap after a dot. It links to the module's heat-map column, if it has one.
 function nameOf(module, shown = module.name) {
   const code = element("code", "", "");
   for (const part of (shown || "(whole model)").split(/(?<=\.)/)) code.append(part, document.createElement("wbr"));

@@ -55,7 +55,7 @@ def report_page(report: Report) -> str:
 
 
 def tuning_page(tuning: Tuning, path: str | None = None) -> str:
-    """The page of a `tune` whose map was written to `path`, or with None, returned as `result`."""
+    """The page of a `tune`. `path` is where the map was written, or None if the API returned it."""
     history = _numbered(tuning.history)
     has_own_loop = tuning.map is not None and tuning.run.script is None and tuning.run.mode != "inference"
     scale = tuning.map.scaler.init_scale if tuning.map else None
@@ -89,7 +89,7 @@ def _place(finding: Finding) -> str:
 
 
 def _numbered(history: tuple[TrialRow, ...]) -> list[tuple[int, TrialRow]]:
-    """Each row with the number of its map, from 1, so that the highest is the count of trials."""
+    """Number the rows from 1. Rows that ran the same map share a number, so the highest is the count of trials."""
     numbers: dict[object, int] = {}
     return [(numbers.setdefault((row.fp32, str(row.rescale)), len(numbers) + 1), row) for row in history]
 

@@ -21,7 +21,7 @@
     return row;
   }
 
-  // A branch starts open if it leads to something worth seeing.
+  // Builds a module's subtree. A branch starts open if it leads to a marked module or one that the map changes.
   function build(module) {
     const name = module.name.slice(module.name.lastIndexOf(".") + 1);
     const below = children.get(module.name).map(build);

@@ -104,6 +104,7 @@ def _measurements(evidence: Evidence) -> list[tuple[str, str]]:
 
 
 def _loading(export: Export, out: str) -> str:
+    """The code that loads the exported folder `out`, with a line for each of its parts."""
     lines = []
     for part, loader in export.loaders.items():
         folder = PurePath(out, part)

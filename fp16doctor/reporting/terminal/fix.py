@@ -15,6 +15,7 @@ _MOST_LEFT = 4
 
 
 def above_the_diff(fix: Fix) -> RenderableType:
+    """The outcome, and each cured finding with its edit."""
     label = text(f"{fix.outcome} ", f"bold {_OUTCOME_COLOURS.get(fix.outcome, 'yellow')}")
     run = fix.before.run
     circumstances = [run.source, counted(fix.after.run.steps, "step"), f"{run.mode} mode", run.numerics]
@@ -24,13 +25,14 @@ def above_the_diff(fix: Fix) -> RenderableType:
 
 
 def coloured(diff: bytes) -> RenderableType:
+    """A unified diff in colour, with its lines unwrapped so that it can be copied."""
     lines = diff.decode(errors="replace").replace("\r\n", "\n").removesuffix("\n").split("\n")
     styles = (next((style for start, style in _LINE_STYLES.items() if one.startswith(start)), "") for one in lines)
     return Group(BLANK, *(unbroken(line, style) for line, style in zip(lines, styles, strict=True)))
 
 
 def below_the_diff(fix: Fix, is_written: bool, root: str) -> RenderableType:
-    """`root` is the folder that the diff's paths start from."""
+    """The verdicts before and after, the faults left, and the next step. The diff's paths start from `root`."""
     rows = []
     if fix.cures:
         rows += [("Before", _verdict(fix.before)), ("After", _verdict(fix.after)), ("In FP32", _in_fp32(fix))]
@@ -76,7 +78,7 @@ def _left(finding: Finding) -> str:
 
 
 def _verdict(report: Report) -> str:
-    """With the error against FP32, where the run was sound enough to measure one."""
+    """A scan's verdict as a sentence, with its first fault and its error against FP32 where it has them."""
     errors = {"gradients": report.gradient_error, "outputs": report.output_error}
     measured = [f"{name} are {percent(error)} off FP32's" for name, error in errors.items() if error is not None]
     if not report.findings or (first := report.findings[0]).severity == "note":

@@ -16,11 +16,12 @@ BLANK = Text()
 
 
 def text(value: object, style: str = "") -> Text:
+    """A value as rich Text, with its control characters escaped."""
     return Text(printable(str(value)), style, overflow="fold")
 
 
 def labelled(label: Text, body: RenderableType, indent: int = 0) -> RenderableType:
-    """The body wraps beside the label."""
+    """A label with a body that wraps beside it."""
     grid = Table.grid(padding=(0, 1))
     grid.add_column(no_wrap=True)
     grid.add_column(overflow="fold")
@@ -33,11 +34,13 @@ def indented(body: RenderableType, indent: int = 2) -> RenderableType:
 
 
 def heading(word: str, colour: str, summary: str, run: Run) -> RenderableType:
+    """The top of a report: a coloured word such as the verdict, the summary, how the run was made, and its caveats."""
     lines = [labelled(text(word, f"bold {colour}") + Text(" "), text(summary, "bold")), text(circumstances(run), "dim")]
     return Group(*lines, *(labelled(text("!", "yellow"), text(caveat)) for caveat in run.caveats))
 
 
 def plain_table(*columns: str, right: tuple[str, ...] = ()) -> Table:
+    """A table with no borders. The columns in `right` are aligned to the right."""
     table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 1))
     for column in columns:
         table.add_column(Text(column), justify="right" if column in right else "left", overflow="fold")
@@ -61,6 +64,7 @@ def next_command(advice: str, command: str | None, choices: Sequence[tuple[str, 
 
 
 def as_text(renderable: RenderableType) -> str:
+    """Render to a plain string, 100 columns wide and with no colour."""
     console = Console(file=(buffer := io.StringIO()), width=100, force_jupyter=False, color_system=None)
     console.print(renderable, crop=False)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())

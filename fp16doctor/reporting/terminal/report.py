@@ -18,6 +18,7 @@ _MOST_OF_A_KIND = 6
 
 
 def render(report: Report, width: int, with_next: bool = True) -> RenderableType:
+    """The whole report, for a terminal `width` columns wide. `with_next` adds the command to run next."""
     summary = f"{report.headline} ({wording.tally(report)})"
     parts = [heading(report.verdict, _VERDICT_COLOURS.get(report.verdict, "red"), summary, report.run)]
     parts += _findings(report.findings, width)
