@@ -20,6 +20,7 @@ class Proposal(NamedTuple):
     """New bytes for the file of `place`, which is the line that the edit is made around."""
 
     place: Line
+    old_source: bytes
     source: bytes
     lines_added: int
     reason: str
@@ -53,7 +54,7 @@ def _at(place: Line, finding: Finding, survey: Survey, is_a_caller: bool) -> Ite
     fault = Fault(finding, code, place.number, statement, is_a_caller)
     for change, reason, effect in (one for name in finding.edits for one in edits.BY_NAME[name](fault)):
         if (source := change.result()) != code.source:
-            yield Proposal(place, source, lines_added(code.source, source), reason, effect)
+            yield Proposal(place, code.source, source, lines_added(code.source, source), reason, effect)
 
 
 def _distinct(found: Iterable[Proposal]) -> Iterator[Proposal]:

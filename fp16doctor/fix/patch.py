@@ -32,9 +32,13 @@ class Patch:
     def source(self, file: str) -> bytes:
         return self.files[file][1] if file in self.files else Path(file).read_bytes()
 
-    def with_source(self, file: str, new: bytes) -> "Patch":
-        old = self.files[file][0] if file in self.files else self.source(file)
-        return Patch(self.files | {file: (old, new)})
+    def with_edit(self, file: str, old: bytes, new: bytes) -> "Patch":
+        """This patch plus an edit that turned `old` into `new`.
+
+        The file is not read again, so that `write` notices if the user has saved it since `old` was read.
+        """
+        original = self.files[file][0] if file in self.files else old
+        return Patch(self.files | {file: (original, new)})
 
     def changes(self, line: Line) -> bool:
         """Whether this line of the patched file is new, apart from its indentation."""

@@ -164,7 +164,8 @@ class Search:
             self._obstacle = str(error).splitlines()[0].rstrip(".")
 
     def _scanned(self, state: State, fault: Finding, proposal: Proposal) -> State | None:
-        patch, place = state.patch.with_source(proposal.place.file, proposal.source), state.place_of(fault)
+        patch = state.patch.with_edit(proposal.place.file, proposal.old_source, proposal.source)
+        place = state.place_of(fault)
         try:
             report = self._scan(
                 patch, f"for {fault.code} at {Path(fault.file or '').name}:{fault.line}. {proposal.reason}"

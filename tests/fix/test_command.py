@@ -9,6 +9,7 @@ import pytest
 
 from fp16doctor.errors import InputError
 from fp16doctor.fix import patch
+from fp16doctor.fix.survey import Survey
 from tests.zoo import CASES
 
 LAYERS = '''\
@@ -138,3 +139,16 @@ def test_a_written_file_keeps_its_mode_and_one_that_was_edited_meanwhile_is_refu
     assert (file.read_bytes(), file.stat().st_mode & 0o777) == (b"new", 0o750)
     with pytest.raises(InputError, match="changed"):
         patch.write({str(file): (b"old", b"newer")})
+
+
+def test_an_edit_that_the_user_saves_during_the_search_is_not_overwritten(cli, monkeypatch):
+    edited, run = scanned(cli) + b"# more\n", Survey._run
+
+    def run_while_the_user_saves(survey):
+        Path("model.py").write_bytes(edited)
+        return run(survey)
+
+    monkeypatch.setattr(Survey, "_run", run_while_the_user_saves)
+    result = cli("fix", "--apply")
+    assert (result.exit_code, Path("model.py").read_bytes()) == (2, edited)
+    assert "changed while the patch was being proved" in " ".join(result.stderr.split())
