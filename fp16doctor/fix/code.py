@@ -125,6 +125,10 @@ class Code:
     def expressions_in(self, scope: cst.CSTNode) -> list[cst.BaseExpression]:
         return self.within(scope, cst.BaseExpression)  # type: ignore[type-abstract]
 
+    def is_alone(self, node: cst.CSTNode) -> bool:
+        """Whether its statement holds no second one, as `a; b` does, and so can be moved or removed whole."""
+        return sum(isinstance(one, cst.BaseSmallStatement) for one in walk(self.statement(node))) == 1
+
     def can_move_up(self, node: cst.CSTNode) -> bool:
         """Whether the expression can be computed on a line of its own, just before its statement."""
         statement = self.statement(node)

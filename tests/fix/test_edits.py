@@ -199,3 +199,27 @@ def test_a_scaler_whose_arguments_are_local_keeps_them(fixed):
         'epoch.grad_scaler = torch.amp.GradScaler("cpu", growth_interval=config["growth"])',
         "scaler = epoch.grad_scaler",
     ]
+
+
+@pytest.mark.parametrize(
+    "body", ["epoch(torch.amp.GradScaler('cpu'))", "scaler = torch.amp.GradScaler('cpu'); total = 0; epoch(scaler)"]
+)
+def test_nothing_but_the_scaler_is_moved_out_of_a_loop(fixed, body):
+    source = f"""
+    model = nn.Linear(16, 1)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(32, 16)
+
+    def epoch(scaler):
+        for _ in range(8):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(x), x[:, :1] + 5)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+    for _ in range(6):
+        {body}
+    """
+    assert "LP024" in fixed(source, "--steps", 24).said
+    assert Path("program.py").read_text().endswith(textwrap.dedent(source))

@@ -38,7 +38,7 @@ def add_scaler(fault: Fault) -> Iterator[Candidate]:
 def one_scaler(fault: Fault) -> Iterator[Candidate]:
     """Make it before the loops around it, or else outside its function."""
     code, reason = fault.code, "Make the scaler once, so that it keeps the scale that it has found."
-    for made in fault.here(_makers(code))[:1]:
+    for made in [one for one in fault.here(_makers(code)) if _is_only_assigned(code, one)][:1]:
         if (loop := _outermost_loop(code, made)) is not code.statement(made):
             change = Change(code)
             change.insert_before(loop, change.remove(made))
@@ -49,6 +49,12 @@ def one_scaler(fault: Fault) -> Iterator[Candidate]:
             change, target = Change(code), assigned.targets[0].target
             is_moved = _moved_out(change, function, target, made)
             yield loop_edit(change if is_moved else _kept_between_calls(code, function, target, made), reason)
+
+
+def _is_only_assigned(code: Code, made: cst.Call) -> bool:
+    """Whether its statement does nothing but assign the scaler. Other work would be moved out of the loop with it."""
+    holder = next(one for one in code.lineage(code.parent(made)) if not isinstance(one, cst.IfExp))
+    return isinstance(holder, (cst.Assign, cst.AnnAssign)) and code.is_alone(made)
 
 
 def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpression, made: cst.Call) -> bool:
