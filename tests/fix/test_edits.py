@@ -223,3 +223,8 @@ def test_nothing_but_the_scaler_is_moved_out_of_a_loop(fixed, body):
     """
     assert "LP024" in fixed(source, "--steps", 24).said
     assert Path("program.py").read_text().endswith(textwrap.dedent(source))
+
+
+def test_a_statement_that_shares_a_line_with_a_late_unscale_is_not_deleted(fixed):
+    fixed(script(BACKWARD + CLIP + "scaler.unscale_(optimizer); print(index)\n" + STEP))
+    assert "print(index)" in Path("program.py").read_text()

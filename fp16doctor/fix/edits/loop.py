@@ -61,6 +61,8 @@ def unscale_first(fault: Fault) -> Iterator[Candidate]:
     for step in steps[:2]:
         line = f"{code.text(receiver(step) or step)}.unscale_({code.text(step.args[0].value)})"
         existing = [one for one in fault.calls("unscale_", Kind.SCALER) if code.text(one) == line]
+        if not all(map(code.is_alone, existing)):
+            continue
         use = _beside(code, fault.statement, step)
         # The `if` and `for` statements that the step is under, and the use is not.
         around = list(itertools.takewhile(lambda one, use=use: one is not code.parent(use), code.lineage(step)))  # type: ignore[misc]
@@ -120,7 +122,7 @@ def update_scaler(fault: Fault) -> Iterator[Candidate]:
 def hold_schedule(fault: Fault) -> Iterator[Candidate]:
     code, scaler, change = fault.code, scaler_in(fault), Change(fault.code)
     updates = [one for one in fault.calls("update", Kind.SCALER) if code.order(one) < code.order(fault.statement)]
-    for update in updates[-1:]:
+    for update in updates[-1:] if code.is_alone(fault.statement) else ():
         name = change.new_name(update, "scale_before")
         change.insert_before(update, f"{name} = {scaler}.get_scale()")
         change.indent_under(fault.statement, f"if {scaler}.get_scale() >= {name}:")
