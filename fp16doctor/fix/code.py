@@ -138,7 +138,7 @@ class Code:
 
     # Names.
 
-    def stores(self, scope: Scope, name: str) -> list[cst.Name]:
+    def stores(self, scope: cst.CSTNode, name: str) -> list[cst.Name]:
         """Each place in the scope that binds this name, parameters included."""
         names = (node for node in self.within(scope, cst.Name) if node.value == name)
         return [node for node in names if self._contexts.get(node) is metadata.ExpressionContext.STORE]

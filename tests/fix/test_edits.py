@@ -228,3 +228,13 @@ def test_nothing_but_the_scaler_is_moved_out_of_a_loop(fixed, body):
 def test_a_statement_that_shares_a_line_with_a_late_unscale_is_not_deleted(fixed):
     fixed(script(BACKWARD + CLIP + "scaler.unscale_(optimizer); print(index)\n" + STEP))
     assert "print(index)" in Path("program.py").read_text()
+
+
+def test_only_what_uses_the_gradients_moves_down_to_the_step(fixed):
+    uses, other = f"norm = {CLIP}print(norm)\n", "print(loss.item())\n"
+    result = fixed(
+        script(f"{BACKWARD}{UNSCALE}{uses}{other}if index % 2:\n{textwrap.indent(STEP, '    ')}"), "--steps", 4
+    )
+    right = f"{BACKWARD}{other}if index % 2:\n{textwrap.indent(UNSCALE + uses + STEP, '    ')}"
+    assert result.exit_code == 0
+    assert Path("program.py").read_text().endswith(script(right))

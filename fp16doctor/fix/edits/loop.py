@@ -94,12 +94,27 @@ def _moved_to_step(
     change, block = Change(code), code.parent(use).body  # type: ignore[attr-defined]
     unscales = [code.statement(one) for one in existing]
     # If the fault is the call of `unscale_` itself, what uses the gradients comes after it.
-    users = block[block.index(use) + 1 : block.index(_beside(code, step, use))] if use in unscales else [use]
+    between = block[block.index(use) + 1 : block.index(_beside(code, step, use))]
+    users = _gradient_users(code, between) if use in unscales else [use]
     for unscale in unscales:
         change.remove(unscale)
     for new in (line, *map(change.remove, users)):
         change.insert_before(step, new)
     return loop_edit(change, "Unscale and use the gradients once, when all of them have accumulated.")
+
+
+def _gradient_users(code: Code, statements: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
+    """The statements that mention gradients or clipping, and those that use their results.
+
+    One that is missed goes on to see scaled gradients, which the scan of the patch reports.
+    """
+    users, results = [], set[str]()
+    for one in statements:
+        names = {name.value for name in code.within(one, cst.Name)}
+        if names & results or any("grad" in name.lower() or "clip" in name.lower() for name in names):
+            users.append(one)
+            results |= {name for name in names if code.stores(one, name)}
+    return users
 
 
 def _beside(code: Code, node: cst.CSTNode, other: cst.CSTNode) -> cst.BaseStatement:
