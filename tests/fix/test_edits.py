@@ -238,3 +238,13 @@ def test_only_what_uses_the_gradients_moves_down_to_the_step(fixed):
     right = f"{BACKWARD}{other}if index % 2:\n{textwrap.indent(UNSCALE + uses + STEP, '    ')}"
     assert result.exit_code == 0
     assert Path("program.py").read_text().endswith(script(right))
+
+
+def test_a_small_coefficient_beside_an_eps_is_not_raised(fixed):
+    forward = (
+        "h = (x * (torch.arange(24) > 0)[:, None]) @ self.a.weight\n"
+        "return h / (h.abs().amax(-1, True) + 1e-12) + 1e-7 * h"
+    )
+    result = fixed(model_file(forward))
+    assert result.exit_code == 0
+    assert "1e-7 * h" in Path("program.py").read_text()

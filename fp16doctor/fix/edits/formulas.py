@@ -53,7 +53,7 @@ def raise_eps(fault: Fault) -> Iterator[Candidate]:
     code = fault.code
     for eps in _EPSILONS:
         change, small = Change(code), []
-        for node in _numbers(fault):
+        for node in (one for one in _numbers(fault) if not _is_a_coefficient(code, one)):
             if 0 < (value := code.number(node) or 0) < float(eps) and (isinstance(node, cst.Float) or is_simple(node)):
                 literal = next((one for one in (node, code.definition(node)) if isinstance(one, cst.Float)), None)
                 text = eps if literal is not None else f"max({code.text(node)}, {eps})"
@@ -63,6 +63,14 @@ def raise_eps(fault: Fault) -> Iterator[Candidate]:
             yield Candidate(
                 change, f"Raise the eps from {small[0]:g} to {eps}, which FP16 can hold.", Effect.CHANGES_FP32
             )
+
+
+def _is_a_coefficient(code: Code, number: cst.CSTNode) -> bool:
+    """Whether it multiplies or divides a tensor, as the weight of a loss term does. However small, that is no eps."""
+    parent = code.parent(number)
+    if not isinstance(parent, cst.BinaryOperation) or not isinstance(parent.operator, (cst.Multiply, cst.Divide)):
+        return False
+    return bool(code.tensors(parent)) or _is_a_coefficient(code, parent)
 
 
 def finfo_mask(fault: Fault) -> Iterator[Candidate]:
