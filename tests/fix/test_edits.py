@@ -248,3 +248,10 @@ def test_a_small_coefficient_beside_an_eps_is_not_raised(fixed):
     result = fixed(model_file(forward))
     assert result.exit_code == 0
     assert "1e-7 * h" in Path("program.py").read_text()
+
+
+def test_a_scale_does_not_move_past_a_bias(fixed):
+    forward = "h = self.a(x) * 200\nreturn F.linear(h, h[:16], self.b.bias) / 2e4"
+    result = fixed(model_file(forward, "self.b.bias.data *= 0.01"), "--mode", "inference")
+    assert result.exit_code == 0
+    assert "Scale an operand" not in result.said

@@ -24,7 +24,8 @@ def scale_first(fault: Fault) -> Iterator[Candidate]:
         reads = [one for one in code.within(fault.scope, cst.Name) if code.definition(one) is product]
         value = reads[0] if len(reads) == 1 else product
         scaling, operands = code.parent(value), code.tensors(product)
-        if not isinstance(scaling, cst.BinaryOperation) or not operands or code.callee_is(product, Kind.LAYER):
+        # A layer or a third operand may bring a bias, which the moved factor would miss.
+        if not isinstance(scaling, cst.BinaryOperation) or len(operands) != 2 or code.callee_is(product, Kind.LAYER):
             continue
         is_left, is_division = scaling.left is value, isinstance(scaling.operator, cst.Divide)
         factor = scaling.right if is_left else scaling.left
