@@ -255,3 +255,17 @@ def test_a_scale_does_not_move_past_a_bias(fixed):
     result = fixed(model_file(forward, "self.b.bias.data *= 0.01"), "--mode", "inference")
     assert result.exit_code == 0
     assert "Scale an operand" not in result.said
+
+
+def test_a_tuple_in_a_return_that_never_ran_is_not_cast_as_a_tensor(fixed):
+    forward = """
+    h = self.a(x) * 600
+    y = h * torch.rsqrt((h * h).mean(-1, True))
+    outputs = (y, x)
+    if x.dim() == 3:
+        return (y,) + (x,)
+    if x.dim() == 4:
+        return outputs
+    return y
+    """
+    assert fixed(model_file(forward), "--mode", "inference").added[1:] == ["return y.to(x.dtype)"]

@@ -99,14 +99,27 @@ class Exits:
         """A needless cast does no harm, so any 16-bit result of plain ops after the region's start gets one."""
         code = self._code
         if not code.seen(node).kinds:
-            # Its `return` never ran.
-            names = [one for one in walk(node) if isinstance(one, cst.Name)]
-            return isinstance(node, (cst.Name, cst.BinaryOperation)) and any(map(self._holds_a_wide_value, names))
+            return self._looks_like_a_wide_tensor(node)
         source = code.definition(node) or node
         start = min(code.order(code.statement(one)) for one in self._region.nodes)
         is_later = code.order(code.statement(source)) >= start and not is_simple(source)
         is_plain = not (is_cast(code, source) or self._needs_half(source))
         return code.is_half(node) and (self._is_wide(node) or (is_later and is_plain))
+
+    def _looks_like_a_wide_tensor(self, node: cst.BaseExpression) -> bool:
+        """Judge a returned value from its source, where its `return` never ran and so no proof will cover the cast."""
+        joins_sequences = any(isinstance(one, (cst.Tuple, cst.List)) for one in walk(node, (cst.Call, cst.Subscript)))
+        if joins_sequences or not isinstance(node, (cst.Name, cst.BinaryOperation)):
+            return False
+        names = self._code.within(node, cst.Name)
+        return any(self._holds_a_wide_value(one) and not self._holds_no_float_tensor(one) for one in names)
+
+    def _holds_no_float_tensor(self, name: cst.Name) -> bool:
+        """Whether it was last assigned something else, such as a tuple, a shape or a mask."""
+        code, store = self._code, self._code.last_store(name)
+        if store is None or not isinstance(target := code.parent(store), cst.AssignTarget):
+            return False
+        return not code.is_float(cst.ensure_type(code.parent(target), cst.Assign).value)
 
     def _needs_half(self, node: cst.BaseExpression) -> bool:
         code = self._code
