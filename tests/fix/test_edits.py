@@ -269,3 +269,8 @@ def test_a_tuple_in_a_return_that_never_ran_is_not_cast_as_a_tensor(fixed):
     return y
     """
     assert fixed(model_file(forward), "--mode", "inference").added[1:] == ["return y.to(x.dtype)"]
+
+
+def test_a_cast_to_another_tensors_type_still_moves_to_its_device(fixed):
+    result = fixed(model_file("h = self.a(x)\nreturn h + (torch.arange(16.0) * 1e4).type_as(h) / 1e5"))
+    assert result.added == ["return h + (torch.arange(16.0) * 1e4).to(h.device) / 1e5"]

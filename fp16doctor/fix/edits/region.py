@@ -53,9 +53,14 @@ def undo_cast(change: Change, cast: cst.Call) -> None:
     is_all_there_is = isinstance(holder, cst.Expr) or (
         isinstance(holder, cst.Assign) and holder.targets[0].target.deep_equals(operand or cast)
     )
+    is_wide = code.is_a(operand, Kind.FLOAT, Kind.LAYER, Kind.MODULE)
     if dtypes and (len(cast.args) > 1 or called_name(cast) not in _CASTS):
         change.rewrite(dtypes[0], lambda _: expression("torch.float32"))
-    elif code.is_a(operand, Kind.FLOAT, Kind.LAYER, Kind.MODULE) and not is_all_there_is:
+    elif cast.args and code.is_half(cast.args[0].value):
+        # `x.type_as(y)` and `x.to(y)` also move x to y's device, and a proof on the CPU cannot show the loss of that.
+        template = "{x}.to({y}.device)" if is_wide else "{x}.to({y}.device, torch.float32)"
+        change.rewrite(cast, lambda new: expression(template, x=new.func.value, y=atom(new.args[0].value)))
+    elif is_wide and not is_all_there_is:
         change.rewrite(cast, lambda new: fitted(code, cast, new.func.value))
     else:
         change.rewrite(cast, lambda new: new.with_changes(func=new.func.with_changes(attr=cst.Name("float")), args=[]))
