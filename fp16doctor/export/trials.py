@@ -29,7 +29,7 @@ from fp16doctor.torch_support.random_draws import seed_everything
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import are_finite, measurable_in
 
-# A model's later results are its caches and hidden states.
+# How many of a module's results are compared; later ones are caches and hidden states. All of `infer`'s count.
 _MOST_OUTPUTS = 8
 _CHOICES = ("topk", "argmax", "argmin", "sort", "multinomial")
 
@@ -151,7 +151,7 @@ class _Draws(OpRecorder):
 
 def _sampled(call: Call, result: Any) -> OutputSamples | None:
     """A few values, such as a loss, can be near zero by chance, so they count only if there are no others."""
-    tensors = list(itertools.islice(measurable_in(result), _MOST_OUTPUTS))
+    tensors = list(itertools.islice(measurable_in(result), None if call.kind == "infer()" else _MOST_OUTPUTS))
     if not tensors and call.kind == "infer()":
         raise InputError("infer() must return floating-point tensors.")
     samples = {output_name(call.kind, at): outputs.sample_of(tensor) for at, tensor in enumerate(tensors)}

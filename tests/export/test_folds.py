@@ -338,3 +338,8 @@ def test_lora_adapters_are_merged_into_a_16_bit_base():
     batch = tokens(1)[0]
     wanted, got = logits(model.float(), batch), logits(type(base).from_pretrained(OUT).half(), batch)
     assert (logits(base.float(), batch) - wanted).norm() > 0.1 * wanted.norm() > 10 * (got - wanted).norm()
+
+
+def test_an_overflow_in_the_last_of_many_outputs_is_an_obstacle():
+    model = nn.ModuleList([*(nn.Linear(16, 24) for _ in range(8)), loud(nn.Linear(16, 24), 1e5)])
+    assert export(model, infer=lambda model, x: [head(x) for head in model]).obstacle.value.module == "8"
