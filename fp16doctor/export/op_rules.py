@@ -120,11 +120,18 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     index _unsafe_index index_select gather take masked_select embedding masked_fill masked_scatter
     index_put _index_put_impl index_add index_copy index_fill scatter_add slice_scatter select_scatter
     pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d cudnn_grid_sampler
-    hardtanh clamp_max
+    clamp_max
 """)
 def _linear(op: Application) -> Results:
     """Scaling all its data by one positive factor scales its results by that factor."""
     return [op.equal(*op.read(op.first, *_DATA, *_BOUNDS))] * len(op.results)
+
+
+@_rule("hardtanh")
+def _hardtanh(op: Application) -> Results:
+    # The dispatcher leaves out a trailing argument that equals its default.
+    op.arguments.setdefault("max_val", 1)
+    return _linear(op)
 
 
 @_rule("eq ne lt le gt ge")

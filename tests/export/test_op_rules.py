@@ -45,6 +45,7 @@ CASES = {
     "gate": (lambda a, b: F.silu(a) * b, {"b"}),
     "relu and pool": (lambda a, b: F.max_pool2d(F.conv2d(a[None], b[None, None, :2, :2]).relu(), 2) + 0, "all"),
     "relu6": (lambda a, b: F.relu6(a) * b, {"b"}),
+    "clamp to the unit interval": (lambda a, b: F.hardtanh(a, 0, 1) * b, {"b"}),
     "constant": (lambda a, b: (a + 3) * b, {"b"}),
     "clamp at zero": (lambda a, b: a.clamp(min=0) / b, "all"),
     "clamp at a bound": (lambda a, b: a.clamp(-1, 1) * b, {"b"}),
