@@ -1,6 +1,7 @@
 """Edits that move a computation or some weights to FP32. None of them changes what the program gives in FP32."""
 
 import contextlib
+import enum
 import itertools
 from collections.abc import Iterator
 
@@ -15,23 +16,40 @@ from fp16doctor.fix.edits.region import Reach, Region, Unwritable, is_cast, undo
 _MOST_CASTS = 4
 
 
+class _CastBack(enum.Enum):
+    """Where a region's FP32 results are cast back to 16 bits. Candidates are tried in this order."""
+
+    AT_CALLS_AND_RETURNS = enum.auto()
+    AT_CALLS = enum.auto()
+    NOWHERE = enum.auto()
+
+
 def widen(fault: Fault) -> Iterator[Candidate]:
     """Ever larger regions around the op at fault, each with and without casts back to 16 bits."""
-    # Autocast narrows what it needs to by itself. In a program with none, a caller is likely to need 16 bits back.
-    has_autocast = any(fault.code.seen(one).under_autocast for one in fault.code.expressions)
-    narrowings = [None] if fault.code.under_autocast(fault.statement) else [*[True][has_autocast:], False, None]
-    guarding = [False, True][: 1 + fault.is_a_caller] if fault.targets else []
+    if not fault.targets:
+        return
+    guarding = [False, True] if fault.is_a_caller else [False]
     # Widening further back on the same line is no longer, and leaves less to overflow on a later batch.
     is_cheap = not any(map(fault.code.is_product, fault.targets)) and not fault.is_a_caller
-    reaches = dict.fromkeys([*[Reach.OPERANDS] * is_cheap, *Reach])
-    for reach, guards_calls, with_returns in itertools.product(reaches, guarding, narrowings):
+    reaches = dict.fromkeys([Reach.OPERANDS, *Reach] if is_cheap else Reach)
+    for reach, guards_calls, cast_back in itertools.product(reaches, guarding, _cast_backs(fault)):
         with contextlib.suppress(Unwritable):
             region = Region(fault, reach, guards_calls)
             change = region.write()
-            narrows = with_returns is not None and Exits(region, fault).narrow(with_returns)
+            with_returns = cast_back is _CastBack.AT_CALLS_AND_RETURNS
+            narrows = cast_back is not _CastBack.NOWHERE and Exits(region, fault).narrow(with_returns)
             reason = "Compute this in FP32" + ", with autocast off, since it would undo a cast" * bool(region.guarded)
             effect = Effect.WIDENS_PRODUCTS if region.has_other_products else Effect.NONE
             yield Candidate(change, reason + ", and cast back to 16 bits afterwards" * narrows + ".", effect)
+
+
+def _cast_backs(fault: Fault) -> list[_CastBack]:
+    """The choices worth trying. Autocast casts down by itself; without it, a caller is likely to need 16 bits."""
+    if fault.code.under_autocast(fault.statement):
+        return [_CastBack.NOWHERE]
+    if any(fault.code.seen(one).under_autocast for one in fault.code.expressions):
+        return [_CastBack.AT_CALLS, _CastBack.NOWHERE]
+    return list(_CastBack)
 
 
 def fp32_weights(fault: Fault) -> Iterator[Candidate]:
