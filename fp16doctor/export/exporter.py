@@ -50,7 +50,8 @@ def would_work(runner: StepRunner, steps: Collection[int]) -> bool:
         if any(fold.exponents):
             trials.rewind()
             with replaced(model, fold.halving()):
-                return trials.judged(trials.halved(model, FoldedReads(fold, True)), trials.calls) <= OUTPUT_TOLERANCE
+                in_half = trials.halved(model, FoldedReads(fold, only_eps=True))
+                return trials.judged(in_half, trials.calls) <= OUTPUT_TOLERANCE
     return False
 
 
@@ -70,7 +71,8 @@ class _Job:
         self._limits, self._notes = list[str](), list[str]()
         sample = batches.sample(runner, self._model, itertools.islice(runner.batches(), most_batches), on_progress)
         self._trials = sample.trials
-        self._limits += ["The model's generate() raised, so no KV cache was tested."] * sample.has_failed_to_generate
+        if sample.has_failed_to_generate:
+            self._limits.append("The model's generate() raised, so no KV cache was tested.")
         self._merge_adapters()
         self._parts = _parts_of(runner, self._model)
         self._settings = configs.eps_settings(self._parts)
@@ -163,6 +165,6 @@ def _untested(plan: Plan, calls: list[Call]) -> list[str]:
         if names
     ]
     kinds = ", ".join(dict.fromkeys(call.kind for call in plan.only_seen(calls)))
-    return found + [f"No other call of {kinds} was left for the proof, so it used what the solver had seen."] * bool(
-        kinds
-    )
+    if kinds:
+        found.append(f"No other call of {kinds} was left for the proof, so it used what the solver had seen.")
+    return found

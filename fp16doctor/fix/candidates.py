@@ -36,7 +36,7 @@ def proposals(finding: Finding, survey: Survey, with_libraries: bool) -> Iterato
     if (own := line_of(finding)) is None or not finding.edits:
         return
     places = [one for one in dict.fromkeys([own, *survey.callers(own)]) if Path(one.file).is_file()]
-    for in_a_library in (False, True)[: 1 + with_libraries]:
+    for in_a_library in (False, True) if with_libraries else (False,):
         chosen = [one for one in places if is_installed(one.file) == in_a_library][:_MOST_PLACES]
         found = (one for place in chosen for one in _at(place, finding, survey, place != own))
         yield from _distinct(sorted(found, key=_preference))

@@ -115,9 +115,9 @@ class Change(cst.CSTTransformer):
     def result(self) -> bytes:
         self._assignments.clear()
         module = self.code.module.visit(self)
-        return (
-            _importing_torch(module) if module.code.count("torch.") > self.code.module.code.count("torch.") else module
-        ).bytes
+        if module.code.count("torch.") > self.code.module.code.count("torch."):
+            module = _importing_torch(module)
+        return module.bytes
 
     def on_leave(self, original_node: Any, updated_node: Any) -> Any:
         if isinstance(original_node, (cst.IndentedBlock, cst.Module)):

@@ -14,7 +14,6 @@ from fp16doctor.records.op_kinds import is_product
 Node = TypeVar("Node", bound=cst.CSTNode)
 Scope = cst.FunctionDef | cst.Module
 
-_FLOATS = {Kind.HALF, Kind.FLOAT}
 _READS = (cst.Name, cst.Attribute, cst.Subscript)
 _COMPUTES = (cst.Call, cst.BinaryOperation, cst.UnaryOperation, cst.Comparison, cst.IfExp)
 # No call may stand inside these, or it would change their meaning.
@@ -186,7 +185,7 @@ class Code:
         return bool(self.seen(node).kinds) and self.seen(node).kinds <= set(kinds)
 
     def is_float(self, node: cst.CSTNode | None) -> bool:
-        return self.is_a(node, *_FLOATS)
+        return self.is_a(node, Kind.HALF, Kind.FLOAT)
 
     def is_half(self, node: cst.CSTNode | None) -> bool:
         return self.is_float(node) and Kind.HALF in self.seen(node).kinds

@@ -37,12 +37,11 @@ def is_cast(code: Code, node: cst.CSTNode) -> bool:
     """Whether it is the user's own cast to half precision, by a method or by `dtype=`."""
     if not isinstance(node, cst.Call) or not (code.is_half(node) or code.seen(node).has_half_weights):
         return False
-    names_a_dtype = any(code.is_a(argument.value, Kind.DTYPE) for argument in node.args)
-    return (
-        names_a_dtype
-        or (called_name(node) in _CASTS and called_name(node) != "to")
-        or (called_name(node) == "to" and any(code.is_half(argument.value) for argument in node.args))
-    )
+    if any(code.is_a(argument.value, Kind.DTYPE) for argument in node.args):
+        return True
+    if called_name(node) == "to":
+        return any(code.is_half(argument.value) for argument in node.args)
+    return called_name(node) in _CASTS
 
 
 def undo_cast(change: Change, cast: cst.Call) -> None:
@@ -83,9 +82,8 @@ class Region:
         for node in reversed(self.code.on_line(fault.line)):
             # What lies between two targets is FP32 too, by type promotion.
             is_between = any(one in fault.targets for one in self.code.lineage(node)) and not self._is_a_boundary(node)
-            self.nodes |= (
-                {node: None} if is_between and any(one in self.nodes for one in self.code.tensors(node)) else {}
-            )
+            if is_between and any(one in self.nodes for one in self.code.tensors(node)):
+                self.nodes[node] = None
         if reach >= Reach.STATEMENT:
             for node in self.code.on_line(fault.line)[:1]:
                 self._grow(node)
@@ -154,8 +152,9 @@ class Region:
     def _widen(self, node: cst.BaseExpression) -> None:
         """Choose the operands that need a cast for this expression to come out in FP32."""
         code = self.code
-        if isinstance(node, cst.Name) or is_simple(node):
-            self.widened |= {node: None} if node in self._fault.targets and code.is_half(node) else {}
+        if is_simple(node):
+            if node in self._fault.targets and code.is_half(node):
+                self.widened[node] = None
             return
         if isinstance(node, cst.Call) and is_cast(code, node):
             undo_cast(self.change, node)

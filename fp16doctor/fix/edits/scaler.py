@@ -100,10 +100,9 @@ def _kept_between_calls(code: Code, function: cst.FunctionDef, target: cst.BaseE
 
 
 def larger_scale(fault: Fault) -> Iterator[Candidate]:
-    change, suggested = Change(fault.code), fault.finding.values.get("suggested")
-    for made in _makers(fault.code)[:1] if suggested else ():
-        power = int(suggested or 1).bit_length() - 1
-        change.rewrite(made, lambda new, power=power: with_keyword(new, "init_scale", f"2.0**{power}"))  # type: ignore[misc]
+    if (suggested := fault.finding.values.get("suggested")) and (makers := _makers(fault.code)):
+        change, power = Change(fault.code), int(suggested).bit_length() - 1
+        change.rewrite(makers[0], lambda new: with_keyword(new, "init_scale", f"2.0**{power}"))
         yield loop_edit(change, "Start the scaler at a scale at which the gradients do not flush.")
 
 
