@@ -12,12 +12,12 @@ from fp16doctor.fix.survey import Survey
 from fp16doctor.records.fixing import Line, is_installed
 from fp16doctor.records.report import Finding
 
-# Of the lines that lead to a fault, its own included, how many are tried among the user's, and in libraries.
+# How many lines of a fault's call stack are tried as places to edit: this many of the user's, and of libraries'.
 _MOST_PLACES = 2
 
 
 class Proposal(NamedTuple):
-    """New bytes for the file of `place`, which is the line that the edit is made around."""
+    """One candidate patch: the file's bytes before and after an edit that is made around the line `place`."""
 
     place: Line
     old_source: bytes
@@ -28,11 +28,15 @@ class Proposal(NamedTuple):
 
 
 def line_of(finding: Finding) -> Line | None:
+    """The line that a finding blames, with the file's real path. None if it blames none."""
     return Line(os.path.realpath(finding.file), finding.line) if finding.file and finding.line else None
 
 
 def proposals(finding: Finding, survey: Survey, with_libraries: bool) -> Iterator[Proposal]:
-    """Those in the user's own files come first: at the fault's line, or at a call that led to it."""
+    """The candidate patches for a finding, made at its own line or at a call that led to it.
+
+    Those in the user's files come first. Installed libraries are edited only `with_libraries`.
+    """
     if (own := line_of(finding)) is None or not finding.edits:
         return
     places = [one for one in dict.fromkeys([own, *survey.callers(own)]) if Path(one.file).is_file()]
@@ -43,11 +47,15 @@ def proposals(finding: Finding, survey: Survey, with_libraries: bool) -> Iterato
 
 
 def _preference(proposal: Proposal) -> tuple[int, int]:
-    """Otherwise they keep the order of the rule's edits, each of which gives its smallest first."""
+    """The sort key: the mildest effect first, and the fewest lines among edits that widen products.
+
+    Ties keep the order of the rule's edits, each of which yields its smallest candidate first.
+    """
     return proposal.effect, proposal.lines_added if proposal.effect is Effect.WIDENS_PRODUCTS else 0
 
 
 def _at(place: Line, finding: Finding, survey: Survey, is_a_caller: bool) -> Iterator[Proposal]:
+    """The proposals of each of the finding's edits at one line, without those that change nothing."""
     code = survey.code(place.file)
     if (statement := code.statement_on(place.number)) is None:
         return

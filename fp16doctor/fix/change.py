@@ -1,4 +1,4 @@
-"""Collects rewrites of one file, and gives its new bytes. All that is not rewritten stays as it was."""
+"""Collects rewrites of one source file and applies them together, keeping all other bytes as they were."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from libcst.helpers import parse_template_expression, parse_template_statement
 
 from fp16doctor.fix.code import Code, walk
 
-# They bind tightly enough to stand before a dot or beside any operator.
+# Expressions that need no parentheses before a dot or beside an operator.
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
 
 
@@ -39,12 +39,12 @@ def expression(template: str, **parts: Any) -> cst.BaseExpression:
 
 
 def statement(template: str, **parts: Any) -> Any:
-    """Like `expression`, for a statement of one line."""
+    """Parse a one-line statement from a template, as `expression` does for an expression."""
     return parse_template_statement(template, **parts)
 
 
 def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
-    """The call with this keyword argument, in place of any that it has of that name."""
+    """The call with `name=value` added, or in place of its own argument of that name."""
     new = cst.ensure_type(cst.parse_expression(f"f({name}={value})"), cst.Call).args[0]
     args = [
         one.with_changes(value=new.value) if one.keyword and one.keyword.value == name else one for one in call.args
@@ -55,14 +55,18 @@ def with_keyword(call: cst.Call, name: str, value: str) -> cst.Call:
 
 
 class _Row(NamedTuple):
-    """A statement of a block, and the line that it is to be indented under, such as `with ...:`."""
+    """A statement of a block, and the header to indent it under, if any, such as `with ...:`."""
 
     statement: Any
     header: str | None = None
 
 
 class Change(cst.CSTTransformer):
-    """Each method names nodes of `code`'s own tree, and rewrites of nested nodes combine."""
+    """Pending edits to one file, which `result` applies.
+
+    The methods take nodes of the original tree in `code`, and rewrites of nested nodes combine. `insert_before`,
+    `insert_after`, `indent_under` and `remove` act on the whole statement around the node.
+    """
 
     def __init__(self, code: Code) -> None:
         super().__init__()
@@ -74,30 +78,33 @@ class Change(cst.CSTTransformer):
         self._headers: dict[cst.CSTNode, str] = {}
         self._removed: set[cst.CSTNode] = set()
         self._names: set[str] = set()
-        # What `_moved_up` has put before each statement so far.
+        # By statement, the assignments that `move_up` asked for. Filled as the tree is visited.
         self._assignments: defaultdict[cst.CSTNode, list[_Row]] = defaultdict(list)
 
     def rewrite(self, node: cst.CSTNode, function: Callable[[Any], Any]) -> None:
-        """`function` is given the node with all rewrites inside it made, and returns what takes its place."""
+        """Replace the node with `function(node)`. The function gets it with all rewrites inside it already made."""
         self._rewrites[node].append(function)
 
     def append(self, node: cst.CSTNode, suffix: str) -> None:
-        """Follow an expression with a call of a method, such as ".float()"."""
+        """Append a method call, such as ".float()", to an expression."""
         self.rewrite(node, lambda new: expression("{value}" + suffix, value=atom(new)))
 
     def move_up(self, node: cst.CSTNode, name: str, header: str | None = None) -> str:
-        """Assign the expression to a new name before its statement, and give that name. Its rewrites go with it."""
+        """Assign the expression to a new variable just before its statement, and return that variable's name.
+
+        Rewrites of the expression move with it. With a `header`, the assignment is indented under that.
+        """
         return self._moved_up.setdefault(node, (self.new_name(node, name), header))[0]
 
     def new_name(self, near: cst.CSTNode, wanted: str) -> str:
-        """A name like the `wanted` one that the function around `near` does not use."""
+        """A variable name that is free in the function around `near`: `wanted`, with a number if that is taken."""
         taken = self._names | {one.value for one in walk(self.code.scope(near)) if isinstance(one, cst.Name)}
         names = (wanted + (f"_{number}" if number > 1 else "") for number in itertools.count(1))
         self._names.add(name := next(one for one in names if one not in taken))
         return name
 
     def insert_before(self, node: cst.CSTNode, new: str | cst.BaseStatement, is_first: bool = False) -> None:
-        """It goes after what has been inserted there so far, unless it `is_first`."""
+        """Insert a statement before the node's. It follows earlier insertions there, unless it `is_first`."""
         inserted = self._before[self.code.statement(node)]
         inserted.insert(0 if is_first else len(inserted), statement(new) if isinstance(new, str) else new)
 
@@ -105,14 +112,16 @@ class Change(cst.CSTTransformer):
         self._after[self.code.statement(node)].append(statement(new) if isinstance(new, str) else new)
 
     def indent_under(self, node: cst.CSTNode, header: str) -> None:
+        """Put the node's statement in a block that begins with `header`, such as `if ...:`."""
         self._headers[self.code.statement(node)] = header
 
     def remove(self, node: cst.CSTNode) -> Any:
-        """Take the statement out, and give it for use elsewhere. The comments above it stay."""
+        """Remove the node's statement, and return it for use elsewhere. The comments above it stay behind."""
         self._removed.add(whole := self.code.statement(node))
         return whole.with_changes(leading_lines=[])
 
     def result(self) -> bytes:
+        """The file's bytes with all edits applied, and with `import torch` added if they need it."""
         self._assignments.clear()
         module = self.code.module.visit(self)
         if module.code.count("torch.") > self.code.module.code.count("torch."):
@@ -132,13 +141,14 @@ class Change(cst.CSTTransformer):
         return cst.Name(name)
 
     def _block(self, originals: Any, updated: Any) -> list[Any]:
+        """A block's statements, with the insertions, removals and indentations made."""
         rows: list[_Row] = []
-        # Comments and blank lines stay above whatever now comes first in a statement's place.
+        # Comments and blank lines stay above whichever statement comes first in the old one's place.
         above: list[cst.EmptyLine] = []
         for old, new in zip(originals, updated, strict=True):
             before = [*map(_Row, self._before.get(old, ())), *self._assignments.get(old, ())]
             if isinstance(old, (cst.FunctionDef, cst.ClassDef)) and before:
-                # What is above a definition is about that, and stays with it.
+                # A comment above a definition describes it, so it stays with the definition.
                 own = [_Row(new)]
             else:
                 above += new.leading_lines
@@ -165,7 +175,7 @@ def _indented(rows: list[_Row]) -> list[Any]:
 
 
 def _switches_autocast_off(node: cst.CSTNode) -> bool:
-    """Whether it is a block such as those that are written here."""
+    """Whether it is a `with torch.autocast(x.device.type, enabled=False):` block, as `fix` writes them."""
     if not isinstance(node, cst.With) or not isinstance(node.body, cst.IndentedBlock) or len(node.items) > 1:
         return False
     return cst.Module([]).code_for_node(node.items[0]).endswith(".device.type, enabled=False)")
@@ -181,7 +191,10 @@ def first_free_place(module: cst.Module) -> int:
 
 
 def _importing_torch(module: cst.Module) -> cst.Module:
-    """With `import torch` before the first import of one of its parts, if the name is not bound already."""
+    """The module with `import torch` added, unless it binds that name already.
+
+    The import goes before the first import from torch, or else at the top.
+    """
     imports = [one for one in walk(module, (cst.FunctionDef, cst.ClassDef)) if isinstance(one, cst.Import)]
     aliases = (alias for one in imports for alias in one.names)
     if any((alias.evaluated_alias or alias.evaluated_name).partition(".")[0] == "torch" for alias in aliases):

@@ -1,4 +1,4 @@
-"""One source file as a LibCST tree, with what each of its expressions gave when it ran."""
+"""One source file as a LibCST tree, with what was recorded of each expression's values at run time."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -16,15 +16,15 @@ Scope = cst.FunctionDef | cst.Module
 
 _READS = (cst.Name, cst.Attribute, cst.Subscript)
 _COMPUTES = (cst.Call, cst.BinaryOperation, cst.UnaryOperation, cst.Comparison, cst.IfExp)
-# No call may stand inside these, or it would change their meaning.
+# Constructs that get no probes, since a call inside them would be illegal or change their meaning.
 _NOT_PROBED = (cst.Annotation, cst.Decorator, cst.Import, cst.ImportFrom, cst.MatchPattern, cst.Parameters)
 _NOT_PROBED += (cst.Global, cst.Nonlocal, cst.Del, cst.TypeAlias, cst.FormattedString)  # type: ignore[assignment]
-# What lies inside these runs later, or not at all.
+# Constructs whose parts may run later or not at all, so that nothing can be hoisted out of them.
 _DEFERRING = (cst.IfExp, cst.BooleanOperation, cst.Lambda, cst.BaseComp, cst.SimpleStatementSuite)
 
 
 def walk(node: cst.CSTNode, skipped: tuple[type, ...] = ()) -> Iterator[cst.CSTNode]:
-    """The node and all inside it in the order of the source, apart from the insides of `skipped` types."""
+    """The node and its descendants in source order. Descendants of the `skipped` types are left out whole."""
     yield node
     for child in node.children:
         if not isinstance(child, skipped):
@@ -49,7 +49,11 @@ def is_simple(node: cst.CSTNode | None) -> bool:
 
 
 class Code:
-    """A parsed file. `expressions` are those that get a probe, and `learn` takes in what the probes saw."""
+    """A parsed file, with queries about its syntax and its run-time values.
+
+    `expressions` lists the nodes that get a probe. Queries about values work once `learn` has the probes' records.
+    Raises InputError if LibCST cannot parse the file, or would not reproduce it byte for byte.
+    """
 
     def __init__(self, file: str, source: bytes) -> None:
         self.file, self.source = file, source
@@ -71,11 +75,12 @@ class Code:
         self._seen: dict[cst.CSTNode, Seen] = {}
 
     def learn(self, values: Mapping[int, Seen], first: int) -> None:
-        """`values` are by probe number, and this file's numbers start at `first`."""
+        """Take in the probes' records. `values` is keyed by probe number, and this file's start at `first`."""
         numbered = enumerate(self.expressions, first)
         self._seen = {node: values[number] for number, node in numbered if number in values}
 
     def _is_read(self, node: cst.CSTNode) -> bool:
+        """Whether it loads a variable, an attribute or an item. The `b` of `a.b` or of `f(b=1)` does not."""
         parent = self._parents[node]
         is_label = node is getattr(parent, "keyword", None) or node is getattr(parent, "attr", None)
         return isinstance(node, _READS) and self._contexts.get(node) is metadata.ExpressionContext.LOAD and not is_label
@@ -83,12 +88,14 @@ class Code:
     # Where things are.
 
     def text(self, node: cst.CSTNode) -> str:
+        """The node's source, on one line."""
         return " ".join(self.module.code_for_node(node).split())
 
     def lines(self, node: cst.CSTNode) -> range:
         return range(self._positions[node].start.line, self._positions[node].end.line + 1)
 
     def order(self, node: cst.CSTNode) -> tuple[int, int]:
+        """The line and column at which the node starts, for comparing positions."""
         return self._positions[node].start.line, self._positions[node].start.column
 
     def parent(self, node: cst.CSTNode) -> cst.CSTNode:
@@ -101,16 +108,17 @@ class Code:
             yield (node := self._parents[node])
 
     def statement(self, node: cst.CSTNode) -> cst.BaseStatement:
-        """The innermost statement around the node that stands by itself in a block."""
+        """The innermost statement around the node that is directly in a block. `a; b` and `if a: b` are each one."""
         blocks = (cst.IndentedBlock, cst.Module)
         statements = (one for one in self.lineage(node) if isinstance(one, cst.BaseStatement))
         return next(one for one in statements if isinstance(self._parents[one], blocks))
 
     def scope(self, node: cst.CSTNode) -> Scope:
+        """The function around the node, or else the module."""
         return next(one for one in self.lineage(self._parents[node]) if isinstance(one, Scope))
 
     def on_line(self, line: int) -> list[cst.BaseExpression]:
-        """The expressions that take up some of this line, outermost first."""
+        """The probed expressions that overlap this line, outermost first."""
         return [node for node in self.expressions if line in self.lines(node)]
 
     def statement_on(self, line: int) -> cst.BaseStatement | None:
@@ -143,13 +151,16 @@ class Code:
         return [node for node in names if self._contexts.get(node) is metadata.ExpressionContext.STORE]
 
     def last_store(self, name: cst.Name) -> cst.Name | None:
-        """The binding that comes last in the source before this use."""
+        """The last binding of this name in its scope before the statement that uses it, in source order."""
         use = self.statement(name)
         before = [one for one in self.stores(self.scope(name), name.value) if self.order(one) < self.order(use)]
         return before[-1] if before else None
 
     def definition(self, name: cst.CSTNode) -> cst.BaseExpression | None:
-        """The expression whose value a name surely holds where it is read, if there is one."""
+        """The expression that a variable is certain to hold where it is read.
+
+        None unless its last binding is a plain or pairwise assignment in a block around the read.
+        """
         store = self.last_store(name) if isinstance(name, cst.Name) else None
         if store is None or self._parents[self.statement(store)] not in self.lineage(name):
             return None
@@ -164,7 +175,7 @@ class Code:
         return value.elements[names.index(holder)].value if isinstance(value, cst.Tuple) and is_pairwise else None
 
     def functional(self) -> str:
-        """What this file calls `torch.nn.functional`."""
+        """The name under which this file can reach `torch.nn.functional`, such as `F`."""
         for statement in self.within(self.module, cst.BaseSmallStatement):  # type: ignore[type-abstract]
             if isinstance(statement, (cst.Import, cst.ImportFrom)) and isinstance(statement.names, Sequence):
                 package = getattr(statement, "module", None)
@@ -174,42 +185,45 @@ class Code:
                         return alias.evaluated_alias or alias.evaluated_name
         return "torch.nn.functional"
 
-    # What the expressions gave.
+    # Run-time values.
 
     def seen(self, node: cst.CSTNode | None) -> Seen:
-        """With no kinds in it if the expression never gave a value."""
+        """The record of an expression's values. Its `kinds` is empty if the expression never gave one."""
         return self._seen.get(node) or Seen()  # type: ignore[arg-type]
 
     def is_a(self, node: cst.CSTNode | None, *kinds: Kind) -> bool:
-        """Whether it ran, and always gave one of these."""
+        """Whether the expression ran, and every value that it gave was of one of these kinds."""
         return bool(self.seen(node).kinds) and self.seen(node).kinds <= set(kinds)
 
     def is_float(self, node: cst.CSTNode | None) -> bool:
         return self.is_a(node, Kind.HALF, Kind.FLOAT)
 
     def is_half(self, node: cst.CSTNode | None) -> bool:
+        """Whether it always gave a floating-point tensor, and at least once a 16-bit one."""
         return self.is_float(node) and Kind.HALF in self.seen(node).kinds
 
     def number(self, node: cst.CSTNode) -> float | None:
+        """The value of a numeric literal, or the last value of an expression that always gave a Python number."""
         if isinstance(node, (cst.Float, cst.Integer)):
             return node.evaluated_value
         return self.seen(node).number if self.is_a(node, Kind.NUMBER) else None
 
     def is_product(self, node: cst.CSTNode) -> bool:
+        """Whether the expression itself, and not one of its operands, ran a matrix product."""
         return isinstance(node, _COMPUTES) and any(map(is_product, self.seen(node).ops))
 
     def callee_is(self, node: cst.CSTNode, *kinds: Kind) -> bool:
         return isinstance(node, cst.Call) and not self.seen(node.func).kinds.isdisjoint(kinds)
 
     def is_opaque(self, node: cst.CSTNode) -> bool:
-        """Whether it calls a module or a function whose ops cannot be told from here."""
+        """Whether it calls a function from outside torch, or a module other than a stock layer: code not seen here."""
         return self.callee_is(node, Kind.MODULE, Kind.FUNCTION)
 
     def under_autocast(self, node: cst.CSTNode) -> bool:
         return any(self.seen(one).under_autocast for one in walk(node))
 
     def operands(self, node: cst.CSTNode) -> list[cst.BaseExpression]:
-        """The expressions that it computes with, through lists, a method's object and the arguments of a call."""
+        """The expression's direct inputs, including a method's object. Lists and tuples are flattened."""
         given: list[cst.BaseExpression | None] = []
         if isinstance(node, cst.Call):
             given = [receiver(node), *(argument.value for argument in node.args if not argument.star)]
@@ -229,5 +243,5 @@ class Code:
         return [operand for operands in nested for operand in operands]
 
     def tensors(self, node: cst.CSTNode) -> list[cst.BaseExpression]:
-        """Its floating-point operands."""
+        """The expression's operands that gave floating-point tensors."""
         return list(filter(self.is_float, self.operands(node)))

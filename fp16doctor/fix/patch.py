@@ -1,4 +1,4 @@
-"""New contents for some source files: as a diff, line by line against the old, and written to the disk."""
+"""A patch to source files: maps its lines back to the original's, prints it as a diff, and writes it safely."""
 
 import contextlib
 import difflib
@@ -21,15 +21,17 @@ Files = Mapping[str, tuple[bytes, bytes]]
 
 @dataclass(frozen=True)
 class Patch:
-    """The files as they were read, and as they would be."""
+    """The original and the new bytes of each changed file, by real path. Nothing is on disk until `write`."""
 
     files: dict[str, tuple[bytes, bytes]] = field(default_factory=dict)
 
     @property
     def sources(self) -> dict[str, bytes]:
+        """The new bytes of each changed file."""
         return {file: new for file, (_, new) in self.files.items()}
 
     def source(self, file: str) -> bytes:
+        """A file's bytes under the patch. An unchanged file is read from the disk."""
         return self.files[file][1] if file in self.files else Path(file).read_bytes()
 
     def with_edit(self, file: str, old: bytes, new: bytes) -> "Patch":
@@ -63,7 +65,7 @@ class Patch:
 
 
 def lines_added(old: bytes, new: bytes) -> int:
-    """As a diff counts them, so a changed line is one."""
+    """The number of `+` lines in a diff of the two, so a changed line counts as one."""
     blocks = difflib.SequenceMatcher(None, _lines(old), _lines(new), autojunk=False).get_matching_blocks()
     return len(_lines(new)) - sum(block.size for block in blocks)
 
@@ -74,7 +76,7 @@ def diff_root(files: Files) -> Path:
 
 
 def unified_diff(files: Files) -> bytes:
-    """In the files' own encodings and line ends, as `git apply` needs it. A library's paths start at its package."""
+    """A diff for `git apply`, in the files' own encodings and line ends. A library's paths start at its package."""
     lines: list[bytes] = []
     for file, (old, new) in sorted(files.items()):
         packages = (folder for folder in Path(file).parents if folder.name in PACKAGE_FOLDERS)
@@ -103,7 +105,7 @@ def write(files: Files) -> None:
 
 
 def _draft(file: str, content: bytes, drafts: contextlib.ExitStack) -> Path:
-    """A file beside this one, with its mode and owner, that is gone once `drafts` is closed."""
+    """Write `content` to a temporary file beside `file`, with its mode and owner. Closing `drafts` deletes it."""
     descriptor, name = tempfile.mkstemp(prefix=".fp16doctor-", dir=Path(file).parent)
     drafts.callback(Path(name).unlink, missing_ok=True)
     with os.fdopen(descriptor, "wb") as draft:

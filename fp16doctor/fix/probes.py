@@ -1,4 +1,4 @@
-"""Notes what each expression of an instrumented file gives as the program runs in FP16, and where its products are.
+"""Records what each probed expression evaluates to in an FP16 run, and which lines run matrix products.
 
 The source alone does not say which names hold FP16 tensors, or which calls are matrix products.
 """
@@ -29,12 +29,12 @@ _KINDS: tuple[tuple[Any, Kind], ...] = (
     (torch.optim.Optimizer, Kind.OPTIMIZER),
     (torch.amp.GradScaler, Kind.SCALER),
 )
-# A loop over plain data may run an expression millions of times.
+# How many values of one expression are recorded. A loop over plain data may run it millions of times.
 _MOST_VISITS = 500
 
 
 class Observer(OpRecorder):
-    """Fills `observation` while it is `listening` and is entered as a dispatch mode."""
+    """A dispatch mode that fills `observation`. Enter it to see the ops, and `listening` to hear from the probes."""
 
     def __init__(self) -> None:
         super().__init__(ModuleTracker(IdentityDict()), equal_draws=False)
@@ -59,6 +59,7 @@ class Observer(OpRecorder):
         return op(*args, **kwargs)
 
     def note(self, number: int, value: object) -> None:
+        """Record a value of the expression with this probe number, and the ops that ran since the last probe."""
         ops, self._ops = self._ops, set()
         self._visits[number] = visits = self._visits.get(number, 0) + 1
         if visits > _MOST_VISITS:
@@ -77,7 +78,7 @@ _observers: list[Observer] = []
 
 
 def probe(number: int, value: Value) -> Value:
-    """An instrumented file passes each expression's value through this."""
+    """Report `value` to the listening Observer, and return it. `survey` wraps each expression in a call of this."""
     if _observers and not torch.compiler.is_compiling():
         _observers[-1].note(number, value)
     return value
@@ -104,7 +105,7 @@ def _described(value: object, seen: Seen) -> Kind:
 
 
 def _is_torchs(function: object) -> bool:
-    """Our stand-ins for torch's functions count as torch's."""
+    """Whether a function is torch's own. Our patches of torch's functions count as that."""
     return str(getattr(function, "__module__", "")).partition(".")[0] in ("torch", "fp16doctor")
 
 

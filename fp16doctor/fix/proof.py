@@ -1,4 +1,4 @@
-"""What a patched program must show beside a clean scan: FP32's results as before, and its other products in FP16."""
+"""The checks on a patch beyond a clean scan: FP32 results are unchanged, and unrelated products stay in FP16."""
 
 import ast
 import functools
@@ -14,8 +14,9 @@ from fp16doctor.fix.patch import Patch
 from fp16doctor.records.fixing import Fp32Results, Line, Observation, Product
 from fp16doctor.records.report import Report
 
+# The contents to use in place of some files, by path.
 Sources = Mapping[str, bytes]
-# What a run of the user's code ends in, if a patch has broken it.
+# What a run of the user's program raises if a patch has broken it.
 FAILURES = (InputError, ChildProcessError, RuntimeError)
 
 
@@ -41,6 +42,7 @@ class Fp32Comparison:
 
     @functools.cached_property
     def _repeats(self) -> bool:
+        """Whether a second run of the original gives the same results."""
         return self._change({}) <= FP32_CHANGE_ALLOWED
 
     def change(self, patch: Patch) -> float | None:
@@ -64,7 +66,7 @@ class Fp32Comparison:
 
 
 def _relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
-    """A masked value is as negative as its dtype allows, and is left out."""
+    """The norm of the difference over that of `wanted`. Masked values depend on the dtype, and are left out."""
     if got.shape != wanted.shape:
         return np.inf
     counts = np.isfinite(wanted) & ((wanted > -MASK_MAGNITUDE) | (got > -MASK_MAGNITUDE))
@@ -73,9 +75,10 @@ def _relative_error(got: np.ndarray, wanted: np.ndarray) -> float:
 
 
 def widened_elsewhere(before: set[Product], after: set[Product], patch: Patch, places: Iterable[Line]) -> Line | None:
-    """A line whose products were in FP16 and no longer are, though the cure did not call for that.
+    """A line whose matrix products the patch moved from FP16 to FP32 without need, or None.
 
-    It calls for the products of the functions at `places`, and for the layers that are called on those very lines.
+    `places` are the lines of the faults and the edits. A product may be widened anywhere in their functions, but a
+    layer only if it is called on one of those very lines.
     """
     lines = set(places)
     functions = {function_at(patch, line) for line in lines}
@@ -89,7 +92,7 @@ def widened_elsewhere(before: set[Product], after: set[Product], patch: Patch, p
 
 
 def function_at(patch: Patch, line: Line) -> Line:
-    """Where the function around a line of the unpatched program begins. 0 for a module's own code."""
+    """The first line of the function around a line of the unpatched program. Line 0 for module-level code."""
     is_on_disk = line.file not in patch.files and Path(line.file).is_file()
     source = Path(line.file).read_bytes() if is_on_disk else patch.files.get(line.file, (b"",))[0]
     return Line(line.file, max((one.start for one in _functions(source) if line.number in one), default=0))

@@ -1,4 +1,4 @@
-"""The runs that `fix` makes of a workload, beside its scans."""
+"""The two runs that `fix` makes of a workload apart from scans: one observed in FP16, and one sampled in FP32."""
 
 import itertools
 
@@ -16,12 +16,12 @@ from fp16doctor.replay.step import StepSnapshot
 from fp16doctor.replay.step_runner import Settings
 from fp16doctor.workload.workload import Workload
 
-# Of each parameter's gradient.
+# How many values are sampled from each parameter's gradient.
 _SAMPLE_SIZE = 256
 
 
 def observed(workload: Workload, settings: Settings, mode: str) -> Observation:
-    """Run the steps in FP16 under an Observer. A step that raises has still shown what came before."""
+    """Run the steps in FP16 under an Observer. If a step raises, what was observed until then is kept."""
     observer = Observer()
     with open_runner(workload, settings, mode) as runner:
         plain = PrecisionMap(mode_for_weights(runner, mode), dtype=settings.dtype)

@@ -1,4 +1,4 @@
-"""Tries patches for one fault after another, and keeps only those that it has proved."""
+"""Searches for a patch, one fault after another, and keeps only the edits that pass the proof."""
 
 import contextlib
 import dataclasses
@@ -18,27 +18,31 @@ from fp16doctor.records.quantities import percent
 from fp16doctor.records.report import Finding, Report
 
 MOST_LINES_FOR_A_FAULT = 10
-# One edit may call for another, or let the program run on to a fault that it never reached.
+# The most edits in one cure. An edit may need another, or let the program run on to a fault that it never reached.
 _LONGEST_CHAIN = 8
 
-# A rule's code, and the line of the unpatched program.
+# Identifies a fault across patches: a rule's code, and a line of the unpatched program.
 Key = tuple[str, Line | None]
 
 
 @dataclass(frozen=True)
 class State:
-    """A patched program and its scan. `places` are the unpatched lines at which faults were found and edits made."""
+    """A version of the program and its scan.
+
+    `places` are the lines at which faults were found and edits made, numbered as in the unpatched program.
+    """
 
     patch: Patch
     report: Report
     cures: tuple[Cure, ...] = ()
     places: tuple[Line, ...] = ()
     effects: frozenset[Effect] = frozenset()
-    # How many more lines the fault that is being cured may take.
+    # How many more lines may be added for the fault that is being cured.
     lines_left: int = 0
     fp32_change: float | None = None
 
     def place_of(self, finding: Finding) -> Line | None:
+        """The line of the unpatched program that a finding of this scan blames."""
         line = line_of(finding)
         return line and self.patch.old_line(line)
 
@@ -55,7 +59,11 @@ class State:
         return [one for one in self.faults.values() if one.severity == "error"]
 
     def new_faults(self, earlier: "State") -> list[Finding]:
-        """Apart from warnings of large values on untouched lines, which a run that failed early could not show."""
+        """The faults that `earlier` lacks.
+
+        If `earlier` has errors, a warning of large values on an untouched line is left out, since a run that failed
+        early could not have shown it.
+        """
         known = earlier.faults
         new = (finding for key, finding in self.faults.items() if key not in known)
         return [one for one in new if not (earlier.errors and _is_a_margin(one) and self._is_untouched(one))]
@@ -66,11 +74,12 @@ class State:
 
 
 def _is_a_margin(finding: Finding) -> bool:
+    """Whether it only warns of values that come close to overflowing."""
     return finding.severity == "warning" and finding.code.startswith("OV")
 
 
 class Search:
-    """Finds a patch for `program`, with at most `most_trials` scans. `tell` is given a line for each of them."""
+    """Finds a patch for `program`, scanning at most `most_trials` candidates. `tell` is given lines of progress."""
 
     def __init__(
         self, program: proof.Program, target: str | None, most_trials: int, tell: Callable[[str], None]
@@ -83,6 +92,7 @@ class Search:
         self._trials, self._obstacle, self._may_edit_libraries = 0, "", False
 
     def run(self) -> Fix:
+        """Try to cure each fault in the user's own files, and if errors remain, in installed libraries too."""
         self._tell("Scanning the program as it is…")
         self._start = state = State(Patch(), self._program.scan({}))
         state = self._with_each_fault_tried(state)
@@ -102,7 +112,7 @@ class Search:
         )
 
     def _with_each_fault_tried(self, state: State) -> State:
-        """A library is edited only for an error."""
+        """The state after one attempt at each fault. Once libraries may be edited, only errors are attempted."""
         tried: set[Key] = set()
         while key := next((one for one in state.faults if one not in tried), None):
             tried.add(key)
@@ -111,7 +121,11 @@ class Search:
         return state
 
     def _cured(self, state: State, fault: Finding, base: State, edits_left: int) -> State | None:
-        """A proved program without this fault, and with none that `base` lacks. None if there is none to be found."""
+        """A proved program without this fault, and with no fault that `base` lacks. None if none is found.
+
+        The search is depth first: an edit that leads to a new fault is followed by up to `edits_left - 1` more. Trials
+        that look like dead ends are followed up last.
+        """
         visit = (tuple(state.patch.sources.values()), fault.code, state.place_of(fault), self._may_edit_libraries)
         if visit in self._visited:
             return None
@@ -126,7 +140,11 @@ class Search:
         return next(filter(None, (self._finished(one, base, edits_left) for one in second_best)), None)
 
     def _looks_finished(self, trial: State, base: State) -> bool:
-        """False if the function still has such a fault, or what is left has no edit. A larger one may do better."""
+        """Whether to follow a trial up at once, before trying larger edits.
+
+        False if the edited function has a new fault or still one of this rule, or if no edit applies to the worst fault
+        that is left.
+        """
         functions = {proof.function_at(trial.patch, place) for place in trial.places[-2:]}
         alike = (one for one in trial.faults.values() if one.code == trial.cures[-1].finding.code)
         moved_to = (trial.place_of(one) for one in (*trial.new_faults(base), *alike))
@@ -134,14 +152,15 @@ class Search:
         return not has_moved and all(one.edits for one in list(trial.faults.values())[:1])
 
     def _finished(self, trial: State, base: State, edits_left: int) -> State | None:
+        """Prove a trial, or if it has new faults, first cure those. None if that fails."""
         if not (new := trial.new_faults(base)):
             return self._proved(trial)
         self._obstacle = f"an edit cures it, but leads to {new[0].code} ({new[0].title}), which none cures"
         return self._cured(trial, new[0], base, edits_left - 1) if edits_left > 1 else None
 
     def _trials_for(self, state: State, fault: Finding, is_first: bool) -> Iterator[State]:
-        """The scanned programs in which the fault is gone."""
-        # A cast that the last edit has made necessary shares that edit's lines.
+        """Scan the proposals for a fault one at a time, and yield each patched program in which it is gone."""
+        # A cast that the last edit has made necessary counts against that edit's budget of lines.
         lines_left = state.lines_left if not is_first and "narrow" in fault.edits else MOST_LINES_FOR_A_FAULT
         for proposal in self._proposals(state, fault):
             if self._trials >= self._most_trials:
@@ -164,6 +183,7 @@ class Search:
             self._obstacle = str(error).splitlines()[0].rstrip(".")
 
     def _scanned(self, state: State, fault: Finding, proposal: Proposal) -> State | None:
+        """The state with this proposal applied, or None if it raises, keeps the fault or takes no FP16 step."""
         patch = state.patch.with_edit(proposal.place.file, proposal.old_source, proposal.source)
         place = state.place_of(fault)
         try:
@@ -192,6 +212,7 @@ class Search:
         return self._scans[key]
 
     def _proved(self, trial: State) -> State | None:
+        """The trial with its FP32 change filled in, or None if it fails a check in `proof`."""
         self._tell("Comparing it with the original…")
         with contextlib.suppress(*proof.FAILURES):
             self._obstacle = "the patched program raises"

@@ -1,4 +1,4 @@
-"""Runs a program with a probe around each expression of some files, to learn what those expressions give."""
+"""Runs a program with a probe around each expression of some files, to learn what those evaluate to."""
 
 import itertools
 import os
@@ -18,17 +18,21 @@ _PROBE = "_fp16doctor_probe"
 
 
 class Survey:
-    """The Code of a patched program's files. The program is run again only when a further file is asked for."""
+    """Observes one version of the program: its expressions' values, its call stacks and its matrix products.
+
+    Files are probed on demand, and each new one costs a run. So the `likely` files are probed along with the first. All
+    line numbers are those of the files without probes.
+    """
 
     def __init__(self, patch: Patch, observe: Observe, likely: Iterable[str] = ()) -> None:
-        """`likely` are files that are probed along with the first one that is asked for."""
         self._patch, self._observe, self._likely = patch, observe, list(likely)
         self._codes: dict[str, Code] = {}
         self._observation: Observation | None = None
-        # The line of each probed file before which the import of the probe was put.
+        # By file, the line at which the probe's import was inserted.
         self._added_at: dict[str, int] = {}
 
     def code(self, file: str) -> Code:
+        """The parsed file, with the values of its expressions. This runs the program if the file is new."""
         if file not in self._codes:
             wanted = (one for one in (file, *self._likely) if one not in self._codes)
             self._codes |= {one: Code(one, self._patch.source(one)) for one in wanted}
@@ -36,6 +40,7 @@ class Survey:
         return self._codes[file]
 
     def products(self) -> set[Product]:
+        """The lines that ran matrix products, in any of the program's files."""
         observation = self._observation or self._run()
         return {one._replace(line=self._unprobed(one.line)) for one in observation.products}
 
@@ -64,6 +69,7 @@ class Survey:
         return module.with_changes(body=[*module.body[:at], added, *module.body[at:]]).bytes
 
     def _unprobed(self, line: Line) -> Line:
+        """Map a line of a probed file back to the file without the probe's import."""
         file = os.path.realpath(line.file)
         return Line(file, line.number - (line.number > self._added_at.get(file, line.number)))
 

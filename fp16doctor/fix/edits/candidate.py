@@ -1,4 +1,4 @@
-"""What an edit is given, and what it gives."""
+"""An edit's input, the Fault, and its output, the Candidate."""
 
 import enum
 import functools
@@ -34,7 +34,7 @@ class Candidate(NamedTuple):
 
 @dataclass
 class Fault:
-    """A finding, and a statement at which to cure it: its own, or if `is_a_caller`, one that led to it."""
+    """A finding, and the statement at which to cure it: the one that it blames, or if `is_a_caller`, a call of that."""
 
     finding: Finding
     code: Code
@@ -48,8 +48,12 @@ class Fault:
 
     @functools.cached_property
     def targets(self) -> list[cst.BaseExpression]:
-        """The expressions on the line that ran the op at fault. If none is known to, the whole of the line's."""
+        """The expressions on the line to edit: those that ran the op at fault, or the calls that led to it.
+
+        If no expression is known to have run the op, these are the line's outermost ones.
+        """
         code, nodes = self.code, self.code.on_line(self.line)
+        # Their operands were evaluated and they gave no value, so they may have raised.
         unfinished = [one for one in nodes if not code.seen(one).kinds and code.tensors(one)]
         if self.is_a_caller:
             calls = [one for one in nodes if code.is_opaque(one) and code.tensors(one)]
@@ -68,7 +72,7 @@ class Fault:
         )
 
     def is_named_module(self, node: cst.CSTNode) -> bool:
-        """Whether it calls a module by the name that ends the finding's, as `self.down(x)` does "layers.4.down"."""
+        """Whether it calls the module that the finding names, going by the last part: `self.down(x)` for "mlp.down"."""
         last = (self.finding.module or "").rpartition(".")[2]
         if not last or not isinstance(node, cst.Call) or not self.code.callee_is(node, Kind.LAYER, Kind.MODULE):
             return False
@@ -80,12 +84,12 @@ class Fault:
         return [one for one in named if kind is None or self.holds(receiver(one), kind)]
 
     def holds(self, node: cst.CSTNode | None, kind: Kind) -> bool:
-        """Whether it is of this kind. For a line that never ran, the same words elsewhere in the file say so."""
+        """Whether the expression's values are of this kind. If it never ran, an equal one in the file decides."""
         if node is None or self.code.seen(node).kinds:
             return self.code.is_a(node, kind)
         known = (one for one in self.code.expressions if self.code.is_a(one, kind))
         return any(one.deep_equals(node) for one in known)
 
     def here(self, calls: list[cst.Call]) -> list[cst.Call]:
-        """Those of these calls that take up some of the fault's line."""
+        """The calls that overlap the fault's line."""
         return [one for one in calls if self.line in self.code.lines(one)]

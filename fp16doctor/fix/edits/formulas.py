@@ -12,13 +12,13 @@ from fp16doctor.fix.edits.narrowing import halves_at_hand
 from fp16doctor.formats import FP16
 from fp16doctor.records.fixing import Kind
 
-# The smallest comes first, as it changes the FP32 result least. The largest still counts when it is added to 1.
+# The eps values to try. The smallest changes the FP32 result least, and the largest survives in FP16 beside 1.
 _EPSILONS = ("1e-6", "1e-4", "1e-3")
 _OF_LOGITS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
 
 
 def scale_first(fault: Fault) -> Iterator[Candidate]:
-    """`q @ k / n` becomes `(q / n) @ k`, also where the division is on a later line."""
+    """Move a constant factor before a product: `q @ k / n` becomes `(q / n) @ k`, also across lines."""
     code = fault.code
     for product in filter(code.is_product, fault.targets):
         reads = [one for one in code.within(fault.scope, cst.Name) if code.definition(one) is product]
@@ -50,7 +50,7 @@ def _with_factor_moved(
 
 
 def raise_eps(fault: Fault) -> Iterator[Candidate]:
-    """A literal is replaced, and a variable becomes `max(variable, eps)`."""
+    """Raise the small constants on the line. A literal is replaced, and a variable becomes `max(variable, eps)`."""
     code = fault.code
     for eps in _EPSILONS:
         change, small = Change(code), []
@@ -75,7 +75,7 @@ def _is_a_coefficient(code: Code, number: cst.CSTNode) -> bool:
 
 
 def finfo_mask(fault: Fault) -> Iterator[Candidate]:
-    """A finite constant that is too large for FP16 becomes the limit of the masked tensor's dtype."""
+    """Replace a finite constant that is too large for FP16 with `torch.finfo(x.dtype).min` or `.max`."""
     code, change = fault.code, Change(fault.code)
     large = [one for one in _numbers(fault) if FP16.largest < abs(code.number(one) or 0) < math.inf]
     own = (one for target in fault.targets for one in code.tensors(target) if is_simple(one) and code.is_half(one))
@@ -93,7 +93,7 @@ def _numbers(fault: Fault) -> list[cst.CSTNode]:
 
 
 def use_logits(fault: Fault) -> Iterator[Candidate]:
-    """For `binary_cross_entropy` or `log` of a sigmoid or a softmax that is in the same function."""
+    """Compute a BCE or a log from logits, where the sigmoid or softmax before it is in the same function."""
     code = fault.code
     for call in (one for one in fault.targets if isinstance(one, cst.Call) and code.tensors(one)):
         probability, change = code.tensors(call)[0], Change(code)
@@ -106,7 +106,11 @@ def use_logits(fault: Fault) -> Iterator[Candidate]:
 
 
 def _logits_of(change: Change, squash: cst.Call, is_in_place: bool) -> cst.BaseExpression | None:
-    """What to write for them where the probability is read. On an earlier line they may first need a name."""
+    """An expression for the input of a sigmoid or softmax, valid where the probability is read. None if there is none.
+
+    `is_in_place` means that the call stands right there. If it is on an earlier line, its input may first be assigned
+    to a new variable.
+    """
     code, logits = change.code, change.code.tensors(squash)[0]
     if is_in_place or (
         isinstance(logits, cst.Name) and code.stores(code.scope(logits), logits.value)[-1:] == [code.last_store(logits)]
@@ -116,7 +120,7 @@ def _logits_of(change: Change, squash: cst.Call, is_in_place: bool) -> cst.BaseE
 
 
 def _takes_logits(change: Change, call: cst.Call, squash: cst.Call, logits: cst.BaseExpression) -> bool:
-    """Rewrite the call to its form for logits, if it has one."""
+    """Rewrite the call to its form for logits. Returns False if it has none."""
     code, probability = change.code, change.code.tensors(call)[0]
     if called_name(call) == "log":
         others = [one for one in squash.args if one.value is not code.tensors(squash)[0]]
@@ -134,7 +138,7 @@ def _takes_logits(change: Change, call: cst.Call, squash: cst.Call, logits: cst.
 
 
 def scale_gradient(fault: Fault) -> Iterator[Candidate]:
-    """For a custom backward that ignores the gradient it is given, which holds the loss scale."""
+    """Multiply what a custom backward returns by its incoming gradient, which carries the loss scale."""
     code, function = fault.code, fault.scope
     if (
         not isinstance(function, cst.FunctionDef)

@@ -16,7 +16,7 @@ def loop_edit(change: Change, reason: str) -> Candidate:
 
 
 def scaler_in(fault: Fault) -> str | None:
-    """What the fault's function calls its GradScaler."""
+    """The source of the GradScaler that the fault's function uses, such as `self.scaler`. None if it uses none."""
     nodes = fault.code.expressions_in(fault.scope)
     return next((fault.code.text(one) for one in nodes if is_simple(one) and fault.code.is_a(one, Kind.SCALER)), None)
 
@@ -33,6 +33,7 @@ def step_through(change: Change, step: cst.Call, scaler: str) -> None:
 
 
 def scale_loss(fault: Fault) -> Iterator[Candidate]:
+    """Send a backward pass that bypasses the scaler through it."""
     scaler, change = scaler_in(fault), Change(fault.code)
     for backward in fault.here(fault.calls("backward")) if scaler else ():
         if called_name(receiver(backward) or backward) != "scale":
@@ -41,6 +42,7 @@ def scale_loss(fault: Fault) -> Iterator[Candidate]:
 
 
 def scaler_step(fault: Fault) -> Iterator[Candidate]:
+    """Step the optimizer through the scaler, and add `update()` if the function has none."""
     scaler, change = scaler_in(fault), Change(fault.code)
     steps = [one for one in fault.calls("step", Kind.OPTIMIZER) if not one.args]
     if scaler is None or not steps:
@@ -53,7 +55,7 @@ def scaler_step(fault: Fault) -> Iterator[Candidate]:
 
 
 def unscale_first(fault: Fault) -> Iterator[Candidate]:
-    """Unscale before the fault's statement, or where gradients accumulate, move that statement down to the step."""
+    """Call `unscale_` before the fault's statement. Where gradients accumulate, also try moving both to the step."""
     code, reason = fault.code, "Unscale the gradients before they are used."
     steps = [
         one for one in fault.calls("step", Kind.SCALER) if one.args and code.order(one) > code.order(fault.statement)
@@ -79,7 +81,7 @@ def unscale_first(fault: Fault) -> Iterator[Candidate]:
 
 
 def _under(new: cst.BaseStatement, around: list[cst.CSTNode]) -> cst.BaseStatement:
-    """The statement under copies of the `if` and `for` among these nodes, so that it runs when the innermost does."""
+    """The statement nested in copies of each `if` and `for` in `around`, a list of ancestors from the inside out."""
     for inner, outer in itertools.pairwise(around):
         if isinstance(outer, (cst.If, cst.For)):
             new = outer.with_changes(body=cst.IndentedBlock([new]), orelse=None, leading_lines=[])
@@ -91,6 +93,7 @@ def _under(new: cst.BaseStatement, around: list[cst.CSTNode]) -> cst.BaseStateme
 def _moved_to_step(
     code: Code, line: str, use: cst.BaseStatement, step: cst.Call, existing: list[cst.Call]
 ) -> Candidate:
+    """Put the `unscale_` call in `line` just before the step, followed by the statements that use the gradients."""
     change, block = Change(code), code.parent(use).body  # type: ignore[attr-defined]
     unscales = [code.statement(one) for one in existing]
     # If the fault is the call of `unscale_` itself, what uses the gradients comes after it.
@@ -124,6 +127,7 @@ def _beside(code: Code, node: cst.CSTNode, other: cst.CSTNode) -> cst.BaseStatem
 
 
 def update_scaler(fault: Fault) -> Iterator[Candidate]:
+    """Add the missing `scaler.update()`: before a jump that skips it, or else after the last step."""
     code, scaler, change = fault.code, scaler_in(fault), Change(fault.code)
     jumps = code.within(fault.statement, (cst.Continue, cst.Break, cst.Return))  # type: ignore[arg-type, var-annotated]
     steps = fault.calls("step", Kind.SCALER)
@@ -135,6 +139,7 @@ def update_scaler(fault: Fault) -> Iterator[Candidate]:
 
 
 def hold_schedule(fault: Fault) -> Iterator[Candidate]:
+    """Step the scheduler only if `update()` did not lower the scale, which is the sign of a skipped step."""
     code, scaler, change = fault.code, scaler_in(fault), Change(fault.code)
     updates = [one for one in fault.calls("update", Kind.SCALER) if code.order(one) < code.order(fault.statement)]
     for update in updates[-1:] if code.is_alone(fault.statement) else ():
@@ -145,7 +150,7 @@ def hold_schedule(fault: Fault) -> Iterator[Candidate]:
 
 
 def fresh_casts(fault: Fault) -> Iterator[Candidate]:
-    """Switch off the cache of the block on the fault's line, or else clear it wherever weights have changed."""
+    """Switch off autocast's weight cache in the block on the fault's line, or else clear it where weights change."""
     code, change = fault.code, Change(fault.code)
     if blocks := fault.here(fault.calls("autocast")):
         change.rewrite(blocks[0], lambda new: with_keyword(new, "cache_enabled", "False"))
@@ -159,6 +164,7 @@ def fresh_casts(fault: Fault) -> Iterator[Candidate]:
 
 
 def no_nan_check(fault: Fault) -> Iterator[Candidate]:
+    """Pass `check_nan=False` to anomaly detection, which would raise on the overflows that a scaler expects."""
     change = Change(fault.code)
     for call in fault.here([*fault.calls("set_detect_anomaly"), *fault.calls("detect_anomaly")]):
         change.rewrite(call, lambda new: with_keyword(new, "check_nan", "False"))

@@ -12,7 +12,7 @@ from fp16doctor.records.fixing import Kind
 
 
 def narrow(fault: Fault) -> Iterator[Candidate]:
-    """For an op that raises because its operands are of two dtypes: at the op, or else where a module returns."""
+    """Cure a dtype mismatch with a cast to 16 bits: at the op that raises, or else where a module returns FP32."""
     code, change = fault.code, Change(fault.code)
     if not _fit_a_store(change, fault):
         for node in fault.targets:
@@ -29,7 +29,7 @@ def narrow(fault: Fault) -> Iterator[Candidate]:
 
 
 def _fit_a_store(change: Change, fault: Fault) -> bool:
-    """In `out[index] = value`, give the value the dtype of `out`. Gives whether the statement is of that form."""
+    """In `out[index] = value`, give the value the dtype of `out`. Returns whether the statement has that form."""
     code = fault.code
     for assignment in code.within(fault.statement, cst.Assign):
         target, value = assignment.targets[0].target, assignment.value
@@ -43,7 +43,7 @@ def _fit_a_store(change: Change, fault: Fault) -> bool:
 
 
 def _what_it_meets(code: Code, node: cst.BaseExpression) -> str | None:
-    """The source of a 16-bit tensor that is at hand: a weight of the module that is called, or another operand."""
+    """The source of a 16-bit tensor whose dtype to cast to: a weight of the called module, or else one nearby."""
     if isinstance(node, cst.Call) and code.seen(node.func).has_half_weights:
         weights, module = code.seen(node.func).weights, code.text(atom(node.func))
         return f"{module}.{weights[0]}" if weights else f"next({module}.parameters())"
@@ -52,7 +52,11 @@ def _what_it_meets(code: Code, node: cst.BaseExpression) -> str | None:
 
 
 def halves_at_hand(code: Code, use: cst.CSTNode) -> list[cst.BaseExpression]:
-    """Named 16-bit tensors that are at hand at `use`: parameters, and what has surely been read and not bound since."""
+    """The 16-bit variables and attributes that can safely be read at `use`, as for their `.dtype`.
+
+    These are parameters that are never reassigned, and whatever is certain to have been read already and has not been
+    reassigned since.
+    """
     scope, blocks, statement = code.scope(use), set(code.lineage(use)), code.statement(use)
     found = []
     for node in code.expressions_in(scope):
@@ -75,14 +79,17 @@ def halves_at_hand(code: Code, use: cst.CSTNode) -> list[cst.BaseExpression]:
 
 
 class Exits:
-    """The places in a function at which a region's FP32 values go on to code that had 16-bit ones."""
+    """Adds casts back to 16 bits where a region's FP32 values reach code that expects 16-bit ones."""
 
     def __init__(self, region: Region, fault: Fault) -> None:
         self._region, self._code, self._scope = region, region.code, fault.scope
         self._saved_dtype: str | None = None
 
     def narrow(self, with_returns: bool) -> bool:
-        """Cast what goes into products and calls, and perhaps what is returned. Gives whether there was any."""
+        """Cast the FP32 values that go into products and calls, and `with_returns`, those that are returned.
+
+        Returns whether any cast was added. Raises Unwritable if the dtype to cast to cannot be named.
+        """
         code = self._code
         readers = filter(self._needs_half, code.expressions_in(self._scope))
         exits = [operand for node in readers for operand in code.tensors(node)]
@@ -96,7 +103,10 @@ class Exits:
         return bool(exits)
 
     def _may_be_returned_wide(self, node: cst.BaseExpression) -> bool:
-        """A needless cast does no harm, so any 16-bit result of plain ops after the region's start gets one."""
+        """Whether a returned value needs a cast.
+
+        A needless cast does no harm, so any 16-bit result of plain ops after the region's start gets one.
+        """
         code = self._code
         if not code.seen(node).kinds:
             return self._looks_like_a_wide_tensor(node)
@@ -122,6 +132,7 @@ class Exits:
         return not code.is_float(cst.ensure_type(code.parent(target), cst.Assign).value)
 
     def _needs_half(self, node: cst.BaseExpression) -> bool:
+        """Whether an expression outside the region may raise if it is given an FP32 operand."""
         code = self._code
         has_weights = isinstance(node, cst.Call) and code.seen(node.func).has_half_weights
         is_product = code.is_product(node) and not code.under_autocast(node)
@@ -157,7 +168,10 @@ class Exits:
         return value is not None and self._is_wide(value)
 
     def _dtype_at(self, use: cst.CSTNode) -> str:
-        """The source of the dtype that the function had. If no tensor keeps it, a new first line does."""
+        """Source for the original 16-bit dtype, valid at `use`.
+
+        If no tensor there still has that dtype, it is saved in a new variable before the region.
+        """
         code, region = self._code, self._region
         for node in halves_at_hand(code, use):
             is_inline_cast = node in region.widened and code.text(node) not in region.rebound
@@ -175,7 +189,7 @@ class Exits:
         return self._saved_dtype
 
     def _undone_dtype(self) -> str | None:
-        """The dtype of a cast that the region has taken out, which then moves to after it."""
+        """The target dtype of a user's cast that the region has removed, so that the cast can be made after it."""
         code = self._code
         for cast in (one for one in self._region.nodes if isinstance(one, cst.Call) and is_cast(code, one)):
             named = (code.text(one.value) for one in cast.args if code.is_a(one.value, Kind.DTYPE))

@@ -11,26 +11,26 @@ from fp16doctor.fix.edits.candidate import Fault
 from fp16doctor.records.fixing import Kind
 
 _CASTS = ("half", "bfloat16", "to", "type", "type_as")
-# A name that would need this many casts gets one of its own, on a line before.
+# A variable that would need this many casts is cast once instead, on a line of its own.
 _CASTS_WORTH_A_LINE = 3
 
 
 class Reach(enum.IntEnum):
-    """How far a region extends from the op at fault. Each takes in what the one before it does."""
+    """How far a region extends back from the op at fault. Each level includes the one before it."""
 
     OP = enum.auto()
-    # What computes its operands on the same line, back to the nearest products and calls.
+    # Also the ops on the same line that compute its operands, back to the nearest products and calls.
     OPERANDS = enum.auto()
-    # The same, through the function's variables.
+    # Also those on earlier lines, found through the function's variables.
     VARIABLES = enum.auto()
-    # The same, from the whole of its statement.
+    # Also the rest of its statement, and what leads to that.
     STATEMENT = enum.auto()
-    # The products on the way too.
+    # Also the matrix products on the way.
     PRODUCTS = enum.auto()
 
 
 class Unwritable(Exception):
-    """The region lies where it cannot be written, as in the condition of an `if`."""
+    """The edit cannot be expressed at this place in the source, such as in the condition of an `if`."""
 
 
 def is_cast(code: Code, node: cst.CSTNode) -> bool:
@@ -48,7 +48,7 @@ def undo_cast(change: Change, cast: cst.Call) -> None:
     """Make a cast to half precision give FP32, or drop it where its operand is wide already."""
     code, operand, holder = change.code, receiver(cast), change.code.parent(cast)
     dtypes = [argument.value for argument in cast.args if code.is_a(argument.value, Kind.DTYPE)]
-    # `x.half()` or `x = x.half()` would leave a statement that says nothing.
+    # Dropping the cast from `x.half()` or `x = x.half()` would leave a statement that does nothing.
     is_all_there_is = isinstance(holder, cst.Expr) or (
         isinstance(holder, cst.Assign) and holder.targets[0].target.deep_equals(operand or cast)
     )
@@ -56,7 +56,7 @@ def undo_cast(change: Change, cast: cst.Call) -> None:
     if dtypes and (len(cast.args) > 1 or called_name(cast) not in _CASTS):
         change.rewrite(dtypes[0], lambda _: expression("torch.float32"))
     elif cast.args and code.is_half(cast.args[0].value):
-        # `x.type_as(y)` and `x.to(y)` also move x to y's device, and a proof on the CPU cannot show the loss of that.
+        # `x.type_as(y)` and `x.to(y)` also move x to y's device. Keep that, since a proof on the CPU cannot check it.
         template = "{x}.to({y}.device)" if is_wide else "{x}.to({y}.device, torch.float32)"
         change.rewrite(cast, lambda new: expression(template, x=new.func.value, y=atom(new.args[0].value)))
     elif is_wide and not is_all_there_is:
@@ -66,15 +66,15 @@ def undo_cast(change: Change, cast: cst.Call) -> None:
 
 
 class Region:
-    """The expressions to widen for a fault. `write` makes the change, which the caller may add to."""
+    """The expressions to compute in FP32 for a fault. `write` returns a Change, which the caller may add to."""
 
     def __init__(self, fault: Fault, reach: Reach, guards_calls: bool = False) -> None:
-        """With `guards_calls`, a call of the user's own function among the targets is kept from autocast too."""
+        """With `guards_calls`, a target that calls the user's own code also runs with autocast off."""
         self.code, self._fault, self._reach, self._guards_calls = fault.code, fault, reach, guards_calls
         # The expressions that are computed in FP32, operands first, and the operands that get `.float()`.
         self.nodes: dict[cst.BaseExpression, None] = {}
         self.widened: dict[cst.BaseExpression, None] = {}
-        # The names that are bound anew to their FP32 values, each with the statement before which that happens.
+        # The variables that get an `x = x.float()`, each with the statement that it is inserted before.
         self.rebound: dict[str, cst.BaseStatement] = {}
         self.change = Change(self.code)
         for target in fault.targets:
@@ -90,12 +90,13 @@ class Region:
 
     @property
     def has_other_products(self) -> bool:
+        """Whether it may move matrix products other than the one at fault to FP32, which costs time."""
         targets = self._fault.targets
         return self._guards_calls or any(self.code.is_product(one) and one not in targets for one in self.nodes)
 
     @property
     def guarded(self) -> list[cst.BaseExpression]:
-        """Its expressions that autocast would narrow again, or refuse."""
+        """The expressions that need autocast off, since it would cast their operands down or refuse the op."""
         is_refused = self._fault.finding.values.get("cause") == "refused" or self._guards_calls
         targets = self._fault.targets * is_refused
         return [
@@ -103,7 +104,7 @@ class Region:
         ]
 
     def write(self) -> Change:
-        """Raises Unwritable if that cannot be done."""
+        """Record the casts and autocast guards in `change`, and return it. Raises Unwritable if that is impossible."""
         for node in self.nodes:
             self._widen(node)
         self._write_casts()
@@ -121,7 +122,7 @@ class Region:
         self.nodes[target] = None
 
     def _grow(self, node: cst.BaseExpression) -> bool:
-        """Take in the expression if that makes it FP32 with no cast after it. Gives whether it is in the region."""
+        """Add the expression and its operands to the region, as far as its reach allows. Returns whether it is in."""
         code = self.code
         if node in self.nodes:
             return True
@@ -143,7 +144,7 @@ class Region:
         return is_in
 
     def _is_a_boundary(self, node: cst.BaseExpression) -> bool:
-        """Whether the region ends at this operand, whose result is then widened as it is."""
+        """Whether the region stops at this operand, so that only its result is cast to FP32."""
         code, name = self.code, called_name(node)
         is_filled = name.startswith("new_") or name.endswith("_like")
         is_product = code.is_product(node) and self._reach < Reach.PRODUCTS
@@ -173,14 +174,17 @@ class Region:
     def _enough_to_promote(
         self, operands: list[cst.BaseExpression], halves: list[cst.BaseExpression]
     ) -> list[cst.BaseExpression]:
-        """One FP32 operand makes the result FP32, unless it has no dimensions and the other has."""
+        """The operands of an elementwise op to cast so that type promotion gives FP32.
+
+        One FP32 operand is enough, unless it is zero-dimensional and the other is not.
+        """
         deciding = [one for one in operands if not self.code.seen(one).is_zero_dim] or operands
         if any(one not in halves for one in deciding):
             return []
         return [one for one in deciding if one.deep_equals(deciding[0])]
 
     def _widen_module(self, call: cst.Call) -> None:
-        """A module with 16-bit weights is called with FP32 copies of them."""
+        """Rewrite the call of a module with 16-bit weights to use FP32 copies of them."""
         module = self.code.seen(call.func)
         if not module.is_leaf and not self._fault.is_named_module(call):
             raise Unwritable
@@ -201,7 +205,10 @@ class Region:
         self.change.rewrite(call, lambda new: expression(template.replace("{layer}", layer), given=new.args[0].value))
 
     def _write_casts(self) -> None:
-        """A variable that is changed in place, or needs many casts, is bound anew. Any other gets `.float()`."""
+        """Append `.float()` to each chosen operand.
+
+        A variable that is changed in place, or would need many casts, is reassigned once with `x = x.float()`.
+        """
         code, uses = self.code, defaultdict(list)
         for node in self.widened:
             uses[(node.value, code.last_store(node)) if isinstance(node, cst.Name) else node].append(node)
@@ -227,7 +234,7 @@ class Region:
         return receiver(call) is node and called_name(call).endswith("_")
 
     def _can_rebind(self, first: cst.BaseExpression, nodes: list[cst.BaseExpression]) -> bool:
-        """Only a function's own variable, before a statement that all its uses come after."""
+        """Whether `x = x.float()` before the `first` use covers all `nodes`, and x is the scope's own variable."""
         code, block = self.code, self.code.parent(self.code.statement(first))
         is_local = isinstance(first, cst.Name) and code.last_store(first) is not None
         return is_local and all(block in code.lineage(one) and code.can_move_up(one) for one in nodes)
@@ -249,6 +256,7 @@ class Region:
                 self._move_up(node, "product", header)
 
     def _has_other_work(self, root: cst.CSTNode, apart_from: set[cst.CSTNode] | None = None) -> bool:
+        """Whether `root` holds a product or an opaque call outside the region, which must stay under autocast."""
         others = (one for one in walk(root) if one not in self.nodes and one not in (apart_from or ()))
         return any(self.code.is_product(one) or self.code.is_opaque(one) for one in others)
 
@@ -258,7 +266,7 @@ class Region:
         return self.change.move_up(node, name, header)
 
     def _device(self, node: cst.BaseExpression, moved: list[str]) -> str:
-        """A tensor that is on the op's device, and has a name before the statement begins."""
+        """The source of a tensor on the op's device that can be read before the statement, hoisted if need be."""
         code = self.code
         named = (one for one in walk(node) if is_simple(one) and code.is_float(one) and code.can_move_up(one))
         names = moved or [code.text(one) for one in sorted(named, key=lambda one: not isinstance(one, cst.Name))]

@@ -12,7 +12,7 @@ from fp16doctor.records.fixing import Kind
 
 
 def add_scaler(fault: Fault) -> Iterator[Candidate]:
-    """For a loop whose backward pass and step are in one function."""
+    """Add a GradScaler to a loop that has none, if its backward pass and its step are in one function."""
     code, change = fault.code, Change(fault.code)
     backwards, steps = fault.calls("backward"), [one for one in fault.calls("step", Kind.OPTIMIZER) if not one.args]
     if not backwards or not steps or scaler_in(fault):
@@ -36,7 +36,7 @@ def add_scaler(fault: Fault) -> Iterator[Candidate]:
 
 
 def one_scaler(fault: Fault) -> Iterator[Candidate]:
-    """Make it before the loops around it, or else outside its function."""
+    """Create the scaler only once: before the loops around it, or else outside its function."""
     code, reason = fault.code, "Make the scaler once, so that it keeps the scale that it has found."
     for made in [one for one in fault.here(_makers(code)) if _is_only_assigned(code, one)][:1]:
         if (loop := _outermost_loop(code, made)) is not code.statement(made):
@@ -58,7 +58,7 @@ def _is_only_assigned(code: Code, made: cst.Call) -> bool:
 
 
 def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpression, made: cst.Call) -> bool:
-    """Make it a variable of the module, if its arguments are at hand there. Gives whether that could be done."""
+    """Create the scaler at module level, if its arguments can be evaluated there. Returns whether they can."""
     code, call = change.code, _with_callers_arguments(change.code, made, function)
     read = [one for one in walk(call) if isinstance(one, cst.Name) and code.seen(one).kinds]
     is_local = any(code.scope(one) is not code.module and code.stores(code.scope(one), one.value) for one in read)
@@ -76,7 +76,7 @@ def _moved_out(change: Change, function: cst.FunctionDef, target: cst.BaseExpres
 
 
 def _with_callers_arguments(code: Code, made: cst.Call, function: cst.FunctionDef) -> cst.Call:
-    """With each argument that is a parameter of the function replaced by what its only call passes."""
+    """The scaler's constructor call, with each parameter of `function` replaced by what its only caller passes."""
     calls = [one for one in code.expressions if isinstance(one, cst.Call) and called_name(one) == function.name.value]
     names = [one.name.value for one in function.params.params if one.name.value != "self"]
     pairs = zip(names, calls[0].args, strict=False) if len(calls) == 1 else ()
@@ -87,7 +87,7 @@ def _with_callers_arguments(code: Code, made: cst.Call, function: cst.FunctionDe
 
 
 def _kept_between_calls(code: Code, function: cst.FunctionDef, target: cst.BaseExpression, made: cst.Call) -> Change:
-    """Make it on the first call only, and keep it as an attribute of `self` or of the function."""
+    """Create the scaler on the first call only, and keep it as an attribute of `self` or of the function."""
     change, is_method = Change(code), any(one.name.value == "self" for one in function.params.params[:1])
     owner, name = "self" if is_method else function.name.value, "grad_scaler"
     if isinstance(target, cst.Attribute):
@@ -100,6 +100,7 @@ def _kept_between_calls(code: Code, function: cst.FunctionDef, target: cst.BaseE
 
 
 def larger_scale(fault: Fault) -> Iterator[Candidate]:
+    """Set `init_scale` to the scale that the finding suggests, rounded down to a power of two."""
     if (suggested := fault.finding.values.get("suggested")) and (makers := _makers(fault.code)):
         change, power = Change(fault.code), int(suggested).bit_length() - 1
         change.rewrite(makers[0], lambda new: with_keyword(new, "init_scale", f"2.0**{power}"))
@@ -107,12 +108,13 @@ def larger_scale(fault: Fault) -> Iterator[Candidate]:
 
 
 def _makers(code: Code) -> list[cst.Call]:
+    """The calls in the file that construct a GradScaler."""
     calls = (one for one in code.expressions if isinstance(one, cst.Call))
     return [one for one in calls if code.is_a(one, Kind.SCALER) and "Scaler" in called_name(one)]
 
 
 def _outermost_loop(code: Code, node: cst.CSTNode) -> cst.BaseStatement:
-    """Of those around the node in its function. If there is none, the node's own statement."""
+    """The outermost loop around the node within its function, or else the node's own statement."""
     scope = code.scope(node)
     loops = [one for one in code.lineage(node) if isinstance(one, (cst.For, cst.While)) and code.scope(one) is scope]
     return loops[-1] if loops else code.statement(node)

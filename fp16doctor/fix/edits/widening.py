@@ -12,7 +12,7 @@ from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.fix.edits.narrowing import Exits
 from fp16doctor.fix.edits.region import Reach, Region, Unwritable, is_cast, undo_cast
 
-# Of a file's casts of weights, nearest to the fault first.
+# How many of a file's casts of weights `fp32_weights` tries to undo.
 _MOST_CASTS = 4
 
 
@@ -25,11 +25,11 @@ class _CastBack(enum.Enum):
 
 
 def widen(fault: Fault) -> Iterator[Candidate]:
-    """Ever larger regions around the op at fault, each with and without casts back to 16 bits."""
+    """Compute ever larger regions around the op at fault in FP32, each with and without casts back to 16 bits."""
     if not fault.targets:
         return
     guarding = [False, True] if fault.is_a_caller else [False]
-    # Widening further back on the same line is no longer, and leaves less to overflow on a later batch.
+    # Widening the operands too adds no lines and leaves less to overflow on a later batch, so it may come first.
     is_cheap = not any(map(fault.code.is_product, fault.targets)) and not fault.is_a_caller
     reaches = dict.fromkeys([Reach.OPERANDS, *Reach] if is_cheap else Reach)
     for reach, guards_calls, cast_back in itertools.product(reaches, guarding, _cast_backs(fault)):
@@ -53,7 +53,10 @@ def _cast_backs(fault: Fault) -> list[_CastBack]:
 
 
 def fp32_weights(fault: Fault) -> Iterator[Candidate]:
-    """Undo a cast of a module or of a trainable tensor. The finding's line is often only where the harm shows."""
+    """Undo one of the file's casts of a module or a trainable tensor.
+
+    The finding's line is often only where the harm shows, so several casts are tried, the nearest first.
+    """
     code = fault.code
     calls = (one for one in code.expressions if isinstance(one, cst.Call) and code.seen(one).has_half_weights)
     casts = sorted(
