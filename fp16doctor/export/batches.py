@@ -16,7 +16,7 @@ from fp16doctor.replay.step_runner import StepRunner
 
 
 class Sample(NamedTuple):
-    """`trials` has all calls with their outputs, and the solver may have those that are `seen`."""
+    """The model's calls on a workload. `trials` holds them all, with their outputs; `seen` are those for the solver."""
 
     trials: Trials
     seen: list[Call]
@@ -26,7 +26,10 @@ class Sample(NamedTuple):
 
 
 def sample(runner: StepRunner, model: nn.Module, batches: Iterable[Any], on_progress: OnProgress) -> Sample:
-    """The first half of the distinct batches is seen, as is the first call of each part of the model."""
+    """Run the original model on the distinct batches, and split its calls between the solver and the proof.
+
+    The solver gets the first half of the batches, and the first call of each part of the model.
+    """
     groups, read_outside = _calls_by_batch(runner, model, list(batches))
     groups = list({tuple(call.fingerprint for call in group): group for group in groups}.values())
     if not groups:
@@ -37,7 +40,7 @@ def sample(runner: StepRunner, model: nn.Module, batches: Iterable[Any], on_prog
         before = len(trials.calls)
         for call in group:
             trials.add(call)
-        # Generating costs a forward pass a token, so one batch of each half does.
+        # Generating costs a forward pass a token, so it is done for only one batch of each half.
         if done in (0, middle) and (prompts := next(filter(None, (call.prompts for call in group)), None)):
             try:
                 trials.add(calls.of_generation(prompts))
@@ -49,7 +52,10 @@ def sample(runner: StepRunner, model: nn.Module, batches: Iterable[Any], on_prog
 
 
 def _calls_by_batch(runner: StepRunner, model: nn.Module, batches: list[Any]) -> tuple[list[list[Call]], set[str]]:
-    """In a script, each call counts as a batch. The model is left as it was before the first."""
+    """The model's calls, grouped by batch, and the names of the weights that are read outside them.
+
+    In a script, each call counts as a batch. The model is left as it was before the first call.
+    """
     if runner.workload.infer is not None:
         return [[calls.of_infer(runner, model, batch)] for batch in batches], set()
     start, recorder = ModelState(model), calls.CallRecorder(runner, model)

@@ -35,18 +35,18 @@ Hook = Callable[[str, Any], None]
 
 @dataclass(eq=False)
 class Call:
-    """`function` is given a model and the arguments. Calls of the same `kind` start in the same code."""
+    """A repeatable call, `function(model, arguments)`. `kind` names its entry point, such as a module or `infer()`."""
 
     kind: str
     function: Callable[[Any, Any], Any]
     arguments: Template
-    # The same for two calls with equal inputs.
+    # A hash of the kind and the inputs, which finds repeated batches and seeds the call's random draws.
     fingerprint: bytes
-    # The tokens from which a text generator could go on.
+    # For a text generator, the inputs from which to test generation.
     prompts: dict[str, Tensor] | None = None
 
     def __call__(self, model: nn.Module, convert: Callable[[Tensor], Tensor]) -> Any:
-        """`convert` is applied to a copy of each tensor among the arguments."""
+        """Make the call on `model`, with `convert` applied to a copy of each tensor among the arguments."""
         return self.function(model, self.arguments(convert))
 
 
@@ -56,7 +56,7 @@ def of_infer(runner: StepRunner, model: nn.Module, batch: Any) -> Call:
 
 
 def of_generation(prompts: dict[str, Tensor]) -> Call:
-    """A few steps of generation with a KV cache. Every later run is led along the tokens that the first one chose."""
+    """A call that generates a few tokens with a KV cache. Later runs are fed the tokens that the first one chose."""
     chosen: list[Tensor] = []
 
     def generate(model: Any, given: dict[str, Any]) -> Tensor:
@@ -83,7 +83,10 @@ class CallRecorder(OpRecorder):
         self.read_outside: set[str] = set()
 
     def calls_in(self, batch: Any) -> list[Call]:
-        """Gradients cost memory, so they are on only for a loss that fails without, as one with a penalty does."""
+        """Run the loss on one batch, and return the calls that it made.
+
+        Gradients cost memory, so they are on only if the loss fails without them, as a gradient penalty does.
+        """
         try:
             return self._recorded(batch, with_grad=False)
         except UserCodeError:
@@ -112,7 +115,7 @@ class CallRecorder(OpRecorder):
 
     @contextlib.contextmanager
     def _following_forward(self) -> Iterator[None]:
-        """A direct call of `model.forward` runs no hook."""
+        """Record direct calls of `model.forward` too, which run no hooks."""
         original = self._model.forward
 
         @functools.wraps(original)
@@ -145,7 +148,7 @@ class CallRecorder(OpRecorder):
 
 @contextlib.contextmanager
 def around_modules(model: nn.Module, enter: Hook, leave: Hook) -> Iterator[None]:
-    """Tell `enter` of each module's name and its (args, kwargs), and `leave` of its name and its result."""
+    """Call `enter(name, (args, kwargs))` before each of the model's modules runs, and `leave(name, result)` after."""
     with contextlib.ExitStack() as undo:
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
@@ -167,11 +170,12 @@ def users_frame() -> FrameType | None:
 
 
 def _call_module(name: str, model: nn.Module, arguments: Any) -> list[Tensor]:
-    """The code around the call may read any tensor in its result, so each counts as an output."""
+    """Call a submodule, and return every tensor in its result, since the code around it may read any of them."""
     return list(tensors_within(model.get_submodule(name)(*arguments[0], **arguments[1])))
 
 
 def _call(kind: str, function: Any, arguments: Any, inputs: Any, prompts: dict[str, Tensor] | None) -> Call:
+    """A Call that keeps a copy of `arguments`, and is fingerprinted by the values in `inputs`."""
     digest = hashlib.sha256(kind.encode())
 
     def hashed(leaf: Any) -> Template:
@@ -179,7 +183,7 @@ def _call(kind: str, function: Any, arguments: Any, inputs: Any, prompts: dict[s
         digest.update(repr(leaf).encode() if values is None else values.tobytes())
         return fixed(None)
 
-    # Labels may be drawn at random for inputs that repeat.
+    # Labels are left out, since random ones would make repeated inputs look distinct.
     template_of(
         [one for key, one in inputs.items() if key != "labels"] if isinstance(inputs, Mapping) else inputs, hashed
     )
@@ -187,6 +191,7 @@ def _call(kind: str, function: Any, arguments: Any, inputs: Any, prompts: dict[s
 
 
 def _kept(leaf: Any) -> Template:
+    """A template for one argument, which gives each run a fresh copy if it is a tensor."""
     if not isinstance(leaf, Tensor):
         return fixed(leaf)
     copy = leaf.detach().clone()

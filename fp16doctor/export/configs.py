@@ -1,4 +1,4 @@
-"""The eps of a model's norms, where its config holds that, and so can shrink it with the values that it guards."""
+"""Finds the norms' eps in a Transformers or diffusers config, so that a fold can scale it with the norms' inputs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -24,7 +24,11 @@ class Setting(NamedTuple):
 
 
 def eps_settings(parts: Mapping[str, Any]) -> list[Setting]:
-    """Of these networks, by their subfolders. Empty unless each has a config, since they may share a value."""
+    """Every eps in the configs of these networks, which are keyed by subfolder.
+
+    Empty unless all have a config. An eps is recognised by its value, so a network with no config could share one that
+    cannot be changed there.
+    """
     if not all(map(library_of, parts.values())):
         return []
     return [setting for name, part in parts.items() for setting in _settings_in(part, f"{name}." * bool(name))]

@@ -28,10 +28,14 @@ from fp16doctor.workload.workload import Workload
 
 
 def export(workload: Workload, settings: Settings, out: Path, on_progress: OnProgress = quietly) -> Export:
-    """Fill the empty folder `out`, which must be discarded if the result has an obstacle. The model is used up."""
+    """Fold the workload's model, write it to the empty folder `out`, and prove the result.
+
+    The caller must discard `out` if the result has an obstacle. The model is changed in place, and cannot be used
+    afterwards.
+    """
     started = time.perf_counter()
     on_progress("Building the model", 0, None)
-    # A borrowed model's original weights would be kept, to be put back.
+    # With `borrowed`, the runner would keep the original weights in memory to restore them.
     with open_runner(dataclasses.replace(workload, is_inference=True, borrowed=False), settings) as runner:
         job = _Job(runner, None if workload.is_captured else 2 * settings.steps, on_progress)
         outcome = job.proved(out)
@@ -56,13 +60,13 @@ def would_work(runner: StepRunner, steps: Collection[int]) -> bool:
 
 
 def _parts_of(runner: StepRunner, model: nn.Module) -> dict[str, nn.Module]:
-    """Each network, by its subfolder. A script may call several."""
+    """The networks to write, by subfolder. That is "" for a single one; a script may have several."""
     has_several = runner.workload.is_captured and type(model) is nn.ModuleDict
     return dict(model.named_children()) if has_several else {"": model}
 
 
 class _Job:
-    """One export, which is planned as it is made."""
+    """One export. The constructor runs the original model and plans the fold, and `proved` writes and checks it."""
 
     def __init__(self, runner: StepRunner, most_batches: int | None, on_progress: OnProgress) -> None:
         self._model, self._on_progress = networks.bare(runner.model), on_progress
@@ -116,14 +120,17 @@ class _Job:
         )
 
     def _merge_adapters(self) -> None:
-        """Only after the original has run, so that the proof covers the merge."""
+        """Merge any adapters into the weights. This follows the original's run, so that the proof covers the merge."""
         self._trials.rewind()
         if networks.merge_adapters(self._model):
             self._trials.changed_model()
             self._limits.append("The adapters were merged into the weights.")
 
     def _worst(self, outcomes: Outcomes) -> float:
-        """While a value still overflows, a few wrong outputs are not put down to flipped choices."""
+        """The error over the unseen calls or over all of them, whichever is larger.
+
+        While a value still overflows, a few wrong outputs are not excused as flipped choices.
+        """
         trials, is_strict = self._trials, obstacles.overflow(self._plan) is not None
         groups = (self._plan.unseen, trials.calls)
         return max(
@@ -148,6 +155,7 @@ class _Job:
         return folder.reloaded(part, out)
 
     def _evidence(self, in_fp32: Errors, in_half: Errors) -> Evidence:
+        """The figures for a fold that has passed. Any doubts about it are added to the limits."""
         if in_half.of_spread > OUTPUT_TOLERANCE or in_fp32.of_spread > FP32_TOLERANCE:
             self._limits.append("Most outputs are close, and a few far off: rounding may flip the model's choices.")
         if (hidden := obstacles.overflow(self._plan)) is not None and hidden.value is not None:
@@ -158,6 +166,7 @@ class _Job:
 
 
 def _untested(plan: Plan, calls: list[Call]) -> list[str]:
+    """Sentences for the model card on what the proof did not cover."""
     fates = zip(plan.unreached, ("Each took the factor of its like", "None was given a factor"), strict=True)
     found = [
         f"No batch reached {counted(len(names), 'weight')}, such as {names[0]}. {fate}, and none was tested in FP16."

@@ -33,25 +33,26 @@ def library_of(model: nn.Module) -> str | None:
 
 
 def hub_name(model: Any) -> str | None:
-    """The name by which the model was loaded, unless that is a path."""
+    """The Hub name from which the model was loaded, or None if it came from a path or has no such name."""
     name = _loaded_from(model)
     return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists() else None
 
 
 def write(model: Any, folder: Path) -> None:
+    """Save the model with its library's `save_pretrained`, or else as a state dict in `model.safetensors`."""
     folder.mkdir(exist_ok=True)
     if (library := library_of(model)) is None:
         safetensors.torch.save_file(_separate(model.state_dict()), folder / "model.safetensors", {"format": "pt"})
         return
     model.save_pretrained(folder, max_shard_size=SHARD_SIZE)
     if library == "diffusers":
-        # Diffusers has no field for this, and warns of any that it does not know, unless it starts so.
+        # Diffusers has no field for the dtype, and warns of unknown fields unless they start with an underscore.
         config = json.loads((folder / "config.json").read_text(encoding="utf-8")) | {"_dtype": "float16"}
         (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
 
 def write_processor(model: Any, folder: Path) -> bool:
-    """Add the tokenizer or processor that lies beside a Transformers model's source. Gives whether there was one."""
+    """Save the tokenizer or processor from a Transformers model's source. Returns whether there was one."""
     import transformers
 
     for kind in (transformers.AutoProcessor, transformers.AutoTokenizer) if _loaded_from(model) else ():
@@ -65,7 +66,7 @@ def write_processor(model: Any, folder: Path) -> bool:
 
 
 def reloaded(model: Any, folder: Path) -> nn.Module:
-    """The model as it comes from the folder, in FP16 throughout. The weights of the one that is given are dropped."""
+    """Load the model back from the folder, all in FP16. The weights of `model` are discarded, to save memory."""
     if (library := library_of(model)) is None:
         # Any weight that the file failed to bring back would show as NaN.
         for weight in (one for one in model.parameters() if one.is_floating_point()):
@@ -103,7 +104,7 @@ def _loaded_from(model: Any) -> str:
 
 
 def _separate(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Safetensors takes no shared memory, so a tied weight is stored under each of its keys."""
+    """The state dict with a copy of a tied weight for each of its keys, since safetensors refuses shared memory."""
     taken, tensors = set[Any](), {}
     for name, tensor in state.items():
         tensors[name] = (tensor.clone() if storage_key(tensor) in taken else tensor).contiguous()

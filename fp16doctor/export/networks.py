@@ -1,4 +1,4 @@
-"""Gets from the model as the user built it to the networks that a checkpoint can hold."""
+"""Prepares a model for export: removes its wrappers, checks its weights and merges its adapters."""
 
 import sys
 from typing import Any
@@ -17,7 +17,7 @@ QUANTISED = "Quantised weights cannot take a factor. Export the model as it is b
 
 
 def bare(model: Any) -> nn.Module:
-    """Without DataParallel, compile or PEFT around it. Its adapters stay in their layers, and act as before."""
+    """The model without DataParallel, compile or PEFT wrappers. Adapters stay in their layers, and act as before."""
     model = without_wrappers(model)
     if _is_peft_model(model):
         if model.active_peft_config.is_prompt_learning:
@@ -41,19 +41,20 @@ def check_weights(model: nn.Module) -> None:
 
 
 def merge_adapters(model: nn.Module) -> bool:
-    """Merge LoRA's layers, and their like, into the weights. Gives whether there were any."""
+    """Merge LoRA and similar adapters into the weights, in place. Returns whether there were any."""
     has_merged = False
     for name, child in list(model.named_children()):
         if (merged := _merged(child)) is not child:
             setattr(model, name, merged)
         has_merged |= merge_adapters(merged) or merged is not child
-    # With these, Transformers would save the adapters alone.
+    # While these attributes are set, `save_pretrained` writes only the adapters.
     if has_merged and vars(model).pop("_hf_peft_config_loaded", False):
         vars(model).pop("peft_config", None)
     return has_merged
 
 
 def _merged(module: Any) -> Any:
+    """The plain module that replaces an adapter layer or a PEFT wrapper. Any other module is returned as it is."""
     try:
         if hasattr(type(module), "unload_and_optionally_merge_module"):
             return module.unload_and_optionally_merge_module(merge=True, safe_merge=True, adapter_names=None)
@@ -67,7 +68,11 @@ def _merged(module: Any) -> Any:
 
 
 def _merge(layer: Any) -> None:
-    """Bfloat16 would round most of a small update away, so such a weight is merged in FP32, and kept in FP16."""
+    """Merge one adapter layer into its base layer.
+
+    Bfloat16 would round most of a small update away, so such a weight is merged in FP32, and then kept in FP16 if it
+    fits.
+    """
     coarse = [weight for weight in layer.get_base_layer().parameters() if weight.dtype == torch.bfloat16]
     for weight in coarse:
         weight.data = weight.data.float()

@@ -1,4 +1,4 @@
-"""Says what stands in the way, once a plan has failed its proof."""
+"""Explains why a plan has failed its proof, as an Obstacle for the report."""
 
 import math
 
@@ -12,7 +12,7 @@ from fp16doctor.records.quantities import number, percent
 
 
 def overflow(plan: Plan) -> Obstacle | None:
-    """The first value that is still beyond FP16, with the op that holds it there."""
+    """The first value that still overflows under the fold, and what keeps it from shrinking. None if all fit."""
     beyond = [(size.time or math.inf, exponent, site, size) for exponent, site, size, peak in plan.peaks()
               if peak > FP16.largest]  # fmt: skip
     if not beyond:
@@ -27,7 +27,7 @@ def overflow(plan: Plan) -> Obstacle | None:
 
 
 def changed_function(plan: Plan, error: float) -> Obstacle:
-    """For a fold that changes the outputs in FP32."""
+    """Explain a fold that changes the outputs in FP32, naming the eps that is most to blame if there is one."""
     if not any((fold := plan.fold).exponents):
         cause = "The model does not repeat itself, or its adapters do not merge exactly."
         return Obstacle(f"Even with no factor, a second run in FP32 changes the outputs {_by(error)}. {cause}")
@@ -45,7 +45,7 @@ def changed_function(plan: Plan, error: float) -> Obstacle:
 
 
 def in_half(plan: Plan, error: float, exception: str | None) -> Obstacle:
-    """For a fold that is right in FP32, and wrong in FP16."""
+    """Explain a fold that is right in FP32, and gives wrong outputs or raises in FP16."""
     if (found := overflow(plan)) is not None:
         return found
     result = exception or ("the outputs are not finite" if error == math.inf else f"the outputs change {_by(error)}")
@@ -53,7 +53,10 @@ def in_half(plan: Plan, error: float, exception: str | None) -> Obstacle:
 
 
 def _pin_of(plan: Plan, exponent: Exponent, time: int) -> Cause | None:
-    """Of the equations that hold the exponent, the first after the value that fixes a size outright."""
+    """The cause to report for an exponent that the equations force to zero. None if they do not.
+
+    It prefers an op that fixes a size outright to one that ties two sizes together, and then the first op after `time`.
+    """
     causes = solver.pinning(len(plan.fold.weights), plan.trace.equations, exponent)
     return min(causes, key=lambda one: (not one.is_pin, one.time < time, abs(one.time - time)), default=None)
 

@@ -1,7 +1,8 @@
-"""How each ATen op passes on a factor of its operands. An op with no rule needs all its operands as they are.
+"""How each ATen op passes on a factor of its operands.
 
-A rule reads the operands that it knows how to treat, and gives the exponent of each result. Any operand that it does
-not read is pinned, as is any result that it does not describe.
+A rule reads the operands that it knows how to treat, and returns the exponent of each result. Any operand that it does
+not read is *pinned*: its exponent must be zero. So is any result that it does not describe, and every operand of an op
+with no rule.
 """
 
 import math
@@ -20,12 +21,12 @@ LARGEST_EPS = 1e-2
 # Beyond this a number stands for infinity, as `finfo(float32).min` does in a mask.
 STANDS_FOR_INFINITY = 1e30
 
-# None is for a tensor of zeros and infinities, which is right at any exponent.
+# The exponents of some tensors. None stands for a tensor of zeros and infinities, which fits any exponent.
 Results = list[Exponent | None]
 
 
 class Application:
-    """One op with its arguments, by their names in its schema, and its results."""
+    """One call of an op, as a rule sees it: its arguments by their schema names, its results, and their exponents."""
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class Application:
         self._exponent_of, self._trace, self._time, self._unread = exponent_of, trace, time, set(arguments)
 
     def read(self, *names: str) -> Results:
-        """The exponents of the tensors and numbers in these arguments."""
+        """The exponents of the tensors and numbers in these arguments, which `pin_the_rest` then leaves alone."""
         self._unread -= set(names)
         found: Results = []
         for value in map(self.arguments.get, names):
@@ -57,7 +58,7 @@ class Application:
         return combined(*known) if len(known) == len(factors) else None
 
     def equal(self, *exponents: Exponent | None) -> Exponent | None:
-        """Require that these are all the same, and give the shortest spelling."""
+        """Require that these exponents are equal, and return the one with the fewest terms. None matches any."""
         known = [exponent for exponent in exponents if exponent is not None]
         if not known:
             return None
@@ -70,6 +71,7 @@ class Application:
         return shortest
 
     def pin(self, exponent: Exponent | None) -> None:
+        """Require that this exponent is zero, so that its tensor keeps its true size."""
         cause = Cause(self.site, "this op's result depends on its true size", self._time)
         self._trace.require_zero(exponent, cause)
 
@@ -85,7 +87,10 @@ class Application:
         return value if isinstance(value, float) and 0 < value <= LARGEST_EPS else None
 
     def note_eps(self, exponent: Exponent | None, eps: float, totals: Tensor) -> None:
-        """`totals` are the values with the eps in them. One that is all eps comes from a row of zeros, and stays so."""
+        """Record an eps's share of `totals`, the sums that it is part of.
+
+        A sum that is all eps comes from a row of zeros, which no factor changes, so it is left out.
+        """
         if exponent is not None and totals.numel():
             shares = eps / totals.float().abs()
             shares = shares[shares < 0.999]
@@ -101,7 +106,7 @@ _BOUNDS = ("min", "max", "min_val", "max_val")
 
 
 def rule_for(op: str) -> Rule | None:
-    """`op` is an ATen name, without the underscore of the in-place form."""
+    """The rule for an op, if it has one. `op` is an ATen name, without the underscore of the in-place form."""
     return _RULES.get(op) or next((rule for start, rule in _FAMILIES.items() if op.startswith(start)), None)
 
 
@@ -123,7 +128,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     clamp_max
 """)
 def _linear(op: Application) -> Results:
-    """Scaling all its data by one positive factor scales its results by that factor."""
+    """For an op whose results scale by any positive factor that all its data are scaled by."""
     return [op.equal(*op.read(op.first, *_DATA, *_BOUNDS))] * len(op.results)
 
 
@@ -147,6 +152,7 @@ def _cast(op: Application) -> Results:
 
 @_rule("add sub rsub clamp clamp_min")
 def _sum_or_floor(op: Application) -> Results:
+    """As `_linear`, except that a small constant is recorded as an eps, and does not pin the other operand."""
     for name, other in (("other", "self"), ("self", "other"), ("min", "self")):
         if (eps := op.small_constant(name)) is not None and (exponent := op.product((1, other))) is not None:
             op.note_eps(exponent := op.equal(exponent, *op.read("max")), eps, op.results[0])
@@ -210,7 +216,7 @@ def _quotient(op: Application) -> Results:
 def _power(op: Application) -> Results:
     powers = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2, "var_mean": 2}
     power = powers.get(str(op.site.op), op.arguments.get("exponent"))
-    # Only such coefficients add up exactly as floats.
+    # Only multiples of 1/4 are followed, since those add up exactly as floats.
     if not isinstance(power, (int, float)) or not power or not math.isfinite(power) or (4 * power) % 1:
         return []
     return [op.product((power, "self")), op.product((1, "self"))]
@@ -228,7 +234,7 @@ def _weight_norm(op: Application) -> Results:
 
 @_rule("native_layer_norm native_group_norm _fused_rms_norm")
 def _norm(op: Application) -> Results:
-    """Its result follows the gain alone. Its last result, or a batch norm's third, is 1 / sqrt(variance + eps)."""
+    """A norm's output follows its gain alone. Its last result, or a batch norm's third, is 1 / sqrt(variance + eps)."""
     eps = op.arguments.get("eps", op.arguments.get("epsilon")) or torch.finfo(torch.float32).eps
     op.note_eps(op.product((2, "input")), eps, op.results[:3][-1].float().pow(-2))
     statistics = [op.product((1, "input")), op.product((-1, "input"))]

@@ -18,11 +18,11 @@ from fp16doctor.records.op_kinds import PRODUCTS
 from fp16doctor.records.profile import Site
 from fp16doctor.replay.progress import OnProgress
 
-# The most that a fold may change the outputs in FP32. It changes nothing but the share of each eps.
+# The most that a fold may change the outputs in FP32. Any change comes from an eps, which is not scaled.
 FP32_TOLERANCE = 0.01
-# A little more than a scan asks for, so that one of the result, on other batches, still finds that.
+# A little more headroom than a scan asks for, so that the exported model passes a scan on other batches.
 _AMPLE = 1.25 * DEFAULT_HEADROOM
-# What is tried, in order: a headroom, whether an eps in the config may change, and the FP32 error that this is worth.
+# The trade-offs to try, in order: a headroom, whether an eps in the config may change, and the FP32 error allowed.
 _BARGAINS = (
     (_AMPLE, False, 0.001),
     (DEFAULT_HEADROOM, False, 0.001),
@@ -37,7 +37,7 @@ _BARGAINS = (
 
 @dataclass(frozen=True)
 class Plan:
-    """A fold, the calls that it was not solved for, and the trace of all calls."""
+    """A fold, with the calls that the solver did not see, the trace of all calls, and the weights that none read."""
 
     fold: Fold
     unseen: list[Call]
@@ -45,12 +45,15 @@ class Plan:
     unreached: unreached.Unreached
 
     def only_seen(self, calls: Sequence[Call]) -> list[Call]:
-        """Those among `calls` of whose kind the solver has seen all, as it has for a model that is called once."""
+        """The `calls` of any kind for which no unseen call is left, as for a model that is called only once."""
         kinds = {call.kind for call in self.unseen}
         return [call for call in calls if call.kind not in kinds]
 
     def peaks(self) -> Iterator[tuple[Exponent, Site, Magnitude, float]]:
-        """Each value that must fit in FP16, with its peak under the fold. A mask need not, nor what a tanh squashes."""
+        """Each value that must fit in FP16, with its peak under the fold.
+
+        A mask's large negative values need not fit, and nor need the input of a tanh or a sigmoid.
+        """
         for (exponent, site), size in self.trace.values.items():
             octaves = evaluated(exponent, self.fold.exponents)
             may_be_masked = not octaves and site.op not in PRODUCTS and size.below > MASK_MAGNITUDE * max(size.above, 1)
@@ -60,7 +63,10 @@ class Plan:
 
 
 def plan(sample: Sample, config_eps: Collection[float], on_progress: OnProgress) -> Plan:
-    """Solve for the calls that are `seen`. Any other call that the result does not suit is added to them."""
+    """Find a fold for the sample's `seen` calls. If it does not suit another call, add that one and solve again.
+
+    `config_eps` are the eps values that may be changed in the model's config.
+    """
     trials, seen, weights = sample.trials, sample.seen, Weights(sample.trials.model)
     traces = _traces(trials, weights, on_progress)
     on_progress("Solving", 0, None)
@@ -103,7 +109,7 @@ def _add_weights(trace: Trace, weights: Weights, sizes: dict[str, Magnitude], re
 
 
 def _best_fold(trials: Trials, seen: Sequence[Call], trace: Trace, weights: Weights, eps: Collection[float]) -> Fold:
-    """The first of the bargains that is worth its error. If none is, the last."""
+    """The fold for the first of `_BARGAINS` whose FP32 error is within its tolerance, or else for the last."""
     solved = functools.cache(functools.partial(_solved, trace, weights))
     errors: dict[tuple[int, ...], float] = {}
     for headroom, may_change_config, tolerance in _BARGAINS:
@@ -116,10 +122,10 @@ def _best_fold(trials: Trials, seen: Sequence[Call], trace: Trace, weights: Weig
 
 
 def _solved(trace: Trace, weights: Weights, headroom: float, free_eps: tuple[float, ...]) -> tuple[Fold, bool]:
-    """A fold, and whether every eps stays negligible under it."""
+    """The fold for this headroom, and whether every eps stays negligible under it. `free_eps` may be scaled too."""
     unknowns = {eps: number for number, eps in enumerate(free_eps, start=len(weights))}
     offsets = {number: offset for number, offset in trace.reads if offset}
-    # As c + w nears zero, w nears -c, where FP16 has few digits left for it.
+    # Avoid shrinking a gain c + w: w would near -c, where FP16 has few digits left for the difference.
     digits = [(combined((-1, of_weight(number))), 0.0) for number in offsets]
     in_range, with_room = (solver.limits(solver.ceilings(trace, times)) for times in (1.0, headroom))
     negligible, floors = (

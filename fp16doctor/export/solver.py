@@ -21,7 +21,10 @@ Limits = dict[Exponent, int]
 
 
 def limits(pairs: Iterable[tuple[Exponent, float]]) -> Limits:
-    """The tightest limit of each exponent, in whole numbers where its coefficients allow that."""
+    """The tightest upper limit for each exponent, rounded down to a whole number.
+
+    Each is first divided by the common factor of its coefficients, so that the rounding excludes no solution.
+    """
     found: Limits = {}
     for exponent, most in pairs:
         if exponent and math.isfinite(most):
@@ -32,23 +35,24 @@ def limits(pairs: Iterable[tuple[Exponent, float]]) -> Limits:
 
 
 def ceilings(trace: Trace, headroom: float) -> Iterator[tuple[Exponent, float]]:
-    """Each value stays this many times below FP16's limit. A weight, which has no op, needs no headroom."""
+    """Limits that keep each value `headroom` times below FP16's largest. A weight, which has no op, need only fit."""
     for (exponent, site), size in trace.values.items():
         if size.peak:
             yield exponent, math.log2(FP16.largest / size.peak / (headroom if site.op else 1))
 
 
 def floors(trace: Trace) -> Iterator[tuple[Exponent, float]]:
-    """No typical value is made subnormal, or more so than it is. A tensor that is tiny throughout is raised."""
+    """Limits that keep typical values from becoming subnormal, or more so, and raise a tensor that is all tiny."""
     for (exponent, _), size in trace.values.items():
         room = math.log2(size.typical / FP16.smallest_normal)
         yield combined((-1, exponent)), room if size.peak < _TINY else max(room, 0.0)
 
 
 def eps_limits(trace: Trace, unknowns: Mapping[float, int]) -> Iterator[tuple[Exponent, float]]:
-    """At exponent e, a sum whose eps has the share s changes by s * (2 ** -e - 1).
+    """Limits that keep the effect of each eps within `_EPS_TOLERANCE`.
 
-    `unknowns` gives the number of the unknown for each eps that can take a factor of its own.
+    At exponent e, a sum whose eps has the share s changes by s * (2 ** -e - 1). `unknowns` gives the number of the
+    unknown for each eps that can take a factor of its own.
     """
     for (exponent, _, eps), share in trace.epsilons.items():
         exponent = combined((1, exponent), (-1, of_weight(unknowns[eps]))) if eps in unknowns else exponent
@@ -63,9 +67,10 @@ def are_met(wishes: Limits, solution: Sequence[int]) -> bool:
 
 
 def solve(count: int, equations: Iterable[Exponent], wishes: Sequence[Limits]) -> tuple[int, ...]:
-    """The exponents of `count` weights that meet the equations, and each set of limits as nearly as the earlier allow.
+    """Whole exponents for `count` unknowns that meet the equations and come closest to the `wishes`.
 
-    Among those it gives the smallest change. There is always a solution, since all zeros meet the equations.
+    The wishes are in order of priority: each is met as nearly as the earlier ones allow. Ties go to the smallest
+    change. There is always a solution, since all zeros meet the equations.
     """
     equal, solution = _matrix(list(equations), count), (0,) * count
     kept: dict[Exponent, float] = {}
@@ -78,7 +83,11 @@ def solve(count: int, equations: Iterable[Exponent], wishes: Sequence[Limits]) -
 
 
 def _best(equal: sparse.csr_array, kept: dict[Exponent, float], wish: Limits) -> tuple[int, ...]:
-    """Minimise by how much `wish` is missed, or with none the change. The variables are rises, falls and misses."""
+    """Solve one integer program: meet `equal` and `kept`, and miss `wish` by as little as possible.
+
+    With no wish, it minimises the change. The variables are each exponent's rise, each one's fall, and each limit's
+    miss.
+    """
     count, misses = equal.shape[1], len(wish)
     rows = sparse.vstack([equal, _matrix(list(kept), count), _matrix(list(wish), count)])
     slack = (
@@ -86,7 +95,7 @@ def _best(equal: sparse.csr_array, kept: dict[Exponent, float], wish: Limits) ->
     )
     lowest = [0.0] * equal.shape[0] + [-np.inf] * (len(kept) + misses)
     highest = [0.0] * equal.shape[0] + [*kept.values(), *wish.values()]
-    # Even beside a miss a change costs a little, so that no limit is met by a needless one.
+    # A change costs a little even while misses are minimised, so that no needless one is made.
     # Of two equal changes the later weight's is taken, which leaves more values, such as a KV cache, as they were.
     changes = [1 / (4 * count)] * count if wish else np.linspace(1.01, 1, count).tolist()
     cost = changes * 2 + [1.0] * misses

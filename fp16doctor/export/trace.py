@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 from fp16doctor.records.profile import Site
 
-# Pairs of a weight's number and its coefficient.
+# A linear combination of the unknowns, as pairs of a weight's number and its coefficient.
 Exponent = frozenset[tuple[int, float]]
-# That of a tensor which no weight's factor changes, such as an input.
+# The exponent of a tensor which no weight's factor changes, such as an input.
 ZERO: Exponent = frozenset()
 
 
 def of_weight(number: int) -> Exponent:
+    """The exponent of the weight with this number."""
     return frozenset({(number, 1.0)})
 
 
@@ -31,11 +32,12 @@ def combined(*terms: tuple[float, Exponent]) -> Exponent:
 
 
 def evaluated(exponent: Exponent, solution: Sequence[int]) -> float:
+    """An exponent's value, given the value of each unknown."""
     return sum(coefficient * solution[number] for number, coefficient in exponent)
 
 
 class Cause(NamedTuple):
-    """Why an exponent must be zero. `words` follow "since", and `time` counts the ops before it."""
+    """Why an equation must hold. `words` follow "since" in the report, and `time` is the op's position in the call."""
 
     site: Site
     words: str
@@ -58,7 +60,7 @@ class Magnitude(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """An eps that is added to a value with this exponent."""
+    """An eps, where it is added, and the exponent of the value that it is added to."""
 
     exponent: Exponent
     site: Site
@@ -77,7 +79,7 @@ class Trace:
     epsilons: dict[Guard, float] = field(default_factory=dict)
     # Each weight that was read, with the constant that was first added to it: 1 for a gain in `1 + w`, and mostly 0.
     reads: set[tuple[int, float]] = field(default_factory=set)
-    # For each module that ran, the exponents of all tensors that its own code had in hand.
+    # For each module that ran, the exponents of all tensors that its own code received, made or passed on.
     in_hand: dict[str, set[Exponent]] = field(default_factory=lambda: defaultdict(set))
     # Ops whose result goes into a tanh or a sigmoid, where an infinity does no harm.
     squashed: set[Site] = field(default_factory=set)
@@ -87,6 +89,7 @@ class Trace:
             self.equations.setdefault(exponent, cause)
 
     def add_value(self, key: tuple[Exponent, Site], new: Magnitude) -> None:
+        """Merge a measurement into those of the same exponent and site, keeping the extremes."""
         old = self.values.get(key, new)
         sizes = max(old.above, new.above), max(old.below, new.below), min(old.typical, new.typical)
         self.values[key] = Magnitude(*sizes, old.time)
@@ -96,6 +99,7 @@ class Trace:
 
 
 def joined(traces: Iterable[Trace]) -> Trace:
+    """One trace with the equations and measurements of all these."""
     whole = Trace()
     for trace in traces:
         whole.equations = trace.equations | whole.equations

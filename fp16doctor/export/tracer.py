@@ -42,7 +42,10 @@ class _Memory(NamedTuple):
 
 
 class Tracer(OpRecorder):
-    """Use it within `following`. The results of ops at `widened` places are not measured."""
+    """A dispatch mode that fills `trace` with the equations and magnitudes of the ops run within `following`.
+
+    Results at the `widened` places are in FP32 even in the halved model, so they are not measured.
+    """
 
     def __init__(self, model: nn.Module, weights: Weights, widened: Container[Place]) -> None:
         super().__init__(ModuleTracker(IdentityDict()))
@@ -56,7 +59,7 @@ class Tracer(OpRecorder):
             yield
 
     def as_input(self, tensor: Tensor) -> Tensor:
-        """Note that no factor reaches this tensor, which in another batch may be more than zeros."""
+        """Give an input the exponent zero. Even if it is all zeros here, it may not be in another batch."""
         if is_plain(tensor) and tensor.numel():
             self._memory[storage_key(tensor)] = _Memory(ZERO)
         return tensor
@@ -88,6 +91,7 @@ class Tracer(OpRecorder):
         return result
 
     def _results_of(self, step: Application, operands: IdentityDict[Tensor, _Memory], is_usual: bool) -> list[_Memory]:
+        """Apply the op's rule, and return what is then known of each result. Only an op that `is_usual` has a rule."""
         op, first = str(step.site.op), step.arguments.get(step.first)
         own = operands[first] if isinstance(first, Tensor) else _Memory(ZERO)
         if own.weight is not None and op in ("clone", "_to_copy") and has_values(step.results[0]):
@@ -107,16 +111,18 @@ class Tracer(OpRecorder):
         ]
 
     def _polynomial(self, site: Site, before: list[Site]) -> tuple[Site, ...]:
+        """Extend the chain of powers and products that leads to this op. A tanh or sigmoid marks it squashed."""
         own = [one for one in before if one.module == site.module][-_LONGEST_POLYNOMIAL:]
         if site.op in ("tanh", "sigmoid"):
             self.trace.squashed.update(own)
         return (*own, site) if site.op in ("pow", "mul") or (own and site.op == "add") else ()
 
     def _store(self, step: Application, tensor: Tensor, memory: _Memory, is_written: bool) -> None:
+        """Remember a result's exponent for its storage. `is_written` is for an in-place or `out=` op."""
         if not is_plain(tensor):
             return
         if "empty" in str(step.site.op):
-            # Whatever was in this memory would be measured with the parts that are written later.
+            # Uninitialised memory would otherwise be measured along with the parts that are written later.
             tensor.zero_()
         if is_written:
             old, is_whole = self._known(tensor), tensor.nbytes == storage_key(tensor).nbytes()
@@ -134,7 +140,11 @@ class Tracer(OpRecorder):
             self.trace.add_value((exponent, site), magnitude_of(tensor)._replace(time=self._time))
 
     def _known(self, tensor: Tensor) -> _Memory:
-        """A tensor that no traced op made is a constant, unless it is all zeros, as an empty cache is."""
+        """What is known of a tensor's storage.
+
+        One that no traced op made has exponent zero, unless it is all zeros, as an empty cache is. That fits any
+        exponent.
+        """
         if not is_plain(tensor):
             return _Memory(ZERO)
         if (key := storage_key(tensor)) not in self._memory:
@@ -157,7 +167,7 @@ class Tracer(OpRecorder):
         self._modules.pop()
 
     def _hand_over(self, value: Any) -> None:
-        """Both the running module and its caller have these tensors in hand."""
+        """Note that these arguments or results are handled by both the running module and its caller."""
         memories = (self._memory.get(storage_key(tensor)) for tensor in tensors_within(value, 1) if is_plain(tensor))
         exponents = {memory.exponent for memory in memories if memory and memory.exponent}
         for module in self._modules[-2:]:
@@ -165,7 +175,7 @@ class Tracer(OpRecorder):
 
 
 class _Escapes(TorchFunctionMode):
-    """Pins the values that leave for Python or NumPy with no op."""
+    """Pins tensors that are converted to lists or arrays, which no ATen op shows."""
 
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
@@ -186,7 +196,7 @@ def _offset_in(step: Application) -> float | None:
 
 
 def magnitude_of(tensor: Tensor) -> Magnitude:
-    """Infinities, NaN and the numbers that stand for infinity are left out."""
+    """Measure a tensor, leaving out infinities, NaN and the huge numbers that stand for infinity in masks."""
     low, high = torch.stack(min_and_max(tensor)).tolist()
     if not -STANDS_FOR_INFINITY < low <= high < STANDS_FOR_INFINITY:
         tensor = torch.where(tensor.float().abs() < STANDS_FOR_INFINITY, tensor, 0)

@@ -48,7 +48,10 @@ class Errors(NamedTuple):
 
 
 class Trials:
-    """Each run makes its calls in order, from the model's present state and with the same random draws."""
+    """A model's calls with their original FP32 outputs, and the ways to run them again: traced, folded or halved.
+
+    Each call is seeded from its inputs, so that every run of it makes the same random draws.
+    """
 
     def __init__(self, runner: StepRunner, model: nn.Module) -> None:
         self.model, self._runner, self._start = model, runner, ModelState(model.eval())
@@ -60,8 +63,8 @@ class Trials:
         return list(self._reference)
 
     def add(self, call: Call) -> None:
-        """Run the original model on one more call."""
-        # Generation picks tokens, which are no choices of the model's.
+        """Run one more call on the original model in FP32, and keep its outputs as the reference."""
+        # Picking tokens in generation does not count as a discrete choice of the model's.
         with self._in_fp32(), OpRecorder(self._runner.tracker) if call.kind == "generate()" else self._draws:
             samples = _sampled(call, self._made(call, self.model, widen))
         if samples is None:
@@ -73,11 +76,14 @@ class Trials:
         self._start.restore()
 
     def changed_model(self) -> None:
-        """Call it after `rewind` and a change to the model's modules."""
+        """Make the model's present state the one that `rewind` restores, after its modules have been replaced."""
         self._start = ModelState(self.model)
 
     def widened_places(self) -> set[Place]:
-        """Only the dtypes of this run count, so a stand-in for the weights will do, and it may end early."""
+        """Find the ops that the model's own code keeps in FP32, by running one call of each kind in FP16.
+
+        Only dtypes matter here, so the weights are cheap stand-ins, and a call that raises is no error.
+        """
         recorder = WidenedPlaces()
         self.rewind()
         with replaced(self.model, stand_ins(self.model)), recorder:
@@ -87,6 +93,7 @@ class Trials:
         return recorder.places
 
     def traced(self, call: Call, weights: Weights, widened: Container[Place]) -> Trace:
+        """Trace one call in FP32. Its inputs and outputs must keep their true size."""
         tracer = Tracer(self.model, weights, widened)
         with self._in_fp32(), tracer.following():
             result = self._made(call, self.model, lambda tensor: tracer.as_input(widen(tensor)))
@@ -94,18 +101,18 @@ class Trials:
         return tracer.trace
 
     def folded(self, fold: Fold, calls: Sequence[Call]) -> Outcomes:
-        """In FP32. The weights stay as they are."""
+        """Run the calls in FP32 as if the fold were applied. The weights are not changed."""
         self.rewind()
         with self._in_fp32(), FoldedReads(fold):
             return {call: _sampled(call, self._made(call, self.model, widen)) for call in calls}
 
     def halved(self, model: nn.Module, recorder: OpRecorder | None = None) -> Outcomes:
-        """All calls, made on a model that is in FP16."""
+        """Run all calls on `model`, which is in FP16."""
         with recorder or OpRecorder(self._runner.tracker):
             return {call: _sampled(call, self._made(call, model, narrow)) for call in self.calls}
 
     def errors(self, outcomes: Outcomes, calls: Sequence[Call]) -> Errors:
-        """Pooled over these calls."""
+        """The errors of these calls' outputs against the reference, pooled over the calls."""
         whole, spread, pairs = GradientErrors(), GradientErrors(), defaultdict[str, list[Tensor]](list)
         for call in calls:
             got, wanted = outcomes[call], self._reference[call]
@@ -120,7 +127,11 @@ class Trials:
         return Errors(whole.worst_output_error(), spread.worst_output_error(), typical)
 
     def judged(self, outcomes: Outcomes, calls: Sequence[Call]) -> float:
-        """The error that counts. Where rounding can flip a choice, as a router's, that is the typical one."""
+        """The error to hold against a tolerance.
+
+        If rounding can flip a discrete choice, such as a router's, the median error counts, unless the whole error is
+        gross.
+        """
         errors = self.errors(outcomes, calls)
         may_be_flips = self._draws.saw_a_choice and errors.of_spread < GROSS_ERROR
         return min(errors.of_spread, errors.typical) if may_be_flips else errors.of_spread
@@ -140,7 +151,7 @@ class Trials:
 
 
 class _Draws(OpRecorder):
-    """Like any recorder it gives both precisions the same random draws. It also looks out for discrete choices."""
+    """Notes whether the model makes a discrete choice. Like any OpRecorder, it also makes random draws in FP32."""
 
     saw_a_choice = False
 
@@ -150,7 +161,10 @@ class _Draws(OpRecorder):
 
 
 def _sampled(call: Call, result: Any) -> OutputSamples | None:
-    """A few values, such as a loss, can be near zero by chance, so they count only if there are no others."""
+    """Samples of a call's outputs, or None if they are not finite.
+
+    An output with few values, such as a loss, can be near zero by chance, so it counts only if there is no larger one.
+    """
     tensors = list(itertools.islice(measurable_in(result), None if call.kind == "infer()" else _MOST_OUTPUTS))
     if not tensors and call.kind == "infer()":
         raise InputError("infer() must return floating-point tensors.")
@@ -160,6 +174,6 @@ def _sampled(call: Call, result: Any) -> OutputSamples | None:
 
 
 def _masks_in(samples: OutputSamples) -> float:
-    """The value below which an output is taken for a mask: far below FP16's range, or below all its positive values."""
+    """The value below which an output counts as masked: far more negative than the largest output is positive."""
     highest = max((sample.values.max().item() for sample in samples.values()), default=0.0)
     return -max(MASK_MAGNITUDE * highest, MASK_MAGNITUDE**2)

@@ -15,16 +15,17 @@ _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 class Unreached(NamedTuple):
     """The names of the parameters that no call has read."""
 
-    # Those that take the factors of their like in the same list, as an idle expert does.
+    # Those that take the factor of their counterparts in the same list, as an idle expert does.
     like_others: list[str]
     unchanged: list[str]
 
 
 def constrain(trace: Trace, model: nn.Module, weights: Weights) -> Unreached:
-    """Add the equations for them to `trace`.
+    """Add equations to `trace` for the parameters that no call has read, and return their names.
 
-    One with no like keeps its values. So does everything that the nearest module around it that ran had in hand, since
-    on another path that module could pass any of it to the weight, or add the weight's result to it.
+    One with counterparts in the same list or dict takes their factor. Any other keeps its values. So does every tensor
+    that the nearest module around it that ran has handled, since on another path that module could pass any of them to
+    the weight, or add the weight's result to them.
     """
     offsets, found = dict(trace.reads), Unreached([], [])
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -48,7 +49,10 @@ def constrain(trace: Trace, model: nn.Module, weights: Weights) -> Unreached:
 
 
 def _is_reached(name: str, is_read: bool, trace: Trace, model: nn.Module, weights: Weights) -> bool:
-    """A tied weight may have been read under another name only, as an embedding is while its output layer is idle."""
+    """Whether the weight was used under this name.
+
+    A tied weight may have been read under another name only, as an embedding is while its output layer is idle.
+    """
     owner, others = _parent(name), [_parent(one) for one in weights.tied[weights.numbers[name]] if one != name]
     if not is_read or owner in trace.in_hand or not (running := [one for one in others if one in trace.in_hand]):
         return is_read
@@ -58,7 +62,10 @@ def _is_reached(name: str, is_read: bool, trace: Trace, model: nn.Module, weight
 
 
 def _likes(name: str, model: nn.Module, weights: Weights, read: Container[int]) -> list[int]:
-    """The same weight in the other members, of the same class, of the nearest list or dict in which any was read."""
+    """The numbers of this weight's counterparts that were read.
+
+    These are the same weight in other members, of the same class, of the nearest list or dict that has any.
+    """
     for path in _ancestors(name):
         if isinstance(collection := model.get_submodule(path), _COLLECTIONS):
             prefix = f"{path}." * bool(path)
@@ -72,7 +79,7 @@ def _likes(name: str, model: nn.Module, weights: Weights, read: Container[int]) 
 
 
 def _ancestors(name: str) -> Iterator[str]:
-    """From the innermost module outwards, to the model itself."""
+    """The names of the modules around a parameter, from the innermost to the model itself, which is ""."""
     while name:
         yield (name := _parent(name))
 

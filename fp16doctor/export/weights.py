@@ -44,13 +44,16 @@ class Weights:
         return len(self.tied)
 
     def by_storage(self) -> dict[Any, int]:
-        """Do not keep the result, which holds the weights' present values alive."""
+        """Each weight's number, by its storage. The result keeps those storages alive, so do not hold on to it."""
         return {storage_key(tensor): number for number, group in enumerate(self.tied) for tensor in group.values()}
 
 
 @dataclass(frozen=True)
 class Fold:
-    """An exponent for each weight. One that has an offset c is stored as w, and used as c + w."""
+    """An exponent for each weight, which is multiplied by 2 to that power.
+
+    A weight with an offset c is stored as w and used as c + w, so it is that sum which is multiplied.
+    """
 
     weights: Weights
     exponents: tuple[int, ...]
@@ -59,14 +62,14 @@ class Fold:
     epsilons: dict[float, float] = field(default_factory=dict)
 
     def applied(self, number: int | None, values: Tensor) -> Tensor:
-        """The new values of a weight, or of a view of it, in at least FP32."""
+        """The folded values of a weight, or of a view of it. They are in at least FP32 if the fold changes them."""
         if number is None or not self.exponents[number]:
             return values
         factor, offset = 2.0 ** self.exponents[number], self.offsets.get(number)
         return (widen(values) + offset).mul_(factor).sub_(offset) if offset else widen(values) * factor
 
     def halving(self) -> Callable[[Tensor], Tensor]:
-        """A function that gives any of the model's tensors as it is to be stored. Tied ones get the same memory."""
+        """A function that folds and halves any of the model's tensors. Tied ones still share their memory."""
         places = IdentityDict(
             (tensor, (number, tensor.storage_offset(), tensor.shape, tensor.stride()))
             for number, group in enumerate(self.weights.tied)
@@ -85,9 +88,10 @@ class Fold:
 
 
 class FoldedReads(OpRecorder):
-    """Gives each op the folded values of the weights and the eps that it reads, so a fold is tried with no copy.
+    """A dispatch mode that folds each weight and eps as an op reads it, to try a fold with no copy of the model.
 
-    A plain copy of a weight is folded only as it is read, since an FP32 run writes its widened copies back.
+    A plain copy of a weight is also folded only as it is read, since an FP32 run writes its widened copies back.
+    `only_eps` is for a model whose weights are folded already.
     """
 
     def __init__(self, fold: Fold, only_eps: bool = False) -> None:
@@ -119,7 +123,7 @@ def floating(model: nn.Module) -> list[Tensor]:
 
 @contextlib.contextmanager
 def replaced(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Give each of those tensors other values for a while."""
+    """Replace the data of each floating-point parameter and buffer with `change(tensor)`, and restore it on exit."""
     with contextlib.ExitStack() as undo:
         for tensor in floating(model):
             undo.callback(setattr, tensor, "data", tensor.data)
@@ -128,7 +132,10 @@ def replaced(model: nn.Module, change: Callable[[Tensor], Tensor]) -> Iterator[N
 
 
 def stand_ins(model: nn.Module) -> Callable[[Tensor], Tensor]:
-    """A function that gives FP16 tensors in the shapes of the model's, but whose matrices all share one's memory."""
+    """A function that gives a cheap FP16 stand-in for any of the model's tensors.
+
+    All weight matrices on a device are views of one buffer, so only their shapes and dtypes are right.
+    """
     largest: dict[torch.device, Tensor] = {}
     for tensor in sorted(model.parameters(), key=Tensor.numel):
         largest[tensor.device] = tensor

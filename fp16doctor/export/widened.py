@@ -26,7 +26,7 @@ def place_of(op: str, frame: FrameType | None) -> Place:
 
 
 class WidenedPlaces(OpRecorder):
-    """Watches an FP16 run."""
+    """A dispatch mode that notes, in an FP16 run, which ops give results wider than FP16."""
 
     def __init__(self) -> None:
         super().__init__(ModuleTracker(IdentityDict()))
@@ -36,7 +36,7 @@ class WidenedPlaces(OpRecorder):
 
     @property
     def places(self) -> set[Place]:
-        """Those whose result was always wider than FP16, and was never cast down as it is."""
+        """The places whose result was always wider than FP16, and was never cast straight down to it."""
         return self._wide - self._narrow
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
