@@ -1,7 +1,6 @@
 """Runs a model's calls, and compares their outputs with the original's in FP32."""
 
 import contextlib
-import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
@@ -29,8 +28,6 @@ from fp16doctor.torch_support.random_draws import seed_everything
 from fp16doctor.torch_support.tensors import narrow, widen
 from fp16doctor.torch_support.trees import are_finite, measurable_in
 
-# How many of a module's results are compared; later ones are caches and hidden states. All of `infer`'s count.
-_MOST_OUTPUTS = 8
 _CHOICES = ("topk", "argmax", "argmin", "sort", "multinomial")
 
 # Samples of each call's outputs, or None if they are not finite.
@@ -165,7 +162,7 @@ def _sampled(call: Call, result: Any) -> OutputSamples | None:
 
     An output with few values, such as a loss, can be near zero by chance, so it counts only if there is no larger one.
     """
-    tensors = list(itertools.islice(measurable_in(result), None if call.kind == "infer()" else _MOST_OUTPUTS))
+    tensors = list(measurable_in(result))
     if not tensors and call.kind == "infer()":
         raise InputError("infer() must return floating-point tensors.")
     samples = {output_name(call.kind, at): outputs.sample_of(tensor) for at, tensor in enumerate(tensors)}

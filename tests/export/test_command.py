@@ -176,3 +176,22 @@ def test_bad_input_is_refused_and_changes_nothing(cli, arguments, message):
     before, result = files(), cli("export", *arguments)
     assert message in said(result)
     assert (result.exit_code, files()) == (2, before)
+
+
+def test_an_overflow_in_the_last_of_a_scripts_many_outputs_is_not_exported(cli):
+    Path("heads.py").write_text("""
+import torch
+
+class Heads(torch.nn.ModuleList):
+    def forward(self, x):
+        return [head(x) for head in self]
+
+model = Heads(torch.nn.Linear(16, 24) for _ in range(9))
+model[8].weight.data *= 1e5
+model.cuda().half().eval()
+for _ in range(6):
+    with torch.no_grad():
+        print(model(torch.randn(8, 16).cuda().half()))
+""")
+    assert cli("export", "heads.py", "--out", "out", "--steps", 2).exit_code == 1
+    assert not Path("out").exists()
