@@ -83,7 +83,7 @@ def bench(
     cut = (more_time,) if any(row.status == "out-of-time" for row in results) else ()
     numerics = f"native on {sweep.facts.device_name}"
     run = dataclasses.replace(run, steps=sum(row.repeats for row in results), numerics=numerics, caveats=made_up + cut)
-    return Bench(recommend(results, sweep.facts), results, sweep.facts, run)
+    return Bench(recommend(results, sweep.facts), results, sweep.facts, run, timeout)
 
 
 def _default_sizes(runner: StepRunner) -> list[int]:

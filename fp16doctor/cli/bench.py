@@ -1,5 +1,6 @@
 """`fp16doctor bench`."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any
 
@@ -45,6 +46,7 @@ def bench(
         # Enough for five batches of each size, so that reading the file is not timed.
         request = reading_ahead(request, 5 * max(sizes, default=4))
         result = launched(partial(jobs.bench, request, given, sizes, timeout), request)
+        result = replace(result, run=replace(result.run, map_file=str(map_path) if map_path else None))
         if json:
             write_json(json, result.to_dict())
         if html:

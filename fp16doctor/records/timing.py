@@ -82,6 +82,8 @@ class Bench:
     results: tuple[Timing, ...]
     facts: Facts
     run: Run
+    # The time budget, in seconds.
+    timeout: float
 
     def to_dict(self) -> dict[str, Any]:
         data: dict[str, Any] = plain(

@@ -7,7 +7,7 @@ from fp16doctor.formats import FORMATS
 from fp16doctor.records.fixing import is_installed
 from fp16doctor.records.profile import Run
 from fp16doctor.records.report import Finding, Report
-from fp16doctor.records.timing import Bench, Timing
+from fp16doctor.records.timing import Bench
 from fp16doctor.records.tuning import Tuning
 
 
@@ -159,20 +159,23 @@ def after_bench(bench: Bench) -> tuple[str, str | None]:
     """The next step after `bench`, which depends on the mode that it recommends."""
     mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)
     if mode == "fp32":
-        return _after_fp32_won(bench.results, f"fp16doctor bench {source}")
+        given = f" --map {shlex.quote(bench.run.map_file)}" if bench.run.map_file else ""
+        return _after_fp32_won(bench, f"fp16doctor bench {source}{given}")
     if mode == "tf32":
         return "Before training:", 'torch.set_float32_matmul_precision("high")'
     if mode == "map":
-        return "Train under the map that you gave:", "precision = fp16doctor.apply(model, precision_map)"
+        return "Train under the map that you gave:", f"precision = fp16doctor.apply(model, {bench.run.map_file!r})"
     option = {"bf16": " --dtype bf16", "autocast": ""}.get(mode, f" --mode {mode}")
     return "Check that it trains as FP32 does, and make its map:", f"fp16doctor tune {source}{option}"
 
 
-def _after_fp32_won(results: tuple[Timing, ...], command: str) -> tuple[str, str | None]:
+def _after_fp32_won(bench: Bench, command: str) -> tuple[str, str | None]:
     """Suggest a larger batch, at which FP16 may pay, unless the time or the memory has already run out."""
+    results = bench.results
     sizes = sorted({row.batch_size for row in results})
     if any(row.status == "out-of-time" for row in results):
-        return "The time ran out. Add a longer --timeout to:", f"{command} --batch-sizes {','.join(map(str, sizes))}"
+        options = f"--batch-sizes {','.join(map(str, sizes))} --timeout {4 * bench.timeout:.0f}"
+        return "The time ran out. Give it longer:", f"{command} {options}"
     largest = [row for row in results if row.batch_size == sizes[-1] and row.status != "unsupported"]
     if all(row.status == "out-of-memory" for row in largest):
         return "Change nothing. Larger batches run out of memory.", None

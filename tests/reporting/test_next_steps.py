@@ -1,5 +1,7 @@
 """The command that a report ends with."""
 
+import dataclasses
+
 from fp16doctor.bench.advice import recommend
 from fp16doctor.records.profile import Run
 from fp16doctor.records.timing import Bench, Facts, Timing
@@ -9,9 +11,9 @@ RUN = Run("bench", "model.py", 6, 0, "cpu", "native", "all", 1.0, {})
 FP32_WINS = (Timing("fp32", 4, 10.0, 0.1), Timing("autocast", 4, 20.0, 0.1))
 
 
-def next_step_after(*results):
+def next_step_after(*results, run=RUN):
     facts = Facts("a CPU")
-    return after_bench(Bench(recommend(results, facts), results, facts, RUN))
+    return after_bench(Bench(recommend(results, facts), results, facts, run, 120))
 
 
 def test_a_finished_bench_that_fp32_wins_suggests_larger_batches():
@@ -19,9 +21,9 @@ def test_a_finished_bench_that_fp32_wins_suggests_larger_batches():
 
 
 def test_a_bench_that_ran_out_of_time_suggests_more_time_for_the_same_batches():
-    advice, command = next_step_after(*FP32_WINS, Timing("fp32", 8, status="out-of-time"))
-    assert "--timeout" in advice
-    assert command == "fp16doctor bench model.py --batch-sizes 4,8"
+    with_a_map = dataclasses.replace(RUN, map_file="my map.json")
+    _, command = next_step_after(*FP32_WINS, Timing("fp32", 8, status="out-of-time"), run=with_a_map)
+    assert command == "fp16doctor bench model.py --map 'my map.json' --batch-sizes 4,8 --timeout 480"
 
 
 def test_a_bench_that_ran_out_of_memory_suggests_no_larger_batch():
