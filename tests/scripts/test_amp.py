@@ -153,6 +153,11 @@ LOOPS = {
     assert (checked @ checked.T).dtype == checked.dtype
     loss_of(x, label).backward()
     update()""",
+    "switches its AMP off by asking for float32": """
+    with torch.autocast("cuda", torch.float32):
+        loss = loss_of(x, label)
+    loss.backward()
+    update()""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):

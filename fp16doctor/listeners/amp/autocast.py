@@ -13,7 +13,7 @@ from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime.catch.replay import is_replaying
 from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import widen
+from fp16doctor.torch_support.tensors import HALF_DTYPES, widen
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 
@@ -30,7 +30,7 @@ def turn_bf16_blocks_to_fp16(loop: Loop, need: Need) -> None:
 class AddedAutocast:
     """Opens a block at a model's call and closes it at the backward pass, as torch's own recipe would have it.
 
-    A script that opens a block of its own is left to its own blocks. `block_on` makes the context for a device type.
+    A script that opens a 16-bit block is left to its own blocks. `block_on` makes the context for a device type.
     """
 
     def __init__(
@@ -41,7 +41,7 @@ class AddedAutocast:
         # How many calls of models and checkpoints are running, each inside the one before.
         self._depth = 0
         self._open: contextlib.ExitStack | None = None
-        # The script's blocks around the added one. They are all switched off, so the script's own AMP is.
+        # The script's blocks around the added one. They are all off or FP32, so the script's own AMP is off.
         self._around: list[events.Block] = []
         self._plain_data = PlainDataInFp32(self._outside_the_block)
         loop.on(events.Block, self._on_block)
@@ -54,7 +54,7 @@ class AddedAutocast:
         loop.hold(contextlib.closing(self._plain_data))
 
     def _on_block(self, block: events.Block) -> None:
-        is_for_training = block.dtype is not None and not block.is_ours and torch.is_grad_enabled()
+        is_for_training = block.dtype in HALF_DTYPES and not block.is_ours and torch.is_grad_enabled()
         self._has_own_blocks |= is_for_training and self._is_in_the_loops_own_code()
 
     def _on_block_end(self, ending: events.BlockEnds) -> None:
