@@ -158,6 +158,12 @@ LOOPS = {
         loss = loss_of(x, label)
     loss.backward()
     update()""",
+    "has an FP16 teacher that it never froze": """
+    with torch.no_grad():
+        teacher = teacher if step else zoo.mlp().half().eval()
+        teacher(x.half())
+    loss_of(x, label).backward()
+    update()""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):

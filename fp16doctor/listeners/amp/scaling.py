@@ -73,7 +73,6 @@ class AddedScaling:
         leaves = list(IdentitySet(leaf for output in tensors_in(call.outputs) for leaf in leaves_of(output)))
         of_models = [weight for model in self._models for weight in model.parameters() if weight.requires_grad]
         holders = list(IdentitySet([*leaves, *of_models, *self._hooks.retained]))
-        self._refuse_half_weights(holders)
         sharing, shared = self._ranks.begin_pass(), self._ranks.shared_weights()
         # Other ranks would not hear of a scale that this one finds.
         targets = [] if any(leaf in shared for leaf in leaves) else leaves
@@ -87,6 +86,8 @@ class AddedScaling:
             # With no trial, a scale of 1 gives what autocast alone would.
             fitting = self._fitting(call, targets, scaler) or (self._fitted_to(1.0) if is_for_inputs else scaler)
             self._accumulate(call, fitting, holders, sharing, shared)
+        # A teacher that only runs under `no_grad` is often left unfrozen.
+        self._refuse_half_weights([holder for holder in holders if holder.grad is not None])
         self._hooks.run_waiting()
 
     def _on_grad(self, call: events.Grad) -> Any:
