@@ -38,6 +38,13 @@ class Call(Generic[Subject]):
         given = [*self.args[position : position + 1], *(self.kwargs[name] for name in names if name in self.kwargs)]
         return given[0] if given else None
 
+    def replace(self, position: int, name: str, value: Any) -> None:
+        """Change an argument, whether it was given by position or by name."""
+        if position < len(self.args):
+            self.args = (*self.args[:position], value, *self.args[position + 1 :])
+        else:
+            self.kwargs[name] = value
+
 
 class ModuleCall(Call[nn.Module]):
     """A module is called from outside any model. `model` is the one that it belongs to, and None for a criterion."""

@@ -164,6 +164,12 @@ LOOPS = {
         teacher(x.half())
     loss_of(x, label).backward()
     update()""",
+    "gives autograd.grad a generator or a dict's values": """
+    seen.append(torch.autograd.grad(loss_of(x, label), model.parameters(), create_graph=True)[0].norm())
+    weights = dict(model.named_parameters()).values()
+    seen.append(torch.autograd.grad(model(x).sum(), inputs=weights, retain_graph=True)[0].norm())
+    loss_of(x, label).backward()
+    update()""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, ValuesView
 from typing import Any, NoReturn
 
 import torch
@@ -93,7 +93,10 @@ class AddedScaling:
     def _on_grad(self, call: events.Grad) -> Any:
         if not self._is_due():
             return call.proceed()
-        inputs, retained = list(tensors_in(call.argument(1, "inputs"))), list(self._hooks.retained)
+        if isinstance(given := call.argument(1, "inputs"), (Iterator, ValuesView, nn.ParameterList)):
+            # `model.parameters()` can be read only once.
+            call.replace(1, "inputs", given := tuple(given))
+        inputs, retained = list(tensors_in(given)), list(self._hooks.retained)
         if call.creates_graph:
             return self._at_scale(call, self._tried(call, inputs, Trials.balanced) or 1.0, retained)
         if not _are_weights(inputs):
