@@ -170,6 +170,10 @@ LOOPS = {
     seen.append(torch.autograd.grad(model(x).sum(), inputs=weights, retain_graph=True)[0].norm())
     loss_of(x, label).backward()
     update()""",
+    "makes a scaler and never uses it": """
+    idle = idle if step else torch.amp.GradScaler("cpu")
+    loss_of(x, label).backward()
+    update()""",
     "guards its loss, and evaluates": """
     logits = model(x)
     with torch.autocast("cpu", enabled=False):
@@ -303,3 +307,27 @@ def test_an_average_of_bfloat16_weights_follows_them_once_they_are_widened(cli, 
     assert cli("run", "--amp", "train.py").exit_code == 0
     weights, moved, _ = torch.load("result.pt")
     assert moved[-1] == pytest.approx((weights[0] - zoo.mlp()[0].weight).norm().item(), rel=0.25)
+
+
+def test_a_scan_and_catch_are_not_put_off_by_a_scaler_that_is_never_used(cli):
+    source = SCRIPT.format(LOOPS["makes a scaler and never uses it"]).replace("1e-7", "1.0")
+    Path("train.py").write_text(source)
+    scanned = cli("scan", "--steps", 3, "train.py")
+    assert (scanned.exit_code, "run --amp" in scanned.stdout) == (0, True), scanned.stdout
+    Path("train.py").write_text(source.replace("zoo.mlp()", "zoo.loud_net()"))
+    assert "to FP32: module 0" in cli("run", "--amp", "--catch", "train.py").stderr
+
+
+def test_a_scaler_that_is_first_used_after_a_check_of_the_gradients_takes_over(cli):
+    loop = """
+    if not step:
+        loss_of(x, label).backward()
+        optimizer.zero_grad()
+    off.scale(loss_of(x, label)).backward()
+    seen.append(model[0].weight.grad.norm() / off.get_scale())
+    off.step(optimizer), off.update(), optimizer.zero_grad()"""
+    Path("train.py").write_text(SCRIPT.format(loop).replace("enabled=False", "init_scale=2.0**20"))
+    runpy.run_path("train.py")
+    wanted = result()[1]
+    assert "ended at 2^20" in cli("run", "--amp", "train.py").stderr
+    assert result()[1] == pytest.approx(wanted, rel=0.02)

@@ -45,11 +45,14 @@ class OnlyWithoutFp16(Need):
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._fp16, self.has_scaler = _Fp16.UNKNOWN, False
+        self._loop, self._fp16 = loop, _Fp16.UNKNOWN
+        self.has_scaler = self._has_scaled = False
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
+        loop.on(events.Scale, self._on_scale)
+        loop.on(events.Backward, self._on_backward)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
     @property
@@ -92,6 +95,16 @@ class OnlyWithoutFp16(Need):
         is_scripts = not isinstance(call.subject, Scaler)
         call.proceed()
         self.has_scaler |= is_scripts and call.subject.is_enabled()
+
+    def _on_scale(self, call: events.Scale) -> Any:
+        is_added = self._loop.is_inside(events.Backward) or self._loop.is_inside(events.Grad)
+        self._has_scaled |= call.subject.is_enabled() and not is_added
+        return call.proceed()
+
+    def _on_backward(self, call: events.Backward) -> Any:
+        """Discount a scaler that has scaled nothing. Many scripts always make one, and use it only under a flag."""
+        self.has_scaler = self._has_scaled
+        return call.proceed()
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()

@@ -73,7 +73,7 @@ class RunListener:
         # The dtypes of the script's blocks that the map takes over.
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
         self._saw_fp16 = self._adds_amp = adds_amp
-        self._has_trained, self._fp32_passes = False, 0
+        self._has_trained, self._has_scaled, self._fp32_passes = False, False, 0
         # Models that were called with no gradients before the first step. A teacher joins that step, but an encoder
         # that has only prepared the data may be deleted first.
         self._early = WeakIdKeyDictionary()
@@ -212,12 +212,16 @@ class RunListener:
             self._take_over(call.subject)
 
     def _on_scale(self, call: events.Scale) -> Any:
-        """Take over a scaler that was unpickled or copied, and so was never initialised."""
+        """Note that the script uses a scaler. Take over one that was unpickled or copied, and so never initialised."""
         if _is_stock(call.subject):
             state = call.subject.state_dict()
             ours = self._take_over(call.subject)
             ours.load_state_dict(state)
             call.original, call.args = Scaler.scale, (ours, *call.args[1:])
+        if not self._has_scaled and isinstance(call.subject, Scaler) and call.subject in self._precision.scalers[1:]:
+            self._has_scaled = True
+            if not self._precision.has_scaler:
+                self._step_with(call.subject)
         return call.proceed()
 
     def _take_over(self, scaler: torch.amp.GradScaler) -> Scaler:
@@ -229,14 +233,20 @@ class RunListener:
         ours = precision.take_over(scaler, settings)
         ours.keeps_settings = self._sets_scaler
         if not precision.has_scaler or not self._has_trained:
-            with self._block_reopened():
-                precision.step_with(ours)
+            self._step_with(ours)
         return ours
+
+    def _step_with(self, scaler: Scaler) -> None:
+        with self._block_reopened():
+            self._precision.step_with(scaler)
 
     def _on_backward(self, call: events.Backward) -> Any:
         # Guidance takes gradients through a model too, but has no optimizer for it and no model in training mode.
         if self._precision.given.mode == "inference" and self._precision.has_a_model_in_training():
             self._refuse(_FOR_INFERENCE)
+        if self._adds_amp and self._precision.has_scaler and not self._has_scaled:
+            # Many scripts always make a scaler, and use it only if a flag of theirs is set.
+            self._step_with(self._precision.own_scaler)
         if self._early:
             with self._refusing_bad_input():
                 self._add_to_the_step([])

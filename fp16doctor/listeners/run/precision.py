@@ -66,7 +66,7 @@ class ScriptPrecision(Precision):
 
         super().__init__(None, given, on_promote and Policy("promote", _PATIENCE, promoted), False)
         self.given, self.catches, self.has_scaler = given or PrecisionMap(), on_promote is not None, False
-        # The scaler that steps until the script makes one, which `has_scaler` then says.
+        # The scaler that steps unless one of the script's does, which `has_scaler` then says.
         self.own_scaler = self._scaler
         self._parts: IdentityDict[nn.Module, _Part] = IdentityDict()
         # Each follower's prefix.
@@ -217,7 +217,7 @@ class ScriptPrecision(Precision):
         """Make this the scaler whose steps catch counts."""
         self._read_back()
         self._scaler.watcher = None
-        self._scaler, self.has_scaler = scaler, True
+        self._scaler, self.has_scaler = scaler, scaler is not self.own_scaler
         self._renew()
 
     def check_entries(self) -> None:
