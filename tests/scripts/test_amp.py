@@ -331,3 +331,17 @@ def test_a_scaler_that_is_first_used_after_a_check_of_the_gradients_takes_over(c
     wanted = result()[1]
     assert "ended at 2^20" in cli("run", "--amp", "train.py").stderr
     assert result()[1] == pytest.approx(wanted, rel=0.02)
+
+
+def test_a_bfloat16_teacher_keeps_its_size_and_a_student_may_begin_in_inference_mode(cli):
+    loop = """
+    teacher = teacher if step else nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8)).bfloat16().eval()
+    with torch.inference_mode():
+        teacher(x.bfloat16()), model(x.bfloat16())
+    loss_of(x.bfloat16(), label).backward()
+    update()
+    seen.append(torch.tensor(teacher[0].weight.dtype.itemsize))"""
+    network = "nn.Sequential(nn.Linear(32, 8), nn.LayerNorm(8)).bfloat16()"
+    Path("train.py").write_text(SCRIPT.format(loop).replace("zoo.mlp()", network))
+    assert cli("run", "--amp", "train.py").exit_code == 0
+    assert torch.load("result.pt")[1:] == [[2] * 6, [torch.float16]]

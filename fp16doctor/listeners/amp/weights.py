@@ -15,11 +15,11 @@ from fp16doctor.torch_support.trees import map_tensors
 
 
 class WidenedWeights:
-    """Widens a model's weights at its first call, or before DDP makes its buckets in their dtype."""
+    """Widens a model's weights at its first call that may train, or before DDP makes its buckets in their dtype."""
 
     def __init__(self, loop: Loop, need: Need) -> None:
         self.has_acted, self._loop, self._need = False, loop, need
-        # For each model, the weights that are left in bfloat16, until the script unfreezes them.
+        # For each model, the weights that are left in bfloat16, until the script trains them.
         self._frozen = WeakIdKeyDictionary()
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.ModuleCall, self._on_call)
@@ -29,28 +29,33 @@ class WidenedWeights:
     def _on_call(self, call: events.ModuleCall) -> Any:
         model = call.model
         if model is not None:
-            is_due = model not in self._frozen or any(weight.requires_grad for weight in self._frozen[model])
+            # A teacher that only runs under `no_grad` is often left unfrozen, and may fill most of the card.
+            may_train = torch.is_grad_enabled() or model.training
+            is_due = model not in self._frozen or (may_train and any(map(_is_wanted, self._frozen[model])))
             if is_due and self._need.adds_autocast(model):
-                self._widen(model)
+                self._widen(model, may_train)
         return call.proceed()
 
     def _on_ddp(self, call: events.NewDdp) -> None:
         model = call.argument(1, "module")
         if any(map(_is_wanted, model.parameters())) and self._need.adds_autocast(model):
-            self._widen(model)
+            self._widen(model, may_train=True)
         call.proceed()
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
         self._optimizers.add(call.subject)
 
-    def _widen(self, model: nn.Module) -> None:
+    def _widen(self, model: nn.Module, may_train: bool) -> None:
         had_acted = self.has_acted
-        for module in [one for one in model.modules() if any(map(_is_wanted, one.parameters(recurse=False)))]:
-            # A norm's kernel wants its statistics in its weights' dtype.
+        trained = [one for one in model.modules() if may_train and any(map(_is_wanted, one.parameters(recurse=False)))]
+        # Autocast leaves batch norm alone, and its kernel takes no bfloat16 weights or statistics with an FP16 input.
+        for module in [*trained, *(one for one in model.modules() if hasattr(one, "running_mean"))]:
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
                 if tensor.dtype == torch.bfloat16:
-                    tensor.data, self.has_acted = tensor.data.float(), True
+                    # A copy that is made in inference mode could never train.
+                    with torch.inference_mode(tensor.is_inference()):
+                        tensor.data, self.has_acted = tensor.data.float(), True
                     # A state that was loaded from a checkpoint has been cast to the weight's old dtype.
                     for state in (one.state[tensor] for one in self._optimizers if tensor in one.state):
                         state.update(map_tensors(widen, state))
