@@ -345,3 +345,11 @@ def test_a_bfloat16_teacher_keeps_its_size_and_a_student_may_begin_in_inference_
     Path("train.py").write_text(SCRIPT.format(loop).replace("zoo.mlp()", network))
     assert cli("run", "--amp", "train.py").exit_code == 0
     assert torch.load("result.pt")[1:] == [[2] * 6, [torch.float16]]
+
+
+def test_an_export_is_in_fp32_after_a_call_that_led_to_no_backward_pass(cli):
+    loop = """
+    model(x)
+    seen.append(torch.tensor("Half" in str(torch.jit.trace(model, x, check_trace=False).inlined_graph)))"""
+    Path("train.py").write_text(SCRIPT.format(loop))
+    assert (cli("run", "--amp", "train.py").exit_code, any(result()[1])) == (0, False)

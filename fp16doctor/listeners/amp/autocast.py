@@ -89,8 +89,11 @@ class AddedAutocast:
 
     def _proceed(self, call: events.Call[Any], on_device: torch.Tensor, is_training: bool) -> Any:
         is_inner = self._depth > 1 and self._open is None
-        # An export is of the model as the script has it.
-        if self._has_own_blocks or is_inner or is_replaying() or torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+        is_export = torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+        if is_export and self._depth == 1:
+            # An export is of the model as the script has it, also after a call that led to no backward pass.
+            self._close_outside_guards()
+        if self._has_own_blocks or is_inner or is_replaying() or is_export:
             return call.proceed()
         is_training &= torch.is_grad_enabled()
         if self._open is not None:
@@ -113,7 +116,11 @@ class AddedAutocast:
 
     def close(self) -> None:
         """Close the block, unless a model or one of the script's guards is running, whose end would open it again."""
-        if self._open is not None and not self._loop.is_in_model and self._scripts_blocks() == self._around:
+        if not self._loop.is_in_model:
+            self._close_outside_guards()
+
+    def _close_outside_guards(self) -> None:
+        if self._open is not None and self._scripts_blocks() == self._around:
             block, self._open, self._around = self._open, None, []
             self._plain_data.switch(False)
             block.close()
