@@ -113,7 +113,7 @@ class Scaler(torch.amp.GradScaler):
         is_cured = self.watcher is not None and self.watcher.end_step(skipped, loss_failed)
         self._warn_if_stuck(skipped and not is_cured)
         if new_scale is not None:
-            self.move_to(ScaleState(float(new_scale)))
+            self.move_to(self._state._replace(scale=float(new_scale)))
         elif not is_cured:
             self.move_to(self.settings.advance(self._state, skipped))
 

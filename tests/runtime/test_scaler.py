@@ -123,3 +123,13 @@ def test_an_adopted_sharded_scaler_takes_fp16_gradients():
     scaler.scale(weight.float().sum()).backward()
     scaler.step(torch.optim.SGD([weight], 1.0))
     assert weight.item() == -1
+
+
+def test_a_scale_that_is_set_by_hand_grows_when_torchs_does():
+    def after_setting(scaler):
+        scales(scaler, [False, False])
+        scaler.update(16.0)
+        return scales(scaler, [False] * 4)
+
+    stock = torch.amp.GradScaler("cpu", growth_interval=3)
+    assert after_setting(Scaler(ScalerSettings(growth_interval=3), "cpu")) == after_setting(stock)
