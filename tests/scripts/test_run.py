@@ -359,3 +359,18 @@ def test_the_loss_code_is_fp32_at_every_step_of_a_process_of_its_own(command):
         "        print((out @ out.T).dtype)\n"
     )
     assert command("run", "--map", "map.json", "train.py").stdout.split() == ["torch.float32"] * 3
+
+
+def test_catch_takes_a_teacher_that_joins_the_step_in_inference_mode(cli):
+    code = """
+student, teacher = nn.Sequential(nn.Linear(32, 8), nn.BatchNorm1d(8)), net().eval()
+def both(x):
+    logits = student(x)
+    with torch.inference_mode():
+        target = teacher(x)
+    return logits - target.clone()
+both.parameters = student.parameters
+train(both, 4)
+"""
+    result = run(cli, code, "--catch")
+    assert result.exit_code == 0, result.output

@@ -114,6 +114,8 @@ class RunListener:
             is_in_step = is_under_a_trainer or (has_gradients and is_trainable(model))
         else:
             is_in_step = has_gradients or precision.holds_models
+        # Inference mode puts torch's state back as it ends, so the script's block cannot be reopened inside it.
+        is_in_step &= not torch.is_inference_mode_enabled()
         with self._refusing_bad_input():
             if is_in_step and precision.given.mode != "inference":
                 self._add_to_the_step([model])
