@@ -347,6 +347,17 @@ def test_a_bfloat16_teacher_keeps_its_size_and_a_student_may_begin_in_inference_
     assert torch.load("result.pt")[1:] == [[2] * 6, [torch.float16]]
 
 
+def test_a_trace_in_inference_mode_leaves_no_autocast_behind(cli):
+    loop = """
+    model(x)
+    with torch.inference_mode():
+        torch.jit.trace(model, x, check_trace=False)
+    loss_of(x, label).backward()
+    seen.append(torch.tensor(torch.is_autocast_enabled("cpu")))"""
+    Path("train.py").write_text(SCRIPT.format(loop))
+    assert (cli("run", "--amp", "train.py").exit_code, any(result()[1])) == (0, False)
+
+
 def test_an_export_is_in_fp32_after_a_call_that_led_to_no_backward_pass(cli):
     loop = """
     model(x)

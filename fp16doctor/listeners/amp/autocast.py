@@ -120,7 +120,8 @@ class AddedAutocast:
             self._close_outside_guards()
 
     def _close_outside_guards(self) -> None:
-        if self._open is not None and self._scripts_blocks() == self._around:
+        # Inference mode, like a guard, puts the autocast state back as it ends.
+        if self._open is not None and self._scripts_blocks() == self._around and not torch.is_inference_mode_enabled():
             block, self._open, self._around = self._open, None, []
             self._plain_data.switch(False)
             block.close()
