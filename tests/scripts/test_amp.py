@@ -66,6 +66,14 @@ LOOPS = {
     for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss_of(x, label), list(model.parameters()))):
         weight.grad = gradient
     update()""",
+    "shares its gradients with another model": """
+    twin = twin if step else zoo.mlp()
+    twin(x)
+    loss_of(x, label).backward()
+    for weight, other in zip(model.parameters(), twin.parameters()):
+        other.grad = weight.grad
+    optimizer.step()
+    optimizer.zero_grad(set_to_none=False)""",
     "has a hook": """
     with model[4].weight.register_hook(lambda gradient: gradient.clamp(-TINY / 100, TINY / 100)):
         loss_of(x, label).backward()

@@ -238,7 +238,7 @@ def _overflows(holders: list[Tensor], scaler: Scaler) -> bool:
     skipped = scaler.skipped_steps
     # The scaler's kernel takes no 16-bit gradient, such as that of an activation which was made a leaf.
     _multiply((holder for holder in holders if holder.dtype in HALF_DTYPES), 1 / scaler.get_scale())
-    wide = [holder for holder in holders if holder.dtype not in HALF_DTYPES]
+    wide = _one_for_each_gradient(holder for holder in holders if holder.dtype not in HALF_DTYPES)
     stand_in: Any = types.SimpleNamespace(param_groups=[{"params": wide}])
     scaler.unscale_(stand_in)
     scaler.update()
@@ -251,12 +251,19 @@ def _overflowing(scaler: Scaler, outputs: Any) -> Any:
 
 def _multiply(holders: Iterable[Tensor], factor: float) -> None:
     """Multiply each `.grad`: in place, unless it has a graph."""
+    holders = list(holders)
     for holder in holders:
-        if (gradient := holder.grad) is not None and gradient.requires_grad:
+        if holder.grad is not None and holder.grad.requires_grad:
             with torch.enable_grad():
-                holder.grad = gradient * factor
-        elif gradient is not None:
+                holder.grad = holder.grad * factor
+    for gradient in _gradients(_one_for_each_gradient(holders)):
+        if not gradient.requires_grad:
             gradient.mul_(factor)
+
+
+def _one_for_each_gradient(holders: Iterable[Tensor]) -> list[Tensor]:
+    """Leave out each holder whose `.grad` is another's too, as a worker's is its shared model's in A3C."""
+    return list({id(holder.grad): holder for holder in holders}.values())
 
 
 def _gradients(holders: Iterable[Tensor]) -> list[Tensor]:
