@@ -150,11 +150,13 @@ class Code:
         names = (node for node in self.within(scope, cst.Name) if node.value == name)
         return [node for node in names if self._contexts.get(node) is metadata.ExpressionContext.STORE]
 
-    def last_store(self, name: cst.Name) -> cst.Name | None:
-        """The last binding of this name in its scope before the statement that uses it, in source order."""
+    def earlier_stores(self, name: cst.Name) -> list[cst.Name]:
+        """The bindings of this name in its scope before the statement that uses it, in source order."""
         use = self.statement(name)
-        before = [one for one in self.stores(self.scope(name), name.value) if self.order(one) < self.order(use)]
-        return before[-1] if before else None
+        return [one for one in self.stores(self.scope(name), name.value) if self.order(one) < self.order(use)]
+
+    def last_store(self, name: cst.Name) -> cst.Name | None:
+        return next(reversed(self.earlier_stores(name)), None)
 
     def definition(self, name: cst.CSTNode) -> cst.BaseExpression | None:
         """The expression that a variable is certain to hold where it is read.

@@ -274,3 +274,9 @@ def test_a_tuple_in_a_return_that_never_ran_is_not_cast_as_a_tensor(fixed):
 def test_a_cast_to_another_tensors_type_still_moves_to_its_device(fixed):
     result = fixed(model_file("h = self.a(x)\nreturn h + (torch.arange(16.0) * 1e4).type_as(h) / 1e5"))
     assert result.added == ["return h + (torch.arange(16.0) * 1e4).to(h.device) / 1e5"]
+
+
+@pytest.mark.parametrize("rest", ["if self.training:\n    y = y + 1", "y *= 2"])
+def test_a_result_is_cast_back_after_a_branch_or_an_update_in_place(fixed, rest):
+    forward = f"h = self.a(x) * 600\ny = h * torch.rsqrt((h * h).mean(-1, True))\n{rest}\nreturn y"
+    assert fixed(model_file(forward), "--mode", "inference").added[1:] == ["return y.to(x.dtype)"]

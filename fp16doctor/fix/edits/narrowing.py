@@ -1,5 +1,6 @@
 """Edits that cast FP32 values back to half precision, where what follows needs that."""
 
+import functools
 from collections.abc import Iterator
 
 import libcst as cst
@@ -84,6 +85,8 @@ class Exits:
     def __init__(self, region: Region, fault: Fault) -> None:
         self._region, self._code, self._scope = region, region.code, fault.scope
         self._saved_dtype: str | None = None
+        # Without a cache, each `if ...: x = f(x)` would double the work.
+        self._gives_wide = functools.cache(self._is_wide)
 
     def narrow(self, with_returns: bool) -> bool:
         """Cast the FP32 values that go into products and calls, and `with_returns`, those that are returned.
@@ -157,15 +160,21 @@ class Exits:
         return any(self._is_wide(one) for one in deciding if code.is_half(one))
 
     def _holds_a_wide_value(self, name: cst.Name) -> bool:
-        code, store = self._code, self._code.last_store(name)
-        rebound = self._region.rebound.get(name.value)
-        if rebound is not None and code.order(rebound) <= code.order(name):
-            is_kept = store is None or code.order(store) < code.order(rebound)
-            if is_kept or isinstance(code.parent(store), cst.AugAssign):  # type: ignore[arg-type]
+        """Whether any binding that can reach this read leaves FP32 in the variable.
+
+        One in a branch may be skipped, and `x *= y` keeps the dtype of x, so the search goes on past both.
+        """
+        code, rebound = self._code, self._region.rebound.get(name.value)
+        for store in reversed(code.earlier_stores(name)):
+            if rebound is not None and code.order(store) < code.order(rebound) <= code.order(name):
                 return True
-        assignments = (one for one in code.lineage(store or name) if isinstance(one, cst.Assign) and store)
-        value = code.definition(name) or next((one.value for one in assignments), None)
-        return value is not None and self._is_wide(value)
+            assigned = (one.value for one in code.lineage(store) if isinstance(one, cst.Assign))
+            if (value := code.definition(name) or next(assigned, None)) is not None and self._gives_wide(value):
+                return True
+            is_certain = code.parent(code.statement(store)) in code.lineage(name)
+            if is_certain and not isinstance(code.parent(store), cst.AugAssign):
+                break
+        return False
 
     def _dtype_at(self, use: cst.CSTNode) -> str:
         """Source for the original 16-bit dtype, valid at `use`.
