@@ -280,3 +280,9 @@ def test_a_cast_to_another_tensors_type_still_moves_to_its_device(fixed):
 def test_a_result_is_cast_back_after_a_branch_or_an_update_in_place(fixed, rest):
     forward = f"h = self.a(x) * 600\ny = h * torch.rsqrt((h * h).mean(-1, True))\n{rest}\nreturn y"
     assert fixed(model_file(forward), "--mode", "inference").added[1:] == ["return y.to(x.dtype)"]
+
+
+def test_an_update_in_place_by_a_literal_is_widened(fixed):
+    forward = "h = self.a(x) * 600\nh **= 2\nreturn self.b(h / 1e5)"
+    result = fixed(model_file(forward), "--mode", "inference")
+    assert result.added == ["h = h.float()", "return self.b((h / 1e5).to(x.dtype))"]

@@ -83,7 +83,7 @@ class Exits:
     """Adds casts back to 16 bits where a region's FP32 values reach code that expects 16-bit ones."""
 
     def __init__(self, region: Region, fault: Fault) -> None:
-        self._region, self._code, self._scope = region, region.code, fault.scope
+        self._region, self._code, self._scope, self._statement = region, region.code, fault.scope, fault.statement
         self._saved_dtype: str | None = None
         # Without a cache, each `if ...: x = f(x)` would double the work.
         self._gives_wide = functools.cache(self._is_wide)
@@ -114,7 +114,7 @@ class Exits:
         if not code.seen(node).kinds:
             return self._looks_like_a_wide_tensor(node)
         source = code.definition(node) or node
-        start = min(code.order(code.statement(one)) for one in self._region.nodes)
+        start = min(code.order(code.statement(one)) for one in self._region.nodes or [self._statement])
         is_later = code.order(code.statement(source)) >= start and not is_simple(source)
         is_plain = not (is_cast(code, source) or self._needs_half(source))
         return code.is_half(node) and (self._is_wide(node) or (is_later and is_plain))
@@ -187,7 +187,7 @@ class Exits:
             if code.text(node) not in region.rebound and (is_inline_cast or not self._is_wide(node)):
                 return f"{code.text(node)}.dtype"
         if self._saved_dtype is None:
-            first = min((*region.widened, *region.nodes), key=code.order)
+            first = min((*region.widened, *region.nodes), key=code.order, default=self._statement)
             at_hand = halves_at_hand(code, first)
             if not at_hand and (undone := self._undone_dtype()) is not None:
                 return undone

@@ -26,7 +26,8 @@ class _CastBack(enum.Enum):
 
 def widen(fault: Fault) -> Iterator[Candidate]:
     """Compute ever larger regions around the op at fault in FP32, each with and without casts back to 16 bits."""
-    if not fault.targets:
+    # `x **= 2` has no expression to target. The region widens its variable.
+    if not fault.targets and not fault.code.within(fault.statement, cst.AugAssign):
         return
     guarding = [False, True] if fault.is_a_caller else [False]
     # Widening the operands too adds no lines and leaves less to overflow on a later batch, so it may come first.
