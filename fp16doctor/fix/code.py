@@ -211,7 +211,12 @@ class Code:
         return self.seen(node).number if self.is_a(node, Kind.NUMBER) else None
 
     def is_product(self, node: cst.CSTNode) -> bool:
-        """Whether the expression itself, and not one of its operands, ran a matrix product."""
+        """Whether the expression itself, and not one of its operands, ran a matrix product.
+
+        Every `einsum` counts, since autocast casts its operands down even where it only multiplies them elementwise.
+        """
+        if called_name(node) == "einsum":
+            return self.is_float(node)
         return isinstance(node, _COMPUTES) and any(map(is_product, self.seen(node).ops))
 
     def callee_is(self, node: cst.CSTNode, *kinds: Kind) -> bool:

@@ -286,3 +286,14 @@ def test_an_update_in_place_by_a_literal_is_widened(fixed):
     forward = "h = self.a(x) * 600\nh **= 2\nreturn self.b(h / 1e5)"
     result = fixed(model_file(forward), "--mode", "inference")
     assert result.added == ["h = h.float()", "return self.b((h / 1e5).to(x.dtype))"]
+
+
+def rotary(angles):
+    forward = f"{angles}\nh = self.a(x)\nreturn self.b(h * angles.cos().to(h.dtype))"
+    setup = 'self.register_buffer("inv_freq", 1e4 ** -(torch.arange(16) / 16))'
+    return model_file(forward, setup).replace("randn(24,", "randn(2000,")
+
+
+def test_an_outer_product_by_einsum_is_guarded_from_autocast(fixed):
+    result = fixed(rotary('angles = torch.einsum("i,j->ij", torch.arange(len(x)).float(), self.inv_freq)'))
+    assert result.added == ["with torch.autocast(x.device.type, enabled=False):"]
