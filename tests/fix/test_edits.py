@@ -297,3 +297,16 @@ def rotary(angles):
 def test_an_outer_product_by_einsum_is_guarded_from_autocast(fixed):
     result = fixed(rotary('angles = torch.einsum("i,j->ij", torch.arange(len(x)).float(), self.inv_freq)'))
     assert result.added == ["with torch.autocast(x.device.type, enabled=False):"]
+
+
+@pytest.mark.parametrize("scaling", ["scores = scores / 2e4", "scores /= 2e4"])
+def test_a_scale_on_a_line_of_its_own_moves_before_the_product(fixed, scaling):
+    result = fixed(model_file(f"h = self.a(x) * 200\nscores = h @ h.T\n{scaling}\nreturn scores"))
+    assert result.exit_code == 0
+    assert "scores = (h / 2e4) @ h.T\n        return scores\n" in Path("program.py").read_text()
+
+
+def test_a_scale_under_a_condition_stays_there(fixed):
+    result = fixed(model_file("h = self.a(x) * 200\nscores = h @ h.T\nif self.eps:\n    scores /= 2e4\nreturn scores"))
+    assert result.exit_code == 0
+    assert "if self.eps:\n            scores /= 2e4" in Path("program.py").read_text()

@@ -21,31 +21,53 @@ def scale_first(fault: Fault) -> Iterator[Candidate]:
     """Move a constant factor before a product: `q @ k / n` becomes `(q / n) @ k`, also across lines."""
     code = fault.code
     for product in filter(code.is_product, fault.targets):
-        reads = [one for one in code.within(fault.scope, cst.Name) if code.definition(one) is product]
-        value = reads[0] if len(reads) == 1 else product
-        scaling, operands = code.parent(value), code.tensors(product)
+        names = (one for one in code.within(fault.scope, cst.Name) if code.definition(one) is product)
+        reads = [one for one in names if not isinstance(code.parent(one), cst.AssignTarget)]
+        value, operands = reads[0] if len(reads) == 1 else product, code.tensors(product)
         # A layer or a third operand may bring a bias, which the moved factor would miss.
-        if not isinstance(scaling, cst.BinaryOperation) or len(operands) != 2 or code.callee_is(product, Kind.LAYER):
+        if len(operands) != 2 or code.callee_is(product, Kind.LAYER):
             continue
-        is_left, is_division = scaling.left is value, isinstance(scaling.operator, cst.Divide)
-        factor = scaling.right if is_left else scaling.left
-        if code.number(factor) is None or not (isinstance(scaling.operator, cst.Multiply) or (is_division and is_left)):
-            continue
-        yield _with_factor_moved(code, scaling, factor, operands[0])
+        # A factor that is applied only under a condition must stay under it.
+        is_in_the_same_block = code.parent(code.statement(value)) is code.parent(code.statement(product))
+        if is_in_the_same_block and (scaling := _scaling_of(code, value)) is not None:
+            yield _with_factor_moved(code, value, *scaling, operands[0])
+
+
+def _scaling_of(code: Code, value: cst.BaseExpression) -> tuple[cst.BaseBinaryOp, cst.BaseExpression] | None:
+    """The operator and the number with which a value is multiplied or divided right where it stands, if it is."""
+    match code.parent(value):
+        case cst.BinaryOperation(left, cst.Multiply() | cst.Divide() as operator, factor) if left is value:
+            pass
+        case cst.BinaryOperation(factor, cst.Multiply() as operator):
+            pass
+        case cst.AugAssign(target, cst.MultiplyAssign() | cst.DivideAssign() as update, factor) if target is value:
+            operator = cst.Divide() if isinstance(update, cst.DivideAssign) else cst.Multiply()
+        case _:
+            return None
+    return None if code.number(factor) is None or not code.is_alone(value) else (operator, factor)
 
 
 def _with_factor_moved(
-    code: Code, scaling: cst.BinaryOperation, factor: cst.BaseExpression, to: cst.BaseExpression
+    code: Code,
+    value: cst.BaseExpression,
+    operator: cst.BaseBinaryOp,
+    factor: cst.BaseExpression,
+    to: cst.BaseExpression,
 ) -> Candidate:
-    is_last = scaling.right is factor
+    """Scale the operand `to` in place of `value`. A statement that only scaled its own variable is removed."""
 
     def scaled(new: cst.BaseExpression) -> cst.BaseExpression:
-        result = cst.BinaryOperation(atom(new), scaling.operator, factor if is_last else atom(factor))
+        is_tight = isinstance(factor, cst.BaseNumber) or isinstance(getattr(factor, "operator", None), cst.Power)
+        result = cst.BinaryOperation(atom(new), operator, factor if is_tight else atom(factor))
         return result if isinstance(code.parent(to), cst.Arg) else atom(result)
 
-    change = Change(code)
+    change, scaling = Change(code), code.parent(value)
     change.rewrite(to, scaled)
-    change.rewrite(scaling, lambda new: fitted(code, scaling, new.left if is_last else new.right))
+    targets = [code.text(one.target) for one in getattr(code.parent(scaling), "targets", ())]
+    if isinstance(scaling, cst.BinaryOperation) and targets != [code.text(value)]:
+        change.rewrite(scaling, lambda new: fitted(code, scaling, new.left if scaling.left is value else new.right))
+    else:
+        change.remove(scaling)
     return Candidate(change, "Scale an operand before the product, which then fits in FP16.")
 
 
