@@ -81,9 +81,12 @@ class Change(cst.CSTTransformer):
         # By statement, the assignments that `move_up` asked for. Filled as the tree is visited.
         self._assignments: defaultdict[cst.CSTNode, list[_Row]] = defaultdict(list)
 
-    def rewrite(self, node: cst.CSTNode, function: Callable[[Any], Any]) -> None:
-        """Replace the node with `function(node)`. The function gets it with all rewrites inside it already made."""
-        self._rewrites[node].append(function)
+    def rewrite(self, node: cst.CSTNode, function: Callable[[Any], Any], is_first: bool = False) -> None:
+        """Replace the node with `function(node)`. The function gets it with all rewrites inside it already made.
+
+        It also follows the node's own earlier rewrites, unless it `is_first`.
+        """
+        self._rewrites[node].insert(0 if is_first else len(self._rewrites[node]), function)
 
     def append(self, node: cst.CSTNode, suffix: str) -> None:
         """Append a method call, such as ".float()", to an expression."""

@@ -1,9 +1,11 @@
 """Each kind of edit, on the smallest program that needs it. `fix` proves its patch, so these check what it wrote."""
 
+import runpy
 import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
 
 def model_file(forward, setup="pass"):
@@ -310,3 +312,23 @@ def test_a_scale_under_a_condition_stays_there(fixed):
     result = fixed(model_file("h = self.a(x) * 200\nscores = h @ h.T\nif self.eps:\n    scores /= 2e4\nreturn scores"))
     assert result.exit_code == 0
     assert "if self.eps:\n            scores /= 2e4" in Path("program.py").read_text()
+
+
+@pytest.mark.parametrize(
+    "angles",
+    [
+        "angles = torch.arange(len(x)).float()[:, None] * self.inv_freq[None].float()",
+        "t = torch.arange(len(x)).type_as(self.inv_freq)\nangles = torch.outer(t, self.inv_freq)",
+    ],
+)
+def test_a_buffer_that_half_rounds_is_read_from_an_fp32_copy(fixed, angles):
+    assert fixed(rotary(angles), "--mode", "inference").exit_code == 0
+    model, x = runpy.run_path("program.py")["build_model"](), torch.randn(2000, 16)
+    wanted = model(x)
+    assert (model.half()(x.half()) - wanted).norm() < 0.003 * wanted.norm()
+
+
+def test_a_buffer_that_the_model_updates_is_not_copied(fixed):
+    angles = "angles = torch.arange(len(x)).float()[:, None] * self.inv_freq.float()"
+    source = rotary(f"if self.training:\n    self.inv_freq.data.mul_(0.99)\n{angles}")
+    assert fixed(source, "--mode", "inference").added == []

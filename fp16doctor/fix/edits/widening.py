@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import libcst as cst
 
 from fp16doctor.fix.change import Change
+from fp16doctor.fix.edits.buffers import read_fp32_copies
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.fix.edits.narrowing import Exits
 from fp16doctor.fix.edits.region import Reach, Region, Unwritable, is_cast, undo_cast
@@ -33,14 +34,20 @@ def widen(fault: Fault) -> Iterator[Candidate]:
     # Widening the operands too adds no lines and leaves less to overflow on a later batch, so it may come first.
     is_cheap = not any(map(fault.code.is_product, fault.targets)) and not fault.is_a_caller
     reaches = dict.fromkeys([Reach.OPERANDS, *Reach] if is_cheap else Reach)
-    for reach, guards_calls, cast_back in itertools.product(reaches, guarding, _cast_backs(fault)):
+    choices = itertools.product([False, True], reaches, guarding, _cast_backs(fault))
+    for copies_buffers, reach, guards_calls, cast_back in choices:
         with contextlib.suppress(Unwritable):
             region = Region(fault, reach, guards_calls)
             change = region.write()
+            if copies_buffers and not read_fp32_copies(region, fault.scope):
+                continue
             with_returns = cast_back is _CastBack.AT_CALLS_AND_RETURNS
             narrows = cast_back is not _CastBack.NOWHERE and Exits(region, fault).narrow(with_returns)
-            reason = "Compute this in FP32" + ", with autocast off, since it would undo a cast" * bool(region.guarded)
-            effect = Effect.WIDENS_PRODUCTS if region.has_other_products else Effect.NONE
+            reason = "Compute this in FP32" + ", from a copy of the buffer that .half() leaves alone" * copies_buffers
+            reason += ", with autocast off, since it would undo a cast" * bool(region.guarded)
+            # A copy misses what is loaded into the buffer later, so it needs the comparison in FP32.
+            effect = Effect.CHANGES_FP32 if copies_buffers else Effect.NONE
+            effect = Effect.WIDENS_PRODUCTS if region.has_other_products else effect
             yield Candidate(change, reason + ", and cast back to 16 bits afterwards" * narrows + ".", effect)
 
 
