@@ -332,3 +332,9 @@ def test_a_buffer_that_the_model_updates_is_not_copied(fixed):
     angles = "angles = torch.arange(len(x)).float()[:, None] * self.inv_freq.float()"
     source = rotary(f"if self.training:\n    self.inv_freq.data.mul_(0.99)\n{angles}")
     assert fixed(source, "--mode", "inference").added == []
+
+
+def test_the_default_eps_of_normalize_is_raised(fixed):
+    forward = "h = (x * (torch.arange(24) > 0)[:, None]) @ self.a.weight\nreturn self.b(F.normalize(h, dim=-1))"
+    (line,) = fixed(model_file(forward)).added
+    assert "F.normalize(h, dim=-1, eps=1e-" in line

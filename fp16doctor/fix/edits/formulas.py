@@ -1,11 +1,12 @@
 """Edits that change how a value is worked out, so that it fits in FP16."""
 
+import functools
 import math
 from collections.abc import Iterator
 
 import libcst as cst
 
-from fp16doctor.fix.change import Change, atom, bare, expression, fitted
+from fp16doctor.fix.change import Change, atom, bare, expression, fitted, with_keyword
 from fp16doctor.fix.code import Code, called_name, is_simple, walk
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.fix.edits.narrowing import halves_at_hand
@@ -14,6 +15,7 @@ from fp16doctor.records.fixing import Kind
 
 # The eps values to try. The smallest changes the FP32 result least, and the largest survives in FP16 beside 1.
 _EPSILONS = ("1e-6", "1e-4", "1e-3")
+_DEFAULT_EPS = {"normalize": 1e-12, "cosine_similarity": 1e-8}
 _OF_LOGITS = {"softmax": "log_softmax", "sigmoid": "logsigmoid"}
 
 
@@ -72,7 +74,10 @@ def _with_factor_moved(
 
 
 def raise_eps(fault: Fault) -> Iterator[Candidate]:
-    """Raise the small constants on the line. A literal is replaced, and a variable becomes `max(variable, eps)`."""
+    """Raise the small constants on the line.
+
+    A literal is replaced, a variable becomes `max(variable, eps)`, and a default is overridden with `eps=`.
+    """
     code = fault.code
     for eps in _EPSILONS:
         change, small = Change(code), []
@@ -82,10 +87,21 @@ def raise_eps(fault: Fault) -> Iterator[Candidate]:
                 text = eps if literal is not None else f"max({code.text(node)}, {eps})"
                 change.rewrite(literal or node, lambda _, text=text: expression(text))  # type: ignore[misc]
                 small.append(value)
+        for call in _with_default_eps(fault):
+            change.rewrite(call, functools.partial(with_keyword, name="eps", value=eps))
+            small.append(_DEFAULT_EPS[called_name(call)])
         if small:
             yield Candidate(
                 change, f"Raise the eps from {small[0]:g} to {eps}, which FP16 can hold.", Effect.CHANGES_FP32
             )
+
+
+def _with_default_eps(fault: Fault) -> Iterator[cst.Call]:
+    """The calls on the fault's line that leave a torch function's eps, its fourth argument, at the default."""
+    for call in fault.here([one for name in _DEFAULT_EPS for one in fault.calls(name)]):
+        is_given = len(call.args) > 3 or any(one.keyword and one.keyword.value == "eps" for one in call.args)
+        if not is_given and not fault.code.is_opaque(call):
+            yield call
 
 
 def _is_a_coefficient(code: Code, number: cst.CSTNode) -> bool:
