@@ -258,3 +258,11 @@ def test_an_fp32_prompt_before_a_frozen_fp16_model_is_scanned_as_written(cli):
     Path("train.py").write_text(source.replace("dtype=model[0].weight.dtype, ", "").replace("range(60)", "range(3)"))
     report = scan(cli, "train.py")
     assert (report["verdict"], report["run"]["needs_amp"]) == ("safe", False)
+
+
+def test_a_loop_that_sets_its_gradients_from_autograd_grad_is_stopped_after_its_steps(cli):
+    step = """with fp16: loss = F.cross_entropy(model(x), label)
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, model.parameters())): weight.grad = gradient
+    optimizer.step(); assert step < 3"""
+    report = scan_loop(cli, loss=step, source=BY_HAND)
+    assert (report["run"]["steps"], [code for code, _ in faults(report)]) == (3, ["RF005"])

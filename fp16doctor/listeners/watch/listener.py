@@ -184,7 +184,10 @@ class WatchListener:
     def _on_grad(self, call: events.Grad) -> Any:
         """Follow `autograd.grad`. Its scaled gradients may overflow routinely, along with all that is made of them."""
         power = max(map(self._scaled.power_of, tensors_in(call.argument(0, "outputs"))), default=0.0)
-        if self.optimizers and any(isinstance(one, nn.Parameter) for one in tensors_in(call.argument(1, "inputs"))):
+        inputs = call.argument(1, "inputs")
+        # Looking into an iterator would use it up, so it is taken for `model.parameters()`.
+        is_of_weights = isinstance(inputs, Iterator) or any(isinstance(one, nn.Parameter) for one in tensors_in(inputs))
+        if self.optimizers and is_of_weights:
             # The loop may set `.grad` from these, and never call `backward`.
             self._backwards, self.has_trained = self._backwards + 1, True
         if self.tracer.phase == "backward":
