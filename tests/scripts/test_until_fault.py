@@ -155,3 +155,13 @@ RARE = "(out * (1e6 if step == 50 else 1)).abs().max()"
 def test_a_value_that_never_reaches_the_scaler_ends_the_wait_too(cli, change):
     report = until_fault(cli, **change)
     assert (report["verdict"] != "safe", max(steps_taken()) < 55) == (True, True)
+
+
+def test_a_scale_that_collapses_for_a_second_optimizers_weights_ends_the_wait(cli):
+    source = LATE.replace("model.parameters(), 0.1)", "model[0].parameters(), 0.1)\nhead = model[4].parameters()")
+    source = source.replace("for step,", "first = torch.optim.SGD(head, 0.1)\nfor step,")
+    source = source.replace("    scaler.step(", "    scaler.step(first); first.zero_grad(); scaler.step(")
+    line = "if step > 8: loss = loss + (model[0].bias * 0).sqrt().mean()"
+    Path("train.py").write_text(source.format(steps=60, before="", loss=line, after=""))
+    report = scan(cli, "train.py", "--until-fault", "--steps", 2)
+    assert (report["verdict"], max(steps_taken()) < 50) == ("broken-in-fp32", True)

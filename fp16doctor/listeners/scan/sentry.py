@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ class Sentry:
         self.scale, self.step_line = 1.0, Site()
         self._loop, self._on_fault = loop, on_fault
         self._scaler: torch.amp.GradScaler | None = None
+        # Those that a scaler steps. One backward pass may serve several, and an overflow in any lowers the scale.
+        self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         self._overflows_in_a_row = 0
         # The latest scale with the number of steps that it has held, and the highest that has held for long.
         self._steady, self._settled = (0.0, 0), 0.0
@@ -68,12 +71,16 @@ class Sentry:
         return call.proceed()
 
     def _on_unscaling(self, call: events.Unscale | events.ScalerStep) -> Any:
+        optimizer = call.argument(1, "optimizer")
+        # `--amp` passes a stand-in for all the weights that its pass has reached.
+        if isinstance(optimizer, torch.optim.Optimizer):
+            self._optimizers.add(optimizer)
         if self.is_on and self._has_gradients and call.subject.is_enabled():
-            self._check_overflow(weights_of(call.argument(1, "optimizer")))
+            self._check_overflow(weight for one in (optimizer, *self._optimizers) for weight in weights_of(one))
         self._has_gradients &= not call.subject.is_enabled()
         return call.proceed()
 
-    def _check_overflow(self, weights: list[Tensor]) -> None:
+    def _check_overflow(self, weights: Iterable[Tensor]) -> None:
         """Report a scale that has collapsed. To save a device sync, gradients are read only once the scale is low."""
         latest, steps = self._steady
         self._steady = self.scale, steps + 1 if self.scale == latest else 0
