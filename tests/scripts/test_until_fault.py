@@ -165,3 +165,24 @@ def test_a_scale_that_collapses_for_a_second_optimizers_weights_ends_the_wait(cl
     Path("train.py").write_text(source.format(steps=60, before="", loss=line, after=""))
     report = scan(cli, "train.py", "--until-fault", "--steps", 2)
     assert (report["verdict"], max(steps_taken()) < 50) == ("broken-in-fp32", True)
+
+
+FOLDS = """
+import sys, torch, torch.nn.functional as F
+from tests import zoo
+for fold in range(2):
+    model, scaler = zoo.mlp(), torch.amp.GradScaler("cpu", 1024.0)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, label) in enumerate(zoo.data(10)):
+        model[2].weight.data *= {gain} if (fold, step) == (1, 5) else 1
+        with torch.autocast("cpu", torch.float16):
+            loss = F.cross_entropy(model(x), label)
+        if not loss.isfinite(): sys.exit(1)
+        scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+"""
+
+
+@pytest.mark.parametrize(("gain", "verdict"), [(1, "safe"), (1e6, "broken")])
+def test_a_later_folds_model_is_compared_with_fp32(cli, gain, verdict):
+    Path("train.py").write_text(FOLDS.format(gain=gain))
+    assert scan(cli, "train.py", "--until-fault", "--steps", 2)["verdict"] == verdict

@@ -112,10 +112,11 @@ class ScanListener:
         for ddp in self._reducers:
             private.detach_reducer(ddp)
         for step in self.steps.latest:
+            if step.moment is None or step in self.fault:
+                self.steps.assume_trained(step)
             if step.moment is None:
                 self.steps.keep_weights(step, True)
                 step.is_exact = False
-                self.steps.note_trained(step)
 
     def _enter(self, phase: Phase) -> None:
         self.phase, self._steps_left = phase, self.request.steps - len(self.fault)

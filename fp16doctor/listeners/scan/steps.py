@@ -74,6 +74,15 @@ class TapedSteps:
             weights = step.tape.trainable_by_name().values()
             self.trained |= IdentitySet(one for one in weights if one.grad is not None or step.was_dropped)
 
+    def assume_trained(self, step: TapedStep) -> None:
+        """Like `note_trained`, long after the backward pass, when the script may have cleared the gradients.
+
+        If the step's weights are all unknown, as a later fold's are, those that it could train are added.
+        """
+        self.note_trained(step)
+        if not any(one in self.trained for one in step.tape.reached_weights):
+            self.trained |= IdentitySet(one for one in step.tape.reached_weights if one.requires_grad)
+
     def keep_weights(self, step: TapedStep, must_be_exact: bool) -> None:
         """Snapshot the current weights as the step's `moment`."""
         if self._keeps_weights:
