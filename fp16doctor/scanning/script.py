@@ -208,7 +208,7 @@ class ScriptScan:
             return
         if not listener.is_a_rank or is_first_to("store its fault"):
             listener.steps.weights.go_to(step.moment)
-            stored_fault.store(Path(file), step.tape, listener.loop.models, step in sound)
+            stored_fault.store(Path(file), step.tape, listener.loop.models, listener.first_models, step in sound)
 
     def _beside_the_step(self, step: TapedStep, trained: Sequence[torch.nn.Module]) -> list[Signal]:
         """Compare one tape of side code, such as evaluation, with FP32, and return its faults."""

@@ -186,3 +186,11 @@ for fold in range(2):
 def test_a_later_folds_model_is_compared_with_fp32(cli, gain, verdict):
     Path("train.py").write_text(FOLDS.format(gain=gain))
     assert scan(cli, "train.py", "--until-fault", "--steps", 2)["verdict"] == verdict
+
+
+def test_a_fault_in_a_later_fold_is_cured_by_a_bare_tune(cli):
+    Path("train.py").write_text(FOLDS.format(gain=1e6))
+    scan(cli, "train.py", "--until-fault", "--steps", 2)
+    assert cli("tune").exit_code == 0
+    assert "2" in json.loads(Path("precision_map.json").read_text())["reasons"]
+    assert cli("run", "--map", "precision_map.json", "train.py").exit_code == 0

@@ -8,7 +8,7 @@ import io
 import pickle
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,17 @@ from fp16doctor.torch_support import private
 _UNREADABLE = "The step that the last scan stored no longer fits the script. Scan again."
 
 
-def store(path: Path, tape: Tape, models: Models, with_batch: bool) -> None:
-    """Save the models' current weights. With `with_batch`, save the tape too if it can be pickled."""
-    named = {models.prefix_of(model): model for model in tape.models}
+def store(path: Path, tape: Tape, models: Models, first_models: Sequence[nn.Module], with_batch: bool) -> None:
+    """Save the models' current weights. With `with_batch`, save the tape too if it can be pickled.
+
+    `first_models` are those of the script's first steps, which are all that `tune` meets. A later model, such as the
+    next fold's, is stored under the name of the one that it has replaced.
+    """
+    named, replaced = {}, [one for one in first_models if one not in tape.models]
+    for model in tape.models:
+        alike = (one for one in replaced if model not in first_models and _layout(one) == _layout(model))
+        prefixes = map(models.prefix_of, [*alike, model])
+        named[next(prefix for prefix in prefixes if prefix not in named)] = model
     weights = {}
     for prefix, model in named.items():
         moving = set(map(id, weights_that_move(model)))
@@ -103,6 +111,10 @@ def _torch_name(function: Any) -> str | None:
     if str(getattr(function, "__module__", "")) == "torch.autograd":
         return f"torch.autograd.{function.__name__}"
     return torch.overrides.resolve_name(function)  # type: ignore[no-any-return]
+
+
+def _layout(model: nn.Module) -> tuple[str, dict[str, torch.Size]]:
+    return type(model).__name__, {name: weight.shape for name, weight in model.named_parameters()}
 
 
 def _parts(model: nn.Module) -> dict[str, nn.Module | Tensor]:

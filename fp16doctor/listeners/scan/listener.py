@@ -18,6 +18,7 @@ from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.inference import InferenceTapes, results_are_finite
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.taping import MOST_CALLS_WITHOUT_GRAD, Detail, TapeRecorder
+from fp16doctor.listeners.capture.workloads import models_of
 from fp16doctor.listeners.counting import StepCounter
 from fp16doctor.listeners.scan.live import LiveRecord
 from fp16doctor.listeners.scan.precision import LivePrecision
@@ -81,6 +82,8 @@ class ScanListener:
         # The number of the first step that was traced, and whether the script was stopped or ended by itself.
         self.first_watched, self.was_stopped = 0, False
         self.steps, self.phase = TapedSteps(request.steps, compares), Phase.WATCHING
+        # The models of the steps before the wait for a fault.
+        self.first_models: list[torch.nn.Module] = []
         # When `--timeout` passes, by `time.monotonic`.
         self.deadline = math.inf
         self._steps_left, self._blocks, self._has_failed, self._is_between_steps = request.steps, 0, False, False
@@ -179,6 +182,7 @@ class ScanListener:
             goes_on = self.request.until_fault and self.phase is Phase.WATCHING and not self.is_out_of_time
             if not goes_on or self._has_failed or any(map(is_error, self.live.so_far())):
                 self._stop()
+            self.first_models = models_of([step.tape for step in self.steps.latest])
             self._enter(Phase.WAITING)
         if self._is_done():
             self._stop()
