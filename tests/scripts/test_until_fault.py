@@ -194,3 +194,8 @@ def test_a_fault_in_a_later_fold_is_cured_by_a_bare_tune(cli):
     assert cli("tune").exit_code == 0
     assert "2" in json.loads(Path("precision_map.json").read_text())["reasons"]
     assert cli("run", "--map", "precision_map.json", "train.py").exit_code == 0
+
+
+def test_the_accuracy_of_an_absent_class_does_not_end_the_wait(cli):
+    report = until_fault(cli, steps=12, loss="(out.argmax(-1) == label)[label == 99].float().mean().item()")
+    assert (report["verdict"], max(steps_taken())) == ("safe", 11)

@@ -188,8 +188,8 @@ class TapeRecorder(TorchFunctionMode):
             if self.doubted is None and not are_finite(tensor):
                 self.doubted = Tape(self._new_call(torch.mean, (tensor,), {"dtype": torch.float32}))
                 self.doubts_a_scalar = not tensor.dim()
-        elif name not in _TESTS - _ESCAPES and is_computed and self.bad_reading is None and not are_finite(tensor):
-            self.bad_reading = frames.calling_line()
+        elif name not in _TESTS - _ESCAPES and maker.may_carry_a_fault and self.bad_reading is None:
+            self.bad_reading = None if are_finite(tensor) else frames.calling_line()
 
     def _is_outermost(self) -> bool:
         """Whether a call made now should be taped: taping is on, and it is the script's own and inside no other."""
@@ -283,6 +283,8 @@ class TapeRecorder(TorchFunctionMode):
                 if call.floats:
                     first = tensors[call.floats[0]]
                     call.dtype, call.is_large = first.dtype, first.numel() > FEW_VALUES
+            passes_on = (bool(call.floats) or not tensors) and any(one.may_carry_a_fault for one in call.inputs)
+            call.may_carry_a_fault = bool(call.models) or call.dtype == torch.float16 or passes_on
             self.calls += [call] if tensors else []
 
     def _on_scale(self, event: events.Scale) -> Any:
