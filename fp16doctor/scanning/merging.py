@@ -36,7 +36,9 @@ def merged(live: Sequence[Signal], replayed: Sequence[Signal]) -> list[Signal]:
         if in_fp32_too is not None and (signal.step >= in_fp32_too or signal.kind in UNPLACED):
             return False
         if signal.values.get("is_untraced"):
-            return kinds.isdisjoint(("side-fault", "side-overflow"))
+            # The value may have gone on into the step, as a teacher's output does.
+            is_explained = any(fault.step == signal.step for fault in faults)
+            return not is_explained and kinds.isdisjoint(("side-fault", "side-overflow"))
         if signal.kind in UNPLACED:
             return not faults
         is_named = signal.phase != "optimizer" and _line_of(signal) in lines

@@ -266,3 +266,9 @@ def test_a_loop_that_sets_its_gradients_from_autograd_grad_is_stopped_after_its_
     optimizer.step(); assert step < 3"""
     report = scan_loop(cli, loss=step, source=BY_HAND)
     assert (report["run"]["steps"], [code for code, _ in faults(report)]) == (3, ["RF005"])
+
+
+def test_a_frozen_encoder_that_feeds_the_step_is_no_evaluation(cli):
+    source = LOOP.replace("out = model(x)", "with torch.no_grad(): x = encoder(x)\n        out = model(x)")
+    report = scan_loop(cli, setup="encoder = torch.nn.Linear(32, 32)", source=source)
+    assert report["run"]["caveats"] == ["No evaluation ran in these steps, so none was tested."]

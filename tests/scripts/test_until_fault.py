@@ -199,3 +199,10 @@ def test_a_fault_in_a_later_fold_is_cured_by_a_bare_tune(cli):
 def test_the_accuracy_of_an_absent_class_does_not_end_the_wait(cli):
     report = until_fault(cli, steps=12, loss="(out.argmax(-1) == label)[label == 99].float().mean().item()")
     assert (report["verdict"], max(steps_taken())) == ("safe", 11)
+
+
+def test_a_late_fault_in_a_frozen_encoder_is_not_said_to_leave_training_alone(cli):
+    source = LATE.replace("for step,", "encoder = torch.nn.Linear(32, 32)\nfor step,")
+    line = "with torch.no_grad(), torch.autocast('cpu'): x = encoder(x * (1e5 if step == 9 else 1)).tanh()"
+    Path("train.py").write_text(source.format(steps=20, before=line, loss="", after=""))
+    assert faults(scan(cli, "train.py", "--until-fault", "--steps", 2)) == [("OV003", line)]
