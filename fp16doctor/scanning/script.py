@@ -47,6 +47,7 @@ from fp16doctor.workload.workload import Workload
 _SIDE_KINDS = ("rounding", "overflow", "hidden-overflow", "lost-constant", "rounded-bound", "saturated", "flushed")
 # A replay predicts these for a standard training loop. They are dropped, since the real run watched the actual one.
 _OF_A_STOCK_LOOP = ("half-parameters", "bfloat16-parameters", "small-update", "optimizer-range")
+_NO_OUTPUTS = "its models gave no floating-point values"
 
 
 class ScriptScan:
@@ -240,7 +241,7 @@ class ScriptScan:
     def _of_inference(self, tapes: list[Tape]) -> Report:
         listener, models = self._listener, models_of(tapes)
         if not tapes:
-            return self._without_comparison(None)
+            return self._without_comparison(_NO_OUTPUTS if listener.inference.calls else None)
         if self._given is None and has_precision_map(tapes):
             return self._without_comparison(OWN_MAP)
         listener.precision.lift(models)

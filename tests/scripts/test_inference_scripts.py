@@ -135,3 +135,27 @@ def test_each_call_is_replayed_as_things_stood_when_it_was_made(cli, source):
 def test_a_script_in_bfloat16_is_judged_in_fp16(cli):
     write(**LOUD, dtype="bfloat16")
     assert scan(cli, "generate.py")["findings"][0]["module"] == "Decoder.0"
+
+
+LABELS = """
+import torch
+from torch import nn
+torch.manual_seed(0)
+class Tagger(nn.Sequential):
+    def forward(self, x): return super().forward(x).argmax(-1){result}
+model = Tagger(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 8))
+model[0].weight.data *= {gain}
+model.half().eval()
+with torch.no_grad():
+    for _ in range(3): print(model(8 * torch.randn(16, 32).half()))
+"""
+
+
+@pytest.mark.parametrize("result", ["", ".tolist()"], ids=["a tensor", "a list"])
+def test_a_model_that_returns_labels_is_judged_by_its_scores(cli, result):
+    Path("generate.py").write_text(LABELS.format(gain=1, result=result))
+    assert scan(cli, "generate.py")["verdict"] == "safe"
+    Path("generate.py").write_text(LABELS.format(gain=2e4, result=result))
+    report = scan(cli, "generate.py")
+    assert (report["verdict"], report["findings"][0]["module"], cli("tune").exit_code) == ("broken", "0", 0)
+    assert "0" in json.loads(Path("precision_map.json").read_text())["reasons"]

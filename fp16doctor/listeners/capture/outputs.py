@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fp16doctor.listeners.capture.tape import Call, Results, Tape
+from fp16doctor.listeners.capture.tape import Call, Key, Results, Tape
 
 # A model's later results are its caches and hidden states.
 _MOST_RESULTS = 2
@@ -35,7 +35,7 @@ def output_calls(last: Iterable[Call]) -> list[Call]:
 
 def tape_of_outputs(outputs: Sequence[Call], also_run: Sequence[Call] = ()) -> Tape:
     """A tape whose result is a list of the tensors that `outputs` give. It replays `also_run` too."""
-    keys = [(call, position) for call in outputs for position in call.floats[:_MOST_RESULTS]]
+    keys = [(call, key) for call in outputs for key in call.floats[:_MOST_RESULTS]]
     return Tape(Call(list, functools.partial(_results_at, keys), [*outputs, *also_run], with_grad=False))
 
 
@@ -44,5 +44,5 @@ def rounds(call: Call) -> bool:
     return bool(call.models) or (call.dtype == torch.float16 and getattr(call.function, "__name__", "") not in _MOVES)
 
 
-def _results_at(keys: list[tuple[Call, int]], results: Results) -> tuple[Any, dict[str, Any]]:
+def _results_at(keys: list[tuple[Call, Key]], results: Results) -> tuple[Any, dict[str, Any]]:
     return ([results[key] for key in keys if key in results],), {}

@@ -57,8 +57,8 @@ class Call:
     attributes: set[tuple[int, str]] = field(default_factory=set)
     # Why it cannot be replayed.
     failure: str | None = None
-    # The positions of its floating-point results, the dtype of the first, and whether that has more than a few values.
-    floats: tuple[int, ...] = ()
+    # The keys of its floating-point results, the dtype of the first, and whether that has more than a few values.
+    floats: tuple[Key, ...] = ()
     dtype: torch.dtype | None = None
     is_large: bool = False
     # Whether it is a model's call or computes with the result of one.

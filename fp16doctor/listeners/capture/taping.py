@@ -116,6 +116,8 @@ class TapeRecorder(TorchFunctionMode):
         self._asleep, self._steps_begin_early = contextlib.ExitStack(), False
         # How often each inner module, by its `id`, has been called within the running call.
         self._inner_calls: Counter[int] = Counter()
+        # The last of them to give floating-point values as its first result.
+        self._last_scorer: nn.Module | None = None
         loop.on(events.ModuleCall, self._on_module)
         loop.on(events.InnerCall, self._on_inner_call)
         loop.on(events.CustomFunction, self._on_custom_function)
@@ -256,7 +258,7 @@ class TapeRecorder(TorchFunctionMode):
 
     def _run(self, call: Call, make: Callable[[], Any], again: tuple[Function, Any, Any] | None = None) -> Any:
         """Run `make` as `call`, and record its results. `again` is the (function, args, kwargs) that `rescue` runs."""
-        self._running, self._inner_calls = call, Counter()
+        self._running, self._inner_calls, self._last_scorer = call, Counter(), None
         try:
             try:
                 result = make()
@@ -279,13 +281,16 @@ class TapeRecorder(TorchFunctionMode):
         if self.calls is not None and call.follows_a_model:
             with private.without_modes():
                 tensors = list(tensors_within(result))
-                call.floats = tuple(position for position, tensor in enumerate(tensors) if has_values(tensor))
-                if call.floats:
-                    first = tensors[call.floats[0]]
+                call.floats = positions = tuple(position for position, one in enumerate(tensors) if has_values(one))
+                if positions:
+                    first = tensors[positions[0]]
                     call.dtype, call.is_large = first.dtype, first.numel() > FEW_VALUES
+            if call.models and not positions and (scorer := self._last_scorer) is not None:
+                # The model returns labels or tokens, so the scores from which it chose them stand for its output.
+                call.floats, call.tapped[id(scorer)] = (("output", id(scorer), 0, 0),), scorer
             passes_on = (bool(call.floats) or not tensors) and any(one.may_carry_a_fault for one in call.inputs)
             call.may_carry_a_fault = bool(call.models) or call.dtype == torch.float16 or passes_on
-            self.calls += [call] if tensors else []
+            self.calls += [call] if tensors or call.floats else []
 
     def _on_scale(self, event: events.Scale) -> Any:
         """Tape `scaler.scale` as the identity, since a tape holds no loss scale."""
@@ -338,6 +343,8 @@ class TapeRecorder(TorchFunctionMode):
             for position, tensor in enumerate(tensors_within(result)):
                 key = ("output", id(module), self._inner_calls[id(module)], position)
                 self._sources.made(tensor, Source(self._running, key, module))
+                if not position and self.calls is not None and has_values(tensor):
+                    self._last_scorer = module
             self._inner_calls[id(module)] += 1
         return result
 
