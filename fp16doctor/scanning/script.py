@@ -47,6 +47,7 @@ from fp16doctor.workload.workload import Workload
 _SIDE_KINDS = ("rounding", "overflow", "hidden-overflow", "lost-constant", "rounded-bound", "saturated", "flushed")
 # A replay predicts these for a standard training loop. They are dropped, since the real run watched the actual one.
 _OF_A_STOCK_LOOP = ("half-parameters", "bfloat16-parameters", "small-update", "optimizer-range")
+_SKIPS_CALLS = "The script does not train, so it has no steps to skip. To skip calls instead, add --mode inference."
 _NO_OUTPUTS = "its models gave no floating-point values"
 
 
@@ -72,8 +73,9 @@ class ScriptScan:
         """Replay, merge and diagnose. `crash` is the script's exception; raises InternalError if we caused it."""
         listener = self._listener
         tapes = listener.inference.finish() if self._is_inference else []
-        if listener.phase is Phase.SKIPPING and crash is None and listener.obstacle is None and not self._is_inference:
-            raise InputError(ended_while_skipping(listener.counter.steps, self._request.skip))
+        if listener.phase is Phase.SKIPPING and crash is None and listener.obstacle is None:
+            ended = ended_while_skipping(listener.counter.steps, self._request.skip)
+            raise InputError(_SKIPS_CALLS if self._is_inference else ended)
         listener.finish()
         self._live = listener.live.profile(crash, listener.count)
         self._has_raised = crash is not None or listener.rescue.has_acted

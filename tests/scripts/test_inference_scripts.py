@@ -159,3 +159,9 @@ def test_a_model_that_returns_labels_is_judged_by_its_scores(cli, result):
     report = scan(cli, "generate.py")
     assert (report["verdict"], report["findings"][0]["module"], cli("tune").exit_code) == ("broken", "0", 0)
     assert "0" in json.loads(Path("precision_map.json").read_text())["reasons"]
+
+
+def test_skipping_calls_asks_for_the_flag(cli):
+    write(steps=2)
+    refused = cli("scan", "generate.py", "--skip", 2)
+    assert (refused.exit_code, "--mode inference" in " ".join(refused.output.split())) == (2, True)
