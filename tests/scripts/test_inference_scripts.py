@@ -165,3 +165,10 @@ def test_skipping_calls_asks_for_the_flag(cli):
     write(steps=2)
     refused = cli("scan", "generate.py", "--skip", 2)
     assert (refused.exit_code, "--mode inference" in " ".join(refused.output.split())) == (2, True)
+
+
+def test_labels_that_are_chosen_from_nan_are_found_late_in_a_long_run(cli):
+    source = LABELS.format(gain=40, result="").replace("_ in range(3)", "at in range(44)")
+    Path("generate.py").write_text(source.replace("8 * torch", "(4e3 if at == 37 else 1) * torch"))
+    report = scan(cli, "generate.py", "--steps", 2)
+    assert (report["verdict"], report["findings"][0]["module"]) == ("broken", "0")

@@ -102,7 +102,7 @@ class InferenceTapes:
         self._is_kept |= self._skip <= self.calls < self._wanted
         self.calls += 1
         result = call.proceed()
-        self._fail_if(not results_are_finite(result))
+        self._fail_if(self.recorder.has_bad_scores or not results_are_finite(result))
         return result
 
     def _fail_if(self, has_failed: bool) -> None:

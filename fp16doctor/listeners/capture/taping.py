@@ -103,6 +103,8 @@ class TapeRecorder(TorchFunctionMode):
         self.doubts_a_scalar = False
         # The first line at which NaN or infinity left torch, in code that no gradient passes through.
         self.bad_reading: frames.Line | None = None
+        # Whether a model that returns labels has chosen any from NaN or infinity.
+        self.has_bad_scores = False
         # Whether computed values have left torch in this step.
         self.has_escapes = False
         # How many model calls in a row have run with gradients disabled.
@@ -116,8 +118,8 @@ class TapeRecorder(TorchFunctionMode):
         self._asleep, self._steps_begin_early = contextlib.ExitStack(), False
         # How often each inner module, by its `id`, has been called within the running call.
         self._inner_calls: Counter[int] = Counter()
-        # The last of them to give floating-point values as its first result.
-        self._last_scorer: nn.Module | None = None
+        # The last of them to give floating-point values as its first result, with those values.
+        self._last_scores: tuple[nn.Module, Tensor] | None = None
         loop.on(events.ModuleCall, self._on_module)
         loop.on(events.InnerCall, self._on_inner_call)
         loop.on(events.CustomFunction, self._on_custom_function)
@@ -258,7 +260,7 @@ class TapeRecorder(TorchFunctionMode):
 
     def _run(self, call: Call, make: Callable[[], Any], again: tuple[Function, Any, Any] | None = None) -> Any:
         """Run `make` as `call`, and record its results. `again` is the (function, args, kwargs) that `rescue` runs."""
-        self._running, self._inner_calls, self._last_scorer = call, Counter(), None
+        self._running, self._inner_calls, self._last_scores = call, Counter(), None
         try:
             try:
                 result = make()
@@ -285,9 +287,12 @@ class TapeRecorder(TorchFunctionMode):
                 if positions:
                     first = tensors[positions[0]]
                     call.dtype, call.is_large = first.dtype, first.numel() > FEW_VALUES
-            if call.models and not positions and (scorer := self._last_scorer) is not None:
+            if call.models and not positions and self._last_scores is not None:
                 # The model returns labels or tokens, so the scores from which it chose them stand for its output.
+                scorer, scores = self._last_scores
                 call.floats, call.tapped[id(scorer)] = (("output", id(scorer), 0, 0),), scorer
+                self.has_bad_scores |= not are_finite(scores)
+            self._last_scores = None
             passes_on = (bool(call.floats) or not tensors) and any(one.may_carry_a_fault for one in call.inputs)
             call.may_carry_a_fault = bool(call.models) or call.dtype == torch.float16 or passes_on
             self.calls += [call] if tensors or call.floats else []
@@ -344,7 +349,7 @@ class TapeRecorder(TorchFunctionMode):
                 key = ("output", id(module), self._inner_calls[id(module)], position)
                 self._sources.made(tensor, Source(self._running, key, module))
                 if not position and self.calls is not None and has_values(tensor):
-                    self._last_scorer = module
+                    self._last_scores = module, tensor
             self._inner_calls[id(module)] += 1
         return result
 
