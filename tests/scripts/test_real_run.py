@@ -272,3 +272,8 @@ def test_a_frozen_encoder_that_feeds_the_step_is_no_evaluation(cli):
     source = LOOP.replace("out = model(x)", "with torch.no_grad(): x = encoder(x)\n        out = model(x)")
     report = scan_loop(cli, setup="encoder = torch.nn.Linear(32, 32)", source=source)
     assert report["run"]["caveats"] == ["No evaluation ran in these steps, so none was tested."]
+
+
+def test_a_step_that_the_script_aborts_is_not_reported_again_as_side_code(cli):
+    report = scan_loop(cli, setup=False, source=PLAIN)
+    assert (report["verdict"], "LP020" in dict(faults(report))) == ("broken", False)

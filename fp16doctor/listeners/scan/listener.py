@@ -231,11 +231,11 @@ class ScanListener:
             self._add_doubted()
         scale = self.sentry.scale * tape.strip_hand_scale()
         self.starting_scale = self.starting_scale or scale
-        self.side.trained_by(tape)
         self._add(TapedStep(self.count, tape, value, scale, self.recorder.has_escapes), backward, is_fault)
 
     def _add(self, step: TapedStep, backward: Callable[[], None], is_fault: bool) -> None:
         """Count and keep a step, and run its backward pass."""
+        self.side.trained_by(step.tape)
         self._is_between_steps, self._blocks = True, 0
         if self._is_done() or (self.phase is Phase.WAITING and self._has_failed):
             # A further backward pass before the next call of a model.
