@@ -206,3 +206,27 @@ def test_a_late_fault_in_a_frozen_encoder_is_not_said_to_leave_training_alone(cl
     line = "with torch.no_grad(), torch.autocast('cpu'): x = encoder(x * (1e5 if step == 9 else 1)).tanh()"
     Path("train.py").write_text(source.format(steps=20, before=line, loss="", after=""))
     assert faults(scan(cli, "train.py", "--until-fault", "--steps", 2)) == [("OV003", line)]
+
+
+ERRORS, NONE = "(out - 1).abs().amax(-1)", "(label == 99)"
+UNDEFINED = {
+    "an empty mean": f"{ERRORS}.detach()[{NONE}].mean().item()",
+    "with its graph": f"{ERRORS}[{NONE}].mean().item()",
+    "a criterion": f"torch.nn.L1Loss()(out[{NONE}], out[{NONE}]).item()",
+    "the spread of one": f"{ERRORS}.detach()[:1].std().item()",
+    "a count of zero": f"(({ERRORS}.detach() * {NONE}).sum() / {NONE}.sum()).item()",
+    "a running total": f"t = (t if step else 0) + {ERRORS}.detach()[label >= 99 * (step == 4)].mean(); t.item()",
+}
+
+
+@pytest.mark.filterwarnings("ignore:std")
+@pytest.mark.parametrize("metric", UNDEFINED)
+def test_a_metric_that_is_nan_in_any_precision_does_not_end_the_wait(cli, metric):
+    report = until_fault(cli, steps=10, loss=UNDEFINED[metric])
+    assert (report["verdict"], faults(report), max(steps_taken())) == ("safe", [], 9)
+
+
+def test_a_metric_that_overflows_ends_the_wait_though_an_empty_mean_went_into_it(cli):
+    line = f"(out.detach()[{NONE}].mean().nan_to_num() + (out.detach() * (1e6 if step == 5 else 1)).abs().max()).item()"
+    report = until_fault(cli, steps=12, loss=line)
+    assert (report["verdict"], max(steps_taken()) < 11) == ("at-risk", True)

@@ -135,7 +135,8 @@ class Sources:
             constant = Constant(tensor)
             if is_plain(tensor):
                 self._constants.setdefault(storage_key(tensor), WeakSet()).add(constant)
-            source = Source(Call(constant, fixed(((), {})), [], step=step), 0)
+            is_undefined = (earlier := self.maker(tensor)) is not None and earlier.is_undefined
+            source = Source(Call(constant, fixed(((), {})), [], step=step, is_undefined=is_undefined), 0)
             if tensor.grad_fn is not None:
                 file, line = frames.calling_line()
                 source.call.failure = f"{file}:{line} uses a tensor that neither a module nor a torch function returned"

@@ -65,6 +65,8 @@ class Call:
     follows_a_model: bool = False
     # Whether a NaN or infinity that FP16 made could reach its results. None passes through a label or a mask.
     may_carry_a_fault: bool = False
+    # Whether its results hold a NaN or infinity that any precision would give, such as the mean of nothing.
+    is_undefined: bool = False
     # Whether it came before its step's first autocast block or call of a model.
     is_early: bool = False
     # If it multiplies a scalar by a number, that number.

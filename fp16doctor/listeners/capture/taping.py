@@ -28,7 +28,7 @@ from fp16doctor.runtime.trainer_autocast import (
 )
 from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.random_draws import RandomState
-from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, widen
+from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, is_plain, widen
 from fp16doctor.torch_support.trees import are_finite, map_tensors, tensors_in
 from fp16doctor.torch_support.wrappers import down_to_data_parallel
 
@@ -44,6 +44,7 @@ _ESCAPES = frozenset({"item", "tolist", "numpy", "__array__", "__float__"})
 _TESTS = frozenset({"item", "__float__", "isnan", "isinf", "isfinite"})
 _READINGS = _ESCAPES | _TESTS | {"__format__", "__repr__"}
 _PRODUCTS = frozenset({"mul", "__mul__", "__rmul__"})
+_QUOTIENTS = frozenset({"div", "div_", "divide", "true_divide", "__truediv__", "__itruediv__", "__idiv__"})
 _VIEWS_BY_ATTRIBUTE = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
 # In-place calls whose names do not end in a single underscore.
 _WRITES = frozenset(
@@ -180,7 +181,29 @@ class TapeRecorder(TorchFunctionMode):
         # Replaying an update would train the model.
         if not any(map(self._sources.is_weight, written)):
             self._collect(call, result)
+        self._note_undefined(call, name, args, result)
         return result
+
+    def _note_undefined(self, call: Call, name: str, args: Any, result: Any) -> None:
+        """Mark a result that is non-finite for lack of data, or is computed from one that is.
+
+        A metric of a class that the batch lacks is NaN in FP32 too, and must not end the wait for a fault.
+        """
+        if self.calls is None or call.models:
+            return
+        with private.without_modes():
+            is_empty = args and isinstance(args[0], Tensor) and args[0].numel() <= (name in ("std", "var"))
+            is_by_zero = name in _QUOTIENTS and len(args) == 2 and self._is_a_count_of_zero(args[1])
+            if is_empty or is_by_zero or any(one.is_undefined for one in call.inputs):
+                call.is_undefined = not are_finite(result)
+
+    def _is_a_count_of_zero(self, divisor: Any) -> bool:
+        """Whether the divisor holds a zero that FP16 cannot have made."""
+        if not isinstance(divisor, Tensor):
+            return isinstance(divisor, int) and not divisor
+        maker = self._sources.maker(divisor)
+        is_exact = not divisor.requires_grad and not (maker is not None and maker.may_carry_a_fault)
+        return is_exact and is_plain(divisor) and not divisor.all()
 
     def _note_reading(self, name: str, tensor: Tensor) -> None:
         """Update `has_escapes`, `doubted` and `bad_reading` when the script reads a tensor of this step."""
@@ -188,6 +211,8 @@ class TapeRecorder(TorchFunctionMode):
             return
         is_computed = maker.follows_a_model and tensor.is_floating_point()
         self.has_escapes |= name in _ESCAPES and is_computed
+        if maker.is_undefined and self.detail is Detail.LIGHT:
+            return
         if name in _TESTS and tensor.requires_grad:
             if self.doubted is None and not are_finite(tensor):
                 self.doubted = Tape(self._new_call(torch.mean, (tensor,), {"dtype": torch.float32}))
@@ -374,6 +399,7 @@ class TapeRecorder(TorchFunctionMode):
         with private.set_aside(self):
             result = self._run(call, event.proceed, (event.original, event.args, event.kwargs))
         self._collect(call, result)
+        self._note_undefined(call, "", args, result)
         if lacks_accelerates_autocast(module):
             self._latest_fp16_block = events.Block(torch.autocast("cpu"), torch.float16, call.line, is_ours=False)
         if has_accelerates_autocast(module) or lacks_accelerates_autocast(module) or roles.has_entry(module):
