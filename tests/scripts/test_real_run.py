@@ -245,6 +245,28 @@ def test_a_float16_array_that_overflows_in_numpy_is_named(cli):
     assert faults(scan_loop(cli, after=line)) == [("LP027", line)]
 
 
+ARRAYS = """
+import types, numpy as np
+def sigmoid(x): return 1 / (1 + np.exp(-x))
+"""
+WIDE, HALF = "out.detach().numpy().astype(np.float32)", "out.detach().numpy()"
+
+
+@pytest.mark.parametrize(
+    ("line", "codes"),
+    [
+        (f"np.exp({WIDE} + 100)", []),
+        (f"half = {HALF}; sigmoid(half.astype('float64') - 1000)", []),
+        (f"kept = types.SimpleNamespace(all={{'scores': [{WIDE}]}}); np.exp(np.stack(kept.all['scores']) + 100)", []),
+        (f"wide = {WIDE}; sigmoid({HALF}[wide < 9] - 20)", ["LP027"]),
+        (f"wide = {WIDE}; wide + ({HALF}[wide < 9].reshape(wide.shape) + float(300)) ** 2", ["LP027"]),
+    ],
+    ids=["widened in place", "in a function", "in a container", "float16 in a function", "float16 beside float32"],
+)
+def test_an_overflow_in_numpy_counts_only_if_it_is_in_float16(cli, line, codes):
+    assert [code for code, _ in faults(scan_loop(cli, "--steps", 1, setup=ARRAYS, after=line))] == codes
+
+
 @pytest.mark.parametrize(("use", "status"), [("", 0), ("(x.half())", 1)], ids=["saved", "called"])
 def test_a_halved_copy_that_overflows_costs_the_map_only_if_it_is_called(cli, use, status):
     setup = "import copy; model[0].register_buffer('count', torch.tensor([1e6]))"
