@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from fp16doctor.identity import IdentityDict
+from torch.utils.weak import WeakIdKeyDictionary
+
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 
@@ -11,14 +12,9 @@ class StepCounter:
     """Counts each optimizer's steps, including those that a GradScaler skipped. `steps` is the highest count."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._counts: IdentityDict[Any, int] = IdentityDict()
+        self.steps, self._loop, self._counts = 0, loop, WeakIdKeyDictionary()
         loop.on(events.ScalerStep, self._on_scaler_step)
         loop.on(events.StepEnded, self._after_step)
-
-    @property
-    def steps(self) -> int:
-        return max(self._counts.values(), default=0)
 
     def _on_scaler_step(self, call: events.ScalerStep) -> Any:
         self._count(call.argument(1, "optimizer"))
@@ -30,3 +26,4 @@ class StepCounter:
 
     def _count(self, optimizer: Any) -> None:
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        self.steps = max(self.steps, self._counts[optimizer])

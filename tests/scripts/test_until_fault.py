@@ -230,3 +230,31 @@ def test_a_metric_that_overflows_ends_the_wait_though_an_empty_mean_went_into_it
     line = f"(out.detach()[{NONE}].mean().nan_to_num() + (out.detach() * (1e6 if step == 5 else 1)).abs().max()).item()"
     report = until_fault(cli, steps=12, loss=line)
     assert (report["verdict"], max(steps_taken()) < 11) == ("at-risk", True)
+
+
+MANY_FOLDS = """
+import gc, weakref, torch, torch.nn.functional as F
+from tests import zoo
+weights, optimizers = [], []
+for fold in range(5):
+    model, scaler = zoo.mlp(), torch.amp.GradScaler("cpu", 1024.0, enabled={amp})
+    optimizer = torch.optim.Adam(model.parameters())
+    weights.append(weakref.ref(model[0].weight)); optimizers.append(weakref.ref(optimizer))
+    for x, label in zoo.data(4):
+        with torch.autocast("cpu", torch.float16, enabled={amp}):
+            loss = F.cross_entropy(model(x), label)
+        scaler.scale(loss).backward(); scaler.step(optimizer); scaler.update(); optimizer.zero_grad()
+    with torch.no_grad(): model(x).mean().item()
+gc.collect()
+print([at for at, one in enumerate(weights) if one() is not None], file=open("alive.txt", "w"))
+print([at for at, one in enumerate(optimizers) if one() is not None], file=open("alive.txt", "a"))
+"""
+
+
+@pytest.mark.parametrize("amp", [True, False], ids=["its own AMP", "added AMP"])
+def test_the_folds_between_the_first_and_the_last_are_freed(cli, amp):
+    Path("train.py").write_text(MANY_FOLDS.format(amp=amp))
+    assert scan(cli, "train.py", "--until-fault", "--steps", 2)["verdict"] == "safe"
+    weights, optimizers = map(json.loads, Path("alive.txt").read_text().splitlines())
+    # The evaluation of the fold before the last is still on a tape.
+    assert (set(weights) - {0, 3, 4}, optimizers) == (set(), [4])

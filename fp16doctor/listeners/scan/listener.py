@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -13,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fp16doctor.diagnosis.signals import is_error
 from fp16doctor.emulation.switch import as_on_a_gpu
-from fp16doctor.identity import IdentitySet
 from fp16doctor.launch.script import Script
 from fp16doctor.listeners.capture.inference import InferenceTapes, results_are_finite
 from fp16doctor.listeners.capture.tape import Tape
@@ -78,7 +78,7 @@ class ScanListener:
         # Why the script was stopped before it had taken its steps.
         self.obstacle: str | None = None
         self.starting_scale: float | None = None
-        self.is_a_rank, self._reducers = False, IdentitySet[DistributedDataParallel]()
+        self.is_a_rank, self._reducers = False, WeakSet[DistributedDataParallel]()
         # The number of the first step that was traced, and whether the script was stopped or ended by itself.
         self.first_watched, self.was_stopped = 0, False
         self.steps, self.phase = TapedSteps(request.steps, compares), Phase.WATCHING

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.listeners.watch.arrays import ArrayProbe
 from fp16doctor.listeners.watch.models import WatchedModels
@@ -48,7 +49,8 @@ class WatchListener:
         self._loop, self._on_step = loop, on_step
         self._arrays = ArrayProbe(loop)
         self._updates, self._scaled = UpdateProbe(), self.tracer.scaled
-        self.optimizers: list[Optimizer] = []
+        # A weak set, in the order they were made.
+        self.optimizers = WeakIdKeyDictionary()
         # The optimizers that have been unscaled since the last `scaler.update()`.
         self._unscaled: list[Optimizer] = []
         # `_scaled_loss_waiting` holds from `scaler.scale` to that loss's backward pass. `_has_gradients` is whether the
@@ -88,6 +90,7 @@ class WatchListener:
             self._loop.on(kind, handler)
             self._attached.callback(self._loop.off, kind, handler)
         self._attached.enter_context(eager())
+        self._attached.enter_context(self.models.kept_alive())
         self._attached.enter_context(self.tracker.tracking(self._on_output))
 
     def forget(self) -> None:
@@ -100,6 +103,7 @@ class WatchListener:
         self._attached.close()
         self._detached.enter_context(self._untraced())
         self._scaled.forget()
+        self._updates = UpdateProbe()
         self._unscaled, self.awaits_update, self._optimizer_depth, self._backwards = [], None, 0, 0
 
     @contextlib.contextmanager
@@ -158,7 +162,7 @@ class WatchListener:
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        self.optimizers.append(call.subject)
+        self.optimizers[call.subject] = None
         self.seen.on_new_optimizer()
 
     def _on_scheduler_step(self, call: events.SchedulerStep) -> Any:

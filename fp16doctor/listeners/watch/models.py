@@ -1,9 +1,12 @@
 """Tracks the script's models as they are first called, under the names that a map gives them."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fp16doctor.identity import IdentityDict, IdentitySet
 from fp16doctor.loop import events
@@ -16,19 +19,30 @@ from fp16doctor.torch_support.wrappers import without_wrappers
 class WatchedModels:
     """Registers each model's modules with `tracker` at its first call.
 
-    Every tracked name starts with its model's prefix, since another model may be called later.
+    Every tracked name starts with its model's prefix, since another model may be called later. Models are held
+    weakly, so that a long run frees each fold's.
     """
 
     def __init__(self, loop: Loop) -> None:
-        self.tracker = ModuleTracker(IdentityDict())
+        self.tracker = ModuleTracker(cast(IdentityDict[nn.Module, str], WeakIdKeyDictionary()))
         self.calls = 0
         self._loop = loop
-        self._all: IdentitySet[nn.Module] = IdentitySet()
+        self._all = WeakIdKeyDictionary()
+        self._kept, self._is_keeping = IdentitySet[nn.Module](), False
         # The prefixes of the models that have a part in the step. A copy for evaluation has none.
         self._in_step: set[str] = set()
         self._has_trained = False
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Backward, self._on_backward)
+
+    @contextlib.contextmanager
+    def kept_alive(self) -> Iterator[None]:
+        """Keep the models that are called in this block for the report, which may come after the script drops them."""
+        self._is_keeping = True
+        try:
+            yield
+        finally:
+            self._is_keeping = False
 
     def weights(self) -> list[Tensor]:
         return list(dict.fromkeys(weight for model in self._all for weight in model.parameters()))
@@ -44,8 +58,10 @@ class WatchedModels:
             prefix = self._loop.models.prefix_of(call.model)
             if torch.is_grad_enabled() or not self._has_trained:
                 self._in_step.add(prefix)
+            if self._is_keeping:
+                self._kept.add(call.model)
             if without_wrappers(call.subject) not in self.tracker.names:
-                self._all.add(call.model)
+                self._all[call.model] = None
                 for module, name in first_names(names_for(call.model, {})).items():
                     self.tracker.names.setdefault(module, ".".join(filter(None, (prefix, name))))
         return call.proceed()
