@@ -66,12 +66,13 @@ class ScriptScan:
         self._try_export, self._on_fault = try_export, on_fault
         self._listener, self._script, self._selection, self._on_progress = listener, script, selection, on_progress
         self._request, self._given = listener.request, listener.precision.given
-        self._is_inference = listener.inference.is_on
         self._caveats: list[str] = []
 
     def report(self, crash: BaseException | None, started: float) -> Report:
         """Replay, merge and diagnose. `crash` is the script's exception; raises InternalError if we caused it."""
         listener = self._listener
+        listener.inference.expect_training_if(crash is not None or listener.was_stopped)
+        self._is_inference = listener.inference.is_on
         tapes = listener.inference.finish() if self._is_inference else []
         if listener.phase is Phase.SKIPPING and crash is None and listener.obstacle is None:
             ended = ended_while_skipping(listener.counter.steps, self._request.skip)

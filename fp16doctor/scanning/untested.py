@@ -10,6 +10,7 @@ from fp16doctor.records.quantities import counted
 SIDE_CODE = "The code beside the training step was checked for NaN, and could not be compared with FP32."
 NEVER_IN_FP16 = "The script has no FP16 of its own. Its calls were only replayed as they would run after .half()."
 NOT_RUN = "The script was recorded in FP32 and its steps replayed. Its own FP16 run, and its loop, were not checked."
+_NEVER_TRAINED = "The script made an optimizer and never trained, so only inference was tested."
 _ADDED_AMP = "The script has no FP16 of its own, so it ran as under `fp16doctor run --amp`."
 _DATA_PARALLEL = "Trainer gives DataParallel no autocast, so `python` trains this in FP32. `run` and this scan add it."
 _RESCUED = "The script would have ended at its first exception. That call was made again in FP32, so that it went on."
@@ -25,7 +26,7 @@ def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str
         stopped = (
             f"The script was stopped after {counted(listener.inference.calls, 'call')}, so its later code never ran."
         )
-        return lines + [stopped] * listener.was_stopped
+        return lines + [stopped] * listener.was_stopped + [_NEVER_TRAINED] * listener.inference.may_train
     lines += [_ADDED_AMP] * listener.precision.has_added_amp + [_WIDENED] * listener.precision.has_widened
     lines += [_DATA_PARALLEL] * listener.precision.trainers_autocast.has_acted
     lines += [_RESCUED] * listener.rescue.has_acted
@@ -37,6 +38,8 @@ def of_run(listener: ScanListener, live: Profile, has_crashed: bool) -> list[str
         lines.append(f"{ending} {counted(count, 'step')}. This verdict is that of the last ones.")
     elif 0 < (taken := count - listener.first_watched) < request.steps:
         lines.append(f"The loop ended after {taken} of {request.steps} steps.")
+    if not count and not has_crashed and listener.obstacle is None:
+        lines.append("If the script only evaluates, scan it with --mode inference.")
     if not count or has_crashed:
         return lines
     if not live.run.steps:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.scripts.test_real_run import faults, scan
+from tests.scripts.test_real_run import LOOP, faults, scan, scan_loop
 
 SAMPLER = """
 import contextlib, torch
@@ -172,3 +172,57 @@ def test_labels_that_are_chosen_from_nan_are_found_late_in_a_long_run(cli):
     Path("generate.py").write_text(source.replace("8 * torch", "(4e3 if at == 37 else 1) * torch"))
     report = scan(cli, "generate.py", "--steps", 2)
     assert (report["verdict"], report["findings"][0]["module"]) == ("broken", "0")
+
+
+EVALUATE = """
+import torch
+from tests import zoo
+model = zoo.mlp().to(torch.{dtype}).eval()
+model[0].weight.data.fill_(2); model[2].weight.data /= 100
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with torch.set_grad_enabled({grad}), torch.autocast("cpu", torch.float16, enabled="{dtype}" == "float"):
+    for at, (x, label) in enumerate(zoo.data({calls})):
+        out = model((x * (2e3 if at == {loud} else 1)).abs().to(torch.{dtype}))
+        print(out.float().std().item(), file=open("log.txt", "a"))
+{then}
+"""
+
+
+def write_evaluation(**changes):
+    defaults = {"dtype": "half", "grad": False, "calls": 5, "loud": None, "then": ""}
+    Path("main.py").write_text(EVALUATE.format(**defaults | changes))
+
+
+@pytest.mark.parametrize("dtype", ["half", "float"], ids=["halved", "under autocast"])
+def test_a_script_that_makes_an_optimizer_and_only_evaluates_is_judged_as_inference(cli, dtype):
+    write_evaluation(dtype=dtype)
+    report = scan(cli, "main.py", "--steps", 2)
+    assert (report["verdict"], report["run"]["mode"]) == ("safe", "inference")
+    assert "never trained" in report["run"]["caveats"][0]
+
+
+@pytest.mark.parametrize(("dtype", "loud"), [("half", 3), ("float", 70)], ids=["halved", "late under autocast"])
+def test_a_fault_in_such_an_evaluation_is_cured(cli, dtype, loud):
+    write_evaluation(dtype=dtype, calls=loud + 2, loud=loud)
+    report = scan(cli, "main.py", "--steps", 2)
+    assert (report["verdict"], report["findings"][0]["module"], cli("tune").exit_code) == ("broken", "0", 0)
+    Path("log.txt").unlink()
+    assert cli("run", "--map", "precision_map.json", "main.py").exit_code == 0
+    assert "nan" not in Path("log.txt").read_text()
+
+
+@pytest.mark.parametrize("changes", [{"grad": True}, {"then": "raise KeyError"}], ids=["with gradients", "it raises"])
+def test_a_script_that_may_have_meant_to_train_is_not_judged_as_inference(cli, changes):
+    write_evaluation(**changes)
+    result = cli("scan", "main.py", "--device", "cpu")
+    assert result.exit_code != 0
+    assert ("--mode inference" in result.output) == ("grad" in changes)
+
+
+def test_calls_without_gradients_before_the_first_step_stay_a_part_of_it(cli):
+    teacher = "with torch.no_grad(), torch.autocast('cpu'): soft = sum(teacher(x * gain) for gain in (1e5, 1, 1))"
+    source = LOOP.replace("optimizer.zero_grad()", teacher)
+    setup, loss = "teacher = torch.nn.Linear(32, 1)", "loss = loss + 1e-6 * (out * soft.float()).mean()"
+    report = scan_loop(cli, "--steps", 1, setup=setup, loss=loss, source=source)
+    assert (report["verdict"], report["run"]["mode"]) == ("broken", "autocast")
+    assert not any("compared with FP32" in line for line in report["run"]["caveats"])

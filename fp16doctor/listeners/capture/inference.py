@@ -31,8 +31,8 @@ class InferenceTapes:
     """Cuts a script's model calls into tapes of up to `--steps` calls, and keeps some of them.
 
     It keeps the first tape, those of the `--steps` calls from `--skip` on, that of each model's first call, the first
-    with a non-finite value, and the last. Unless the mode is "inference", it switches off at the first optimizer or
-    backward pass.
+    with a non-finite value, and the last. Unless the mode is "inference", it switches off at the first sign of
+    training: a backward pass, an optimizer's step, or a model call with gradients once an optimizer has been made.
 
     It must hear of a call before the TapeRecorder does, so create it first and then set `recorder`.
     """
@@ -42,6 +42,8 @@ class InferenceTapes:
     def __init__(self, loop: Loop, request: Request) -> None:
         steps, skip = request.steps, max(request.skip, request.late_call)
         self.is_on, self.calls = True, 0
+        # Whether the script has made an optimizer, and so may only be validating before it trains.
+        self.may_train = False
         # Each tape that is kept, by the number of its first call.
         self.tapes: dict[int, Tape] = {}
         # The number of the first call on the tape in which a value became NaN or infinite.
@@ -50,14 +52,18 @@ class InferenceTapes:
         self.has_failed_outside: Callable[[], bool] = lambda: False
         self._steps, self._skip = min(steps, MOST_CALLS_WITHOUT_GRAD), skip
         self._wanted, self._start, self._is_kept = skip + steps, 0, True
+        # How many of the recorder's calls belong to tapes that have ended.
+        self._taken = 0
         # Weak sets of modules: those that the script has moved or cast, and those of the models that it has called.
         self._placed, self._called = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         # The submodules that it has called directly.
         self._parts = WeakIdKeyDictionary()
         loop.on(events.Conversion, self._on_conversion)
         loop.on(events.ModuleCall, self._on_call)
-        for kind in () if request.mode == "inference" else (events.NewOptimizer, events.Backward):
-            loop.on(kind, self._on_training)
+        if request.mode != "inference":
+            loop.on(events.NewOptimizer, self._on_new_optimizer)
+            loop.on(events.Backward, self._on_backward)
+            loop.on(events.StepBegins, lambda _: self._switch_off())
 
     @property
     def has_enough(self) -> bool:
@@ -77,8 +83,20 @@ class InferenceTapes:
         self._end_tape()
         return list(self.tapes.values())
 
-    def _on_training(self, call: events.Call[Any]) -> Any:
+    def expect_training_if(self, has_reason: bool) -> None:
+        """Switch off if the script has an optimizer and `has_reason`: it enables gradients, or was cut short."""
+        if self.may_train and has_reason:
+            self._switch_off()
+
+    def _switch_off(self) -> None:
         self.is_on, self.tapes = False, {}
+
+    def _on_new_optimizer(self, call: events.NewOptimizer) -> Any:
+        self.may_train = True
+        return call.proceed()
+
+    def _on_backward(self, call: events.Backward) -> Any:
+        self._switch_off()
         return call.proceed()
 
     def _on_conversion(self, call: events.Conversion) -> Any:
@@ -87,6 +105,7 @@ class InferenceTapes:
         return call.proceed()
 
     def _on_call(self, call: events.ModuleCall) -> Any:
+        self.expect_training_if(call.model is not None and torch.is_grad_enabled())
         if call.model is None or not self.is_on:
             return call.proceed()
         given = [one for one in measurable_in((call.args[1:], call.kwargs)) if one.dtype == torch.float16]
@@ -111,9 +130,13 @@ class InferenceTapes:
 
     def _end_tape(self) -> None:
         self._fail_if(self.has_failed_outside())
-        calls, self.recorder.calls = self.recorder.calls or [], []
+        calls = (self.recorder.calls or [])[self._taken :]
         is_sound = self.failed_at in (None, self._start)
         if self._is_kept and is_sound and (outputs := output_calls(last := last_calls(calls))):
             self.tapes[self._start] = tape_of_outputs(outputs, last)
-        self.recorder.end_step()
+        self._taken += len(calls)
+        # The first training step may yet use these calls, as it does a teacher's, so the recorder keeps all it can.
+        if not self.may_train or self.calls + self._steps > MOST_CALLS_WITHOUT_GRAD:
+            self.recorder.calls, self._taken = [], 0
+            self.recorder.end_step()
         self._start, self._is_kept = self.calls, False

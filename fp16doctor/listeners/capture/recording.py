@@ -54,6 +54,7 @@ class ScriptRecording:
         """The recorded steps as a Workload, and the mode to run it in. Raises CaptureError if they cannot be used."""
         if self._refusal is not None:
             raise InputError(self._refusal)
+        self._inference.expect_training_if(crash is not None)
         tapes = self._inference.finish() if self._inference.is_on else []
         # Recording in FP32 may itself cause these exceptions: the script may assert a dtype, or an op may check one.
         if crash is not None and (isinstance(crash, (AssertionError, RuntimeError)) or not (tapes or self.capture)):

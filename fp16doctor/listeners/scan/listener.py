@@ -136,6 +136,7 @@ class ScanListener:
         self.is_a_rank |= parallel.is_distributed()
         if isinstance(call.subject, DistributedDataParallel):
             self._reducers.add(call.subject)
+        self.inference.expect_training_if(torch.is_grad_enabled())
         if self.inference.is_on:
             self._before_inference_call()
         elif torch.is_grad_enabled():
