@@ -13,7 +13,7 @@ _COLLECTIONS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict
 
 
 class Unreached(NamedTuple):
-    """The names of the parameters that no call has read."""
+    """The names of the weights that no call has read."""
 
     # Those that take the factor of their counterparts in the same list, as an idle expert does.
     like_others: list[str]
@@ -21,14 +21,14 @@ class Unreached(NamedTuple):
 
 
 def constrain(trace: Trace, model: nn.Module, weights: Weights) -> Unreached:
-    """Add equations to `trace` for the parameters that no call has read, and return their names.
+    """Add equations to `trace` for the weights that no call has read, and return their names.
 
-    One with counterparts in the same list or dict takes their factor. Any other keeps its values. So does every tensor
-    that the nearest module around it that ran has handled, since on another path that module could pass any of them to
-    the weight, or add the weight's result to them.
+    One with counterparts in the same list or dict takes their factor, also if it is a buffer, such as a running mean.
+    Any other parameter keeps its values. So does every tensor that the nearest module around it that ran has handled,
+    since on another path that module could pass any of them to the weight, or add the weight's result to them.
     """
     offsets, found = dict(trace.reads), Unreached([], [])
-    for name, parameter in model.named_parameters(remove_duplicate=False):
+    for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
         if (number := weights.numbers.get(name)) is None or _is_reached(name, number in offsets, trace, model, weights):
             continue
         if likes := _likes(name, model, weights, offsets):
@@ -38,11 +38,13 @@ def constrain(trace: Trace, model: nn.Module, weights: Weights) -> Unreached:
             for other in (number, *likes[1:]):
                 trace.require_zero(combined((1, of_weight(other)), (-1, of_weight(likes[0]))), cause)
             continue
+        if not isinstance(tensor, nn.Parameter):
+            continue
         found.unchanged.append(name)
         module = next(one for one in _ancestors(name) if one in trace.in_hand or not one)
         cause = Cause(Site(module=module), f"no batch reached {name}, which may meet it here. Add one that does")
         # Zeros that are added to a value, as an untrained mask token is, fit it at any size.
-        is_neutral = module == _parent(name) and number not in offsets and not parameter.any()
+        is_neutral = module == _parent(name) and number not in offsets and not tensor.any()
         for exponent in (of_weight(number), *(() if is_neutral else trace.in_hand.get(module, ()))):
             trace.require_zero(exponent, cause)
     return found

@@ -178,6 +178,12 @@ def test_an_idle_expert_takes_the_factor_of_the_others():
     assert "block.experts.2.0.weight" in result.limits[0]
 
 
+def test_an_idle_branchs_running_statistics_take_the_factor_of_the_others():
+    model = nn.ModuleList([convnet(), convnet()])
+    export(model, infer=lambda model, x: model[0](x))
+    assert error_in_half(model, infer=lambda model, x: model[1](x)) < 0.005
+
+
 def test_a_stream_that_an_unreached_head_may_read_is_not_scaled():
     model = Stream()
     model.probe = nn.Linear(16, 2)
