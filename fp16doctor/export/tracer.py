@@ -14,7 +14,7 @@ from fp16doctor.export.calls import around_modules, users_frame
 from fp16doctor.export.op_rules import LARGEST_EPS, STANDS_FOR_INFINITY, Application, rule_for
 from fp16doctor.export.trace import ZERO, Cause, Exponent, Magnitude, Trace, of_weight
 from fp16doctor.export.weights import Weights
-from fp16doctor.export.widened import Place, place_of
+from fp16doctor.export.widened import Place, as_real, place_of
 from fp16doctor.identity import IdentityDict
 from fp16doctor.listeners.capture.templates import tensors_within
 from fp16doctor.recording.ops import OpInfo, OpRecorder
@@ -87,7 +87,7 @@ class Tracer(OpRecorder):
             for tensor, memory in zip(results, made, strict=False):
                 self._store(step, tensor, memory, is_written)
             if results and made[0].weight is None and place_of(info.name, frame) not in self._widened:
-                self._measure(results[0], made[0].exponent, site)
+                self._measure(as_real(results[0]), made[0].exponent, site)
         return result
 
     def _results_of(self, step: Application, operands: IdentityDict[Tensor, _Memory], is_usual: bool) -> list[_Memory]:

@@ -15,7 +15,7 @@ from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import CASTS
 from fp16doctor.torch_support.private import Op
-from fp16doctor.torch_support.tensors import has_values, storage_key
+from fp16doctor.torch_support.tensors import has_values, is_plain, storage_key
 
 # An op, and the instruction of the model's code that led to it. One line may have the same op in both precisions.
 Place = tuple[str, CodeType | None, int]
@@ -23,6 +23,11 @@ Place = tuple[str, CodeType | None, int]
 
 def place_of(op: str, frame: FrameType | None) -> Place:
     return (op, None, 0) if frame is None else (op, frame.f_code, frame.f_lasti)
+
+
+def as_real(value: Any) -> Any:
+    """A complex tensor as a view of its real and imaginary parts, since either may be cast to FP16 by itself."""
+    return torch.view_as_real(value) if is_plain(value) and value.is_complex() and not value.is_conj() else value
 
 
 class WidenedPlaces(OpRecorder):
@@ -41,7 +46,7 @@ class WidenedPlaces(OpRecorder):
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(op, info, args, kwargs)
-        if has_values(output := first_output(result)):
+        if has_values(output := as_real(first_output(result))):
             place, is_narrow = place_of(info.name, users_frame()), output.dtype == torch.float16
             (self._narrow if is_narrow else self._wide).add(place)
             source = args[info.name == "copy"] if info.name in CASTS else output

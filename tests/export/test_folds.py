@@ -108,6 +108,13 @@ class Squares(nn.Module):
         return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
 
 
+class Fourier(nn.Module):
+    """As FNet's mixer: only the real part of an FP32 transform is cast back."""
+
+    def forward(self, x):
+        return torch.fft.fft2(x.float()).real.to(x.dtype)
+
+
 def convnet():
     model = nn.Sequential(
         nn.Unflatten(1, (1, 4, 4)), loud(nn.Conv2d(1, 8, 3, padding=1), 2e5), nn.ReLU(inplace=True), nn.MaxPool2d(2),
@@ -121,6 +128,7 @@ BROKEN = {
     "stream": Stream,
     "gain": lambda: Stream(Gain()),
     "batch norm": convnet,
+    "fourier": lambda: nn.Sequential(loud(nn.Linear(16, 16), 2e4), Fourier(), nn.LayerNorm(16), nn.Linear(16, 24)),
     "squares": lambda: nn.Sequential(loud(nn.Linear(16, 16), 1000), Squares(False), nn.Linear(16, 24, bias=False)),
     "underflow": lambda: nn.Sequential(loud(nn.Linear(16, 16, False), 1e-7), loud(nn.Linear(16, 24, False), 1e5)),
 }
