@@ -16,7 +16,7 @@ from fp16doctor.export import batches, configs, folder, networks, obstacles, pla
 from fp16doctor.export.calls import Call
 from fp16doctor.export.planning import FP32_TOLERANCE, Plan
 from fp16doctor.export.trials import Errors, Outcomes
-from fp16doctor.export.weights import FoldedReads, floating, replaced
+from fp16doctor.export.weights import floating, replaced
 from fp16doctor.records.export import Evidence, Export, Obstacle
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted
@@ -45,17 +45,20 @@ def export(workload: Workload, settings: Settings, out: Path, on_progress: OnPro
 def would_work(runner: StepRunner, steps: Collection[int]) -> bool:
     """Whether some fold cures these steps of an inference scan. Nothing is written, and the weights are put back."""
     # This is only a hint, and no failure of it may cost the user their report.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception), contextlib.ExitStack() as undo:
         networks.check_weights(model := networks.bare(runner.model))
+        for setting in (settings := configs.marked_settings(_parts_of(runner, model))):
+            undo.callback(setting.change, setting.value)
         chosen = [one for step, one in enumerate(itertools.islice(runner.batches(), max(steps) + 1)) if step in steps]
         sample = batches.sample(runner, model, chosen, quietly)
-        trials, eps = sample.trials, {one.value for one in configs.eps_settings(_parts_of(runner, model))}
+        trials, eps = sample.trials, {setting.mark for setting in settings}
         fold = planning.plan(sample._replace(seen=trials.calls), eps, quietly).fold
         if any(fold.exponents):
             trials.rewind()
+            for setting in settings:
+                setting.change(setting.under(fold.epsilons))
             with replaced(model, fold.halving()):
-                in_half = trials.halved(model, FoldedReads(fold, only_eps=True))
-                return trials.judged(in_half, trials.calls) <= OUTPUT_TOLERANCE
+                return trials.judged(trials.halved(model), trials.calls) <= OUTPUT_TOLERANCE
     return False
 
 
@@ -79,8 +82,9 @@ class _Job:
             self._limits.append("The model's generate() raised, so no KV cache was tested.")
         self._merge_adapters()
         self._parts = _parts_of(runner, self._model)
-        self._settings = configs.eps_settings(self._parts)
-        self._plan = planning.plan(sample, {setting.value for setting in self._settings}, on_progress)
+        self._settings = configs.marked_settings(self._parts)
+        self._trials.changed_model()
+        self._plan = planning.plan(sample, {setting.mark for setting in self._settings}, on_progress)
         self._limits += _untested(self._plan, self._trials.calls)
 
     def proved(self, out: Path) -> Evidence | Obstacle:
@@ -108,11 +112,12 @@ class _Job:
         if isinstance(outcome, Obstacle):
             return Export(run, obstacle=outcome)
         changed = {name: number for name, number in fold.weights.numbers.items() if fold.exponents[number]}
+        scaled = (setting for setting in self._settings if setting.mark in fold.epsilons)
         return Export(
             run,
             exponents={name: fold.exponents[number] for name, number in changed.items()},
             offsets={name: fold.offsets[number] for name, number in changed.items() if number in fold.offsets},
-            config={name: (old, fold.epsilons[old]) for name, old, _ in self._settings if old in fold.epsilons},
+            config={one.name: (one.value, one.under(fold.epsilons)) for one in scaled},
             evidence=outcome,
             loaders={name: folder.library_of(part) and type(part).__name__ for name, part in self._parts.items()},
             base_model=folder.hub_name(self._model),
@@ -123,7 +128,6 @@ class _Job:
         """Merge any adapters into the weights. This follows the original's run, so that the proof covers the merge."""
         self._trials.rewind()
         if networks.merge_adapters(self._model):
-            self._trials.changed_model()
             self._limits.append("The adapters were merged into the weights.")
 
     def _worst(self, outcomes: Outcomes) -> float:
@@ -144,8 +148,7 @@ class _Job:
         for tensor in floating(self._model):
             tensor.grad, tensor.data = None, halved(tensor)
         for setting in self._settings:
-            if setting.value in fold.epsilons:
-                setting.change(fold.epsilons[setting.value])
+            setting.change(setting.under(fold.epsilons))
 
     def _written_and_loaded(self, part: nn.Module, out: Path) -> nn.Module:
         with user_code("Saving the model"):

@@ -73,7 +73,7 @@ class Trials:
         self._start.restore()
 
     def changed_model(self) -> None:
-        """Make the model's present state the one that `rewind` restores, after its modules have been replaced."""
+        """Make the model's present state the one that `rewind` restores, after it has been changed on purpose."""
         self._start = ModelState(self.model)
 
     def widened_places(self) -> set[Place]:
@@ -103,9 +103,9 @@ class Trials:
         with self._in_fp32(), FoldedReads(fold):
             return {call: _sampled(call, self._made(call, self.model, widen)) for call in calls}
 
-    def halved(self, model: nn.Module, recorder: OpRecorder | None = None) -> Outcomes:
+    def halved(self, model: nn.Module) -> Outcomes:
         """Run all calls on `model`, which is in FP16."""
-        with recorder or OpRecorder(self._runner.tracker):
+        with OpRecorder(self._runner.tracker):
             return {call: _sampled(call, self._made(call, model, narrow)) for call in self.calls}
 
     def errors(self, outcomes: Outcomes, calls: Sequence[Call]) -> Errors:

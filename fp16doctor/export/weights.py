@@ -58,7 +58,7 @@ class Fold:
     weights: Weights
     exponents: tuple[int, ...]
     offsets: dict[int, float] = field(default_factory=dict)
-    # The new value of each eps that is changed in the model's config.
+    # The new value of each eps that is changed in the model's config, by the mark that it has in the traced model.
     epsilons: dict[float, float] = field(default_factory=dict)
 
     def applied(self, number: int | None, values: Tensor) -> Tensor:
@@ -91,12 +91,11 @@ class FoldedReads(OpRecorder):
     """A dispatch mode that folds each weight and eps as an op reads it, to try a fold with no copy of the model.
 
     A plain copy of a weight is also folded only as it is read, since an FP32 run writes its widened copies back.
-    `only_eps` is for a model whose weights are folded already.
     """
 
-    def __init__(self, fold: Fold, only_eps: bool = False) -> None:
+    def __init__(self, fold: Fold) -> None:
         super().__init__(ModuleTracker(IdentityDict()))
-        self._fold, self._numbers = fold, {} if only_eps else fold.weights.by_storage()
+        self._fold, self._numbers = fold, fold.weights.by_storage()
         self._copies: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
     def record(self, op: Op, info: OpInfo, args: Any, kwargs: dict[str, Any]) -> Any:

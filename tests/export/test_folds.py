@@ -343,6 +343,19 @@ def test_the_configs_eps_shrinks_where_the_weights_alone_cannot_do_it():
     assert error_in_half(model, tokens(1)[0], logits) < 0.01
 
 
+def test_a_norm_with_an_eps_of_its_own_does_not_follow_the_configs():
+    transformers = pytest.importorskip("transformers")
+    # Swin's first norm has torch's default eps, which happens to equal the config's.
+    sizes = {"image_size": 8, "embed_dim": 16, "depths": [1], "num_heads": [2], "window_size": 2, "num_labels": 24}
+    model = transformers.SwinForImageClassification(transformers.SwinConfig(**sizes))
+    loud([one for one in model.swin.encoder.modules() if isinstance(one, nn.Linear)][-1], 1e9)
+    images = [torch.randn(4, 3, 8, 8) for _ in range(3)]
+    result = export(model, images[:2], classes := lambda model, x: model(x).logits)
+    assert result.obstacle is None
+    assert result.config["layer_norm_eps"][0] == 1e-5
+    assert error_in_half(model, images[2], classes) < 0.005
+
+
 def test_lora_adapters_are_merged_into_a_16_bit_base():
     peft = pytest.importorskip("peft")
     base = llama(initializer_range=0.3).bfloat16()
