@@ -125,7 +125,7 @@ def _rule(names: str) -> Callable[[Rule], Rule]:
     index _unsafe_index index_select gather take masked_select embedding masked_fill masked_scatter
     index_put _index_put_impl index_add index_copy index_fill scatter_add slice_scatter select_scatter
     pixel_shuffle pixel_unshuffle channel_shuffle grid_sampler_2d grid_sampler_3d cudnn_grid_sampler
-    clamp_max
+    clamp_max nanmedian rrelu_with_noise _pack_padded_sequence
 """)
 def _linear(op: Application) -> Results:
     """For an op whose results scale by any positive factor that all its data are scaled by."""
@@ -175,9 +175,9 @@ def _scatter(op: Application) -> Results:
     return [] if op.arguments.get("reduce") in ("prod", "multiply") else _linear(op)
 
 
-@_rule("linalg_vector_norm norm")
+@_rule("linalg_vector_norm norm _cdist_forward _euclidean_dist")
 def _length(op: Application) -> Results:
-    return [] if op.arguments.get("ord", op.arguments.get("p")) == 0 else op.read("self")
+    return [] if op.arguments.get("ord", op.arguments.get("p")) == 0 else [op.equal(*op.read("self", "x1", "x2"))]
 
 
 @_rule("argmax argmin isnan isinf isposinf isneginf sign sgn signbit nonzero any all ones_like new_ones")
@@ -194,13 +194,13 @@ def _overwrite(op: Application) -> Results:
     return op.read("fill_value", "value", "s", "src") or [None]
 
 
-@_rule("mul mm bmm mv dot _grouped_mm convolution _convolution")
+@_rule("mul mm bmm mv dot _grouped_mm _trilinear convolution _convolution")
 def _product(op: Application) -> Results:
-    factors = ((1, name) for name in ("self", "other", "mat2", "vec", "tensor", "input", "weight"))
+    factors = ((1, name) for name in ("self", "other", "mat2", "vec", "tensor", "input", "weight", "i1", "i2", "i3"))
     return [op.equal(op.product(*factors), *op.read("bias"))]
 
 
-@_rule("addmm baddbmm addbmm addmv addcmul")
+@_rule("addmm _sparse_addmm baddbmm addbmm addmv addcmul")
 def _product_and_sum(op: Application) -> Results:
     factors = ((1, name) for name in ("mat1", "mat2", "batch1", "batch2", "mat", "vec", "tensor1", "tensor2"))
     addend = op.read("self")
@@ -212,14 +212,23 @@ def _quotient(op: Application) -> Results:
     return [] if op.arguments.get("rounding_mode") else [op.product((1, "self"), (-1, "other"))]
 
 
+@_rule("addcdiv")
+def _quotient_and_sum(op: Application) -> Results:
+    return [op.equal(*op.read("self"), op.product((1, "tensor1"), (-1, "tensor2")))]
+
+
 @_rule("pow sqrt rsqrt reciprocal var var_mean")
 def _power(op: Application) -> Results:
     powers = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1, "var": 2, "var_mean": 2}
     power = powers.get(str(op.site.op), op.arguments.get("exponent"))
-    # Only multiples of 1/4 are followed, since those add up exactly as floats.
-    if not isinstance(power, (int, float)) or not power or not math.isfinite(power) or (4 * power) % 1:
+    if not isinstance(power, (int, float)) or not power or not math.isfinite(power):
         return []
-    return [op.product((power, "self")), op.product((1, "self"))]
+    result, base = op.product((power, "self")), op.product((1, "self"))
+    # Only multiples of 1/4 are followed, since those add up exactly as floats. The cube root of a cube gives one.
+    if any((4 * coefficient) % 1 for _, coefficient in result or ()):
+        op.pin(base)
+        return []
+    return [result, base]
 
 
 @_rule("_embedding_bag _embedding_bag_forward_only")
@@ -250,6 +259,13 @@ def _batch_norm(op: Application) -> Results:
     op.note_eps(op.product((1, "running_var")), eps, op.arguments["running_var"].float() + eps)
     op.equal(*op.read("input", "running_mean"))
     return [op.equal(*op.read("bias"), op.product((1, "input"), (-0.5, "running_var"), (1, "weight")))]
+
+
+@_rule("mkldnn_rnn_layer")
+def _lstm(op: Application) -> Results:
+    """An LSTM's gates see its input only through the product with the first weight."""
+    op.pin(op.product((1, "input"), (1, "weight0")))
+    return []
 
 
 def _attention(op: Application) -> Results:

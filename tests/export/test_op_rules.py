@@ -37,6 +37,11 @@ def cached(a, b):
     return cache
 
 
+def lstm(a, b):
+    states, weights = [torch.zeros(1, 1, 1)] * 2, [b, torch.ones(4, 1), torch.ones(4), torch.ones(4)]
+    return torch.lstm(a[:, None], states, weights, True, 1, 0.0, False, False, False)[0]
+
+
 # Each function, and which of (a, b) × 4 are allowed: by themselves, together, or with b ÷ 4.
 CASES = {
     "sum": (lambda a, b: a + b, {"both"}),
@@ -71,7 +76,18 @@ CASES = {
     "numpy": (lambda a, b: b * torch.from_numpy(a.numpy() + 1), {"b"}),
     "bits": (lambda a, b: a.view(torch.int32).float() * b, {"b"}),
     "whole numbers": (lambda a, b: (a * 9).long() * b, {"b"}),
-    "unknown op": (lambda a, b: torch.cdist(a, b, p=3), set()),
+    "lstm": (lstm, {"opposite"}),
+    "packed": (lambda a, b: nn.utils.rnn.pack_padded_sequence(a, [4, 3, 2, 1]).data * b[0, 0], "all"),
+    "bilinear": (lambda a, b: F.bilinear(a, b, torch.arange(32.0).view(2, 4, 4)), "all"),
+    "sparse product": (lambda a, b: torch.sparse.mm(MASK.float().to_sparse(), a) + b, {"both"}),
+    "quotient and sum": (lambda a, b: torch.addcdiv(a, a, b), {"a"}),
+    "rrelu": (lambda a, b: F.rrelu(a) * b.nanmedian(), "all"),
+    "distances": (lambda a, b: torch.cdist(a, b, p=3), {"both"}),
+    "many distances": (lambda a, b: torch.cdist(a, b, compute_mode="use_mm_for_euclid_dist"), {"both"}),
+    "count of differences": (lambda a, b: torch.cdist(a, b, p=0), set()),
+    "generalised mean": (lambda a, b: a.abs().pow(3).mean(1).pow(1 / 3) * b, "all"),
+    "cube root": (lambda a, b: a.abs().pow(1 / 3) * b, {"b"}),
+    "unknown op": (lambda a, b: torch.logaddexp(a, b), set()),
 }
 SCALINGS = {"a": (2, 0), "b": (0, 2), "both": (2, 2), "opposite": (2, -2)}
 
