@@ -22,6 +22,8 @@ _SEPARATORS = ",;\t|"
 # The header is looked for among this many rows, and the separator and the quoting are judged from this many more.
 _ROWS_ABOVE, _SAMPLE_ROWS = 20, 200
 _SAMPLE_CHARACTERS = 2**18
+# A tab-separated cell that goes on after its closing quote, which no writer that quotes would leave.
+_QUOTED_IN_PART = re.compile(r'(^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
 
 # Stands for the cells of columns that share a name. That is an error only if the name is asked for.
 REPEATED = object()
@@ -71,6 +73,7 @@ def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
     separator = found.delimiter if found and found.delimiter in possible else possible[0]
     # Many tab-separated sets, such as GLUE's, quote nothing, so a quote in them belongs to the text.
     is_unquoted = separator == "\t" and "\t" in header and '"' in sample and found and found.quotechar != '"'
+    is_unquoted = is_unquoted or (separator == "\t" and _QUOTED_IN_PART.search(sample))
     quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
     return {"delimiter": separator, "quoting": quoting, "skipinitialspace": f"{separator} " in header}
 

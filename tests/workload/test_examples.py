@@ -49,6 +49,8 @@ def test_utf_8_is_recognised_where_the_sample_ends_inside_a_character():
     ("rows", "texts"),
     [
         ('"Jaws" is fine\t1\ndull\t0\n', ['"Jaws" is fine', "dull"]),
+        ('"Up"\t1\n' * 5 + '"Jaws" is fine\t0\n', ['"Up"'] * 5 + ['"Jaws" is fine']),
+        ('"two\n""quoted"" lines"\t0\n', ['two\n"quoted" lines']),
         ('"I liked it\t1\ndull\t0\nhe said wow"\t1\n', ['"I liked it', "dull", 'he said wow"']),
         ('"""Jaws"" is fine"\t1\n"two\nlines"\t0\n', ['"Jaws" is fine', "two\nlines"]),
     ],
