@@ -44,9 +44,14 @@ def folded(name: str) -> str:
 def _separated(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     lines = text_file.lines(path)
     top = list(itertools.islice(lines, _ROWS_ABOVE))
-    above = _header_at([re.split(f"[{_SEPARATORS}]", line.replace('"', "")) for line in top], wanted)
-    top = [*top[above:], *itertools.islice(lines, _SAMPLE_ROWS)]
     csv.field_size_limit(2**31 - 1)
+    # The separator is judged from the header, so each is tried here. A title may hold any of the others.
+    tables = [
+        [next(csv.reader([line], delimiter=one, skipinitialspace=True)) for line in top] for one in _SEPARATORS if top
+    ]
+    headers = [(not _names_a_column(table[at := _header_at(table, wanted)], wanted), at) for table in tables]
+    above = min(headers)[1] if top else 0
+    top = [*top[above:], *itertools.islice(lines, _SAMPLE_ROWS)]
     reader = csv.reader(itertools.chain(top, lines), strict=True, **_dialect(path, top))
 
     def numbered() -> Iterator[tuple[int, list[str]]]:

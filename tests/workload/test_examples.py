@@ -31,6 +31,8 @@ def read(name, content, *columns, **options):
         ("a.CSV", "\nPrice, EUR; Text \n1,5;one, two\n\n2,5;Le café est très bon\n;\n"),
         ("a.csv", "sep=;\nid;text\n1;one, two\n2;Le café est très bon\n"),
         ("a.csv", 'My export,\nBy,me\n,\nid,text\n1,"one, two"\n2,Le café est très bon\n'),
+        ("a.csv", '"Reviews, 2024",\nid,text\n1,"one, two"\n2,Le café est très bon\n'),
+        ("a.csv", "Reviews, 2024;\nid;text\n1;one, two\n2;Le café est très bon\n"),
         ("a.tsv", "text\tid\none, two\t1\nLe café est très bon\t2"),
         ("a.json", '{"text": "one, two"}\n{"text": ""}\n{"text": "Le café est tre\\u0300s bon"}'),
         ("a.json", '[\n {"text": "one, two"},\n {"text": "Le café est très bon"}\n]'),
