@@ -88,7 +88,8 @@ def _cell(row: Row, names: dict[str, str], column: str) -> str | Chat:
     name = column if column in row.cells else names.get(folded(column))
     if name is None:
         shown = ", ".join(map(repr, itertools.islice(row.cells, _MOST_NAMES_SHOWN)))
-        hint = suggestion(column, row.cells) or " Name yours with --source-column and --target-column."
+        hint = suggestion(column, (one for one in row.cells if column != _USUAL_COLUMNS.get(folded(one))))
+        hint = hint or " Name yours with --source-column and --target-column."
         raise InputError(f"{row.place} has no column {column!r}. It has {shown}.{hint}")
     value = row.cells[name]
     if value is REPEATED:

@@ -115,6 +115,7 @@ def test_what_follows_the_rows_asked_for_is_not_read(name, content):
         ("a.csv", "text\none, two\n", "a.csv:2 has 2 fields"),
         ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
         ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
+        ("a.csv", "prompt,response\na,b\n", "no column 'completion'.* --target-column"),
         ("a.csv", "kind,body\ntext,a\nimage,b\n", "no column 'text'. It has 'kind', 'body'"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
         ("a.csv", "messages\n\"[{'role': 'user'}]\"\n", "a chat in 'messages' that is not JSON"),
