@@ -77,7 +77,7 @@ CURES = [
     Cure("variance_cast_large", AUTOCAST, "Remove the cast", LATE_SPREAD),
     Cure("variance_cast_large", HALVED, "Remove the cast.*cast it back", LATE_SPREAD | cast_back("centred * spread.rsqrt()", "h")),
     Cure("timestep_cast", AUTOCAST, "Remove the cast", LATE_STEPS),
-    Cure("timestep_cast", HALVED, "Remove the cast.*cast it back", LATE_STEPS | cast_back("x * (steps[:, None] * rates).sin()")),
+    Cure("timestep_cast", ("master",), "Remove the cast.*cast it back", LATE_STEPS | cast_back("x * (steps[:, None] * rates).sin()")),
     Cure("grid_coordinates", TRAINING, "Remove the cast", {"grid = grid.to(shift.dtype)": "pass"}),
     Cure("labels_cast", AUTOCAST, "Integers need", {".to(h.dtype)": ".float()"}),
     Cure("rotary_positions", AUTOCAST, "enabled=False", {"angles = ": NO_AUTOCAST + "angles = "}),
@@ -85,7 +85,7 @@ CURES = [
     Cure("own_autocast", AUTOCAST, "enabled=False", {"return (positions": NO_AUTOCAST + "return (positions"}),
     Cure("own_autocast", HALVED, "enabled=False.*cast it back", {"return (positions": NO_AUTOCAST + "return (positions", ".sin() +": ".sin().to(h.dtype) +"}),
     Cure("fused_logits", AUTOCAST, "Normalise the queries and keys", {"q * 12, k * 0.5 + 700": "F.layer_norm(q * 12, [16]), F.layer_norm(k * 0.5 + 700, [16])"}),
-    Cure("tiny_activations", ALL, "nearer 1", {"x * 2e-8": "x * 2", "* 1e8": "* 1.0", "x.float() *": "x *"}),
+    Cure("tiny_activations", TRAINING, "nearer 1", {"x * 2e-8": "x * 2", "* 1e8": "* 1.0", "x.float() *": "x *"}),
     Cure("rare_batch", ALL, "Normalise or clip|Rescale the inputs", {"yield x,": "yield x.clamp(-10, 10),"}),
     Cure("no_scale_fits", TRAINING, "similar sizes", {"pressure + strain": "pressure / 1e4 + strain * 1e8"}),
     Cure("tiny_gradients", TRAINING, "rescale the targets", {" * 1e-5": ""}),
@@ -120,6 +120,15 @@ def test_the_edit_that_the_first_finding_asks_for_cures(cure, mode, tmp_path):
         assert not any("autocast" in (one.message + one.fix).lower() for one in findings)
     cured = scan_file(edited(cure.case, cure.edits, tmp_path), mode)
     assert cured.verdict == "safe", cured.findings
+
+
+def test_a_halved_model_that_raises_is_told_to_cast_and_then_shows_its_lost_digits(tmp_path):
+    first = scan_file(CASES / "timestep_cast.py", "inference").findings[0]
+    assert (first.code, ".to(other.dtype)" in first.fix) == ("OP002", True)
+    cast = cast_back("x * (steps[:, None] * rates).sin()")
+    second = scan_file(edited("timestep_cast", cast, tmp_path), "inference").findings[0]
+    assert re.search("Remove the cast.*cast it back", second.fix)
+    assert scan_file(edited("timestep_cast", LATE_STEPS | cast, tmp_path), "inference").verdict == "safe"
 
 
 @pytest.mark.parametrize("mode", HALVED)
