@@ -119,6 +119,7 @@ def test_the_readmes_loop_runs_as_printed(cli):
     assert names["precision"].stats()["steps"] == 3
 
 
+@pytest.mark.slow
 def test_the_readmes_diff_is_what_fix_prints(cli):
     cli("scan", shutil.copy(EXAMPLES / "quickstart.py", "."), "--steps", 2)
     (diff,) = re.findall(r"```diff\n(.*?)```", README, re.DOTALL)

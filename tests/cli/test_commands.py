@@ -289,6 +289,7 @@ def test_the_first_error_is_shown_once_before_the_scan_ends_unless_it_is_ignored
     assert "Found" not in cli("scan", CASES / "ffn_outlier.py", "--steps", 1, "--ignore", "OV").stderr
 
 
+@pytest.mark.slow
 def test_a_bare_tune_starts_from_the_scan_and_finds_the_map_that_it_would_without(cli):
     model = CASES / "ffn_outlier.py"
     alone = cli("tune", model, "--steps", 2, "--out", "alone.json", "--storage", "alone.log")

@@ -16,6 +16,7 @@ from tests.cli.test_commands import validate
 GEMMA = zoo.ROOT / "tests" / "real" / "tiny_gemma.py"
 
 
+@pytest.mark.slow
 def test_a_residual_stream_that_outgrows_fp16_is_named_and_cured_in_place(cli):
     assert cli("scan", GEMMA, "--mode", "inference", "--steps", 2, "--json", "report.json").exit_code == 1
     validate("report.json", "report")

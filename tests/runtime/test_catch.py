@@ -189,7 +189,8 @@ def test_it_works_with_checkpointing_and_under_the_users_own_autocast(apply, ree
     assert (wide(precision), precision.stats()["skipped_steps"]) == ({"0"}, 1)
 
 
-@pytest.mark.parametrize("wrapped_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("wrapped_first", [False, True])
+@pytest.mark.slow
 def test_a_compiled_model_stays_compiled_past_eight_promotions(apply, wrapped_first):
     torch.compiler.reset()
     torch.manual_seed(0)

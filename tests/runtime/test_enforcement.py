@@ -190,6 +190,7 @@ def test_the_environment_can_make_it_all_plain_fp32(apply, monkeypatch):
     assert losses == zoo.train_fp32(plain, torch.optim.Adam(plain.parameters()), zoo.data(5))
 
 
+@pytest.mark.slow
 def test_training_code_loads_no_optuna_typer_or_rich_and_warns_once_of_slow_hardware():
     program = """
 import sys, torch, fp16doctor

@@ -73,6 +73,7 @@ def results(cli, source, verdict, *options):
 
 
 @pytest.mark.parametrize(("name", "steps"), [*ONE_OF_EACH.items(), *SWEEP])
+@pytest.mark.slow
 def test_both_kinds_of_script_agree_with_the_model_file(cli, name, steps):
     source, verdict = (zoo.CASES / f"{name}.py").read_text(), zoo.EXPECTED[name]["verdict"]
     wanted = results(cli, source, verdict, "--steps", steps)

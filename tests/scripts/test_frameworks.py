@@ -125,6 +125,7 @@ def python(*arguments):
     [(LIGHTNING, [], "net.0"), (TRAINER, [], "model.layers.1.mlp.down_proj"), (GAN, ["gain=600"], "Sequential.0")],
     ids=["lightning", "trainer", "gan"],
 )
+@pytest.mark.slow
 def test_tune_makes_a_map_and_run_trains_and_evaluates_under_it(source, arguments, cured):
     Path("project").mkdir()
     Path("project/train.py").write_text(source)
@@ -136,6 +137,7 @@ def test_tune_makes_a_map_and_run_trains_and_evaluates_under_it(source, argument
     )
 
 
+@pytest.mark.slow
 def test_catch_alone_cures_a_gan_and_its_checkpoint_names_nothing_of_ours():
     Path("train.py").write_text(GAN)
     Path("config.yaml").write_text("gain: 600")
@@ -147,6 +149,7 @@ def test_catch_alone_cures_a_gan_and_its_checkpoint_names_nothing_of_ours():
     assert (type(model[0]), type(scaler), scaler.get_scale()) == (Loud, torch.amp.GradScaler, state["scale"])
 
 
+@pytest.mark.slow
 def test_under_torchrun_both_ranks_are_cured_and_agree():
     Path("train.py").write_text(TWO_RANKS)
     launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]

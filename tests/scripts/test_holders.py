@@ -123,6 +123,7 @@ def test_a_map_that_names_modules_through_the_holder_still_acts(cli, call, entry
 
 
 @pytest.mark.parametrize(("source", "through"), [(ACCELERATE, "encoder.0"), (FABRIC, None)], ids=["loss", "fabric"])
+@pytest.mark.slow
 def test_a_trainers_autocast_is_found_inside_a_holder(command, monkeypatch, source, through):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("train.py").write_text(source)

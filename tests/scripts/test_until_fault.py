@@ -117,6 +117,7 @@ SAVES = """model.big = torch.zeros(2**20); torch.save(model.big, f"ckpt-{step}.p
     if step == 119: torch.load("ckpt-118.pt"); torch.load("ckpt-20.pt")"""
 
 
+@pytest.mark.slow
 def test_old_checkpoints_are_emptied_and_reading_one_is_not_the_scripts_fault(command):
     source = LATE.format(steps=120, before="", loss="", after=SAVES).replace("from tests import zoo", "")
     Path("train.py").write_text(

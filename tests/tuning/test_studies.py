@@ -72,6 +72,7 @@ def modules(path):
 
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
+@pytest.mark.slow
 def test_a_study_resumes_after_its_process_is_stopped(cli, how, status):
     Path("precision_map.json").write_text("the old map")
     worker = start(STALL="1")
@@ -92,7 +93,8 @@ def test_a_study_resumes_after_its_process_is_stopped(cli, how, status):
     assert len({json.dumps(trial.params) for trial in finished}) == len(finished)
 
 
-@pytest.mark.parametrize("kind", ["journal", pytest.param("postgresql", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["journal", "postgresql"])
+@pytest.mark.slow
 def test_two_workers_share_a_study_and_write_the_same_map(kind):
     where = "shared.log" if kind == "journal" else os.environ.get("FP16DOCTOR_TEST_DATABASE")
     if where is None:

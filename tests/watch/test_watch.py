@@ -43,7 +43,13 @@ def watch_case(cli, name, steps=20):
     return watch(cli, "train.py", CASES / f"{name}.py", "--steps", 7, steps=steps)
 
 
-@pytest.mark.parametrize("name", ["healthy_convnet", "healthy_transformer", "healthy_recurrent"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "healthy_convnet",
+        *(pytest.param(one, marks=pytest.mark.slow) for one in ("healthy_transformer", "healthy_recurrent")),
+    ],
+)
 def test_a_correct_loop_is_safe_though_its_first_steps_are_skipped(cli, name):
     backward = torch.autograd.backward
     result, report = watch_case(cli, name, steps=12)
@@ -134,6 +140,7 @@ trainer.train()
 
 
 @pytest.mark.parametrize(("arguments", "codes"), [([], []), (["attach"], [])])
+@pytest.mark.slow
 def test_it_finds_its_way_in_trainer_with_or_without_attach(command, arguments, codes):
     Path("train.py").write_text(TRAINER)
     assert command("watch", "--steps", 5, "--json", "report.json", "train.py", *arguments).returncode == 0
