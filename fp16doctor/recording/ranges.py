@@ -29,20 +29,20 @@ Key = tuple[str, str]
 def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
     """The range of `tensor / scale` as one row of numbers, on the tensor's device."""
     tensor = tensor.detach()
-    values = _sample(tensor).float().abs() / scale
+    values = _sample(tensor).float().abs()
+    ends = torch.stack(min_and_max(tensor)).float().abs() if len(values) < tensor.numel() else None
+    # This runs for each layer of each step, so every op that it can leave out counts.
+    if scale != 1:
+        values, ends = values / scale, None if ends is None else ends / scale
     exponents = (values.view(torch.int32) >> 23 & 0xFF).long()
+    finite = values.nan_to_num_(0.0, 0.0)
+    overflowed = (finite >= HALF.rounds_to_infinity).sum(0, keepdim=True)
     # Not `bincount`, which reads its input's maximum back from a GPU.
     counts = exponents.new_zeros(_BINS).scatter_add_(0, exponents, exponents.new_ones(()).expand_as(exponents))
-    finite = values.nan_to_num(0.0, 0.0)
-    overflowed = (finite >= HALF.rounds_to_infinity).sum()
-    smallest, largest = finite.masked_fill(finite == 0, math.inf).min(), finite.max()
-    if len(values) < tensor.numel():
-        ends = torch.stack(min_and_max(tensor)).float().abs().nan_to_num(0.0, 0.0) / scale
-        largest = torch.maximum(largest, ends.max())
-    weight = tensor.numel() / len(values)
-    return torch.cat(
-        [torch.cat([counts, overflowed[None]]).double() * weight, torch.stack([smallest, largest]).double()]
-    )
+    smallest = torch.threshold(finite, 0.0, math.inf).amin(0, keepdim=True)
+    largest = (finite if ends is None else torch.cat([finite, ends.nan_to_num_(0.0, 0.0)])).amax(0, keepdim=True)
+    counts = torch.cat([counts, overflowed]).double()
+    return torch.cat([counts if ends is None else counts * (tensor.numel() / len(values)), smallest, largest])
 
 
 def to_range(row: np.ndarray) -> Range:
@@ -125,5 +125,5 @@ class RangeCollector:
             self._add((name, "gradient"), self.scale, gradient)
 
     def _add(self, key: Key, scale: float, tensor: Tensor) -> None:
-        with private.without_modes(), torch.autocast(tensor.device.type, enabled=False):
+        with private.without_modes(), private.autocast_excluded():
             self._pending.append((key, measure(tensor, scale)))

@@ -14,12 +14,14 @@ _MOST_WAITING = 50_000
 
 def read(tensors: Sequence[Tensor]) -> list[float]:
     """The values of 0-dim tensors of any dtype, fetched with one read."""
+    if not tensors:
+        return []
     groups: dict[tuple[torch.dtype, torch.device], list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
         groups[tensor.dtype, tensor.device].append(position)
     with private.without_modes():
         stacks = [torch.stack([tensors[at].detach() for at in group]).double() for group in groups.values()]
-        numbers = torch.cat([stack.to(stacks[0].device) for stack in stacks]).tolist() if stacks else []
+        numbers = torch.cat([stack.to(stacks[0].device) for stack in stacks]).tolist()
     by_position = dict(zip((at for group in groups.values() for at in group), numbers, strict=True))
     return [by_position[position] for position in range(len(tensors))]
 

@@ -99,13 +99,14 @@ class ShadowFp32Mode(OpRecorder):
             return result
         ends = min_and_max(output)
         # A live step cannot wait to learn which measurements will be needed.
-        is_finite = None if self._is_live else Extremes(*read(ends)).are_finite
+        extremes = [] if self._is_live else read(ends)
+        is_finite = Extremes(*extremes).are_finite if extremes else None
         fp32 = _in_fp32(op, info, args, kwargs, result) if self.measures_rounding or not is_finite else None
         tensors, fact_from = self._measured(site, info, args, inputs, (output, fp32), ends, is_finite)
         if self._is_live:
             self.readings.later(tensors, lambda numbers: self._observer.observe(fact_from(numbers)))
             return result
-        fact = fact_from(read(tensors))
+        fact = fact_from(extremes + read(tensors[len(ends) :]))
         if (repair := self._observer.observe(fact)) is None:
             return result
         repaired = self._repaired(repair, fact, info, output, fp32)
