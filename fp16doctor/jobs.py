@@ -82,7 +82,7 @@ def _try_export(runner: "StepRunner", steps: set[int]) -> bool:
 def _listen_to_scan(
     request: Request, given: PrecisionMap | None, selection: Selection, launched: float, loop: "Loop", link: Services
 ) -> Conclude[Report]:
-    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners import targets
     from fp16doctor.listeners.scan.listener import ScanListener
     from fp16doctor.listeners.scan.long_run import LongRun
     from fp16doctor.scanning.first_finding import FirstFinding
@@ -96,7 +96,7 @@ def _listen_to_scan(
     def conclude(ending: Ending) -> Report:
         if not listener.live.listener.models.calls and not listener.count and listener.obstacle is None:
             return _scan_workload(request, given, selection, link, _as_model_file(request, ending), request.mode)
-        loading.refuse_loading_options(script, _source(request))
+        targets.refuse_loading_options(script, _source(request))
         crash = ending.crash
         if crash is not None and (emptied := long_run.emptied_file_read_by(crash)) is not None:
             crash, listener.obstacle = None, f"The script was stopped as it read {emptied}, which we had emptied."
@@ -164,7 +164,7 @@ def export(request: Request, folder: str, link: Link) -> Export:
 
 
 def _listen_to_export(request: Request, work: Work[Export], loop: "Loop", link: Services) -> Conclude[Export]:
-    from fp16doctor.listeners.capture.kept_range import keep_range
+    from fp16doctor.export.kept_range import keep_range
     from fp16doctor.loop import events
 
     caveats: set[str] = set()
@@ -287,7 +287,7 @@ def _listen_to_record(
     """Capture the script's steps as a Workload, and conclude by doing `work` on it."""
     import torch
 
-    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners import targets
     from fp16doctor.listeners.capture.recording import ScriptRecording
 
     recording = ScriptRecording(loop, _script(request), request, steps)
@@ -296,7 +296,7 @@ def _listen_to_record(
     def conclude(ending: Ending) -> Result:
         if not recording.has_begun:
             return work(link, _as_model_file(request, ending), request.mode)
-        loading.refuse_loading_options(_script(request), _source(request))
+        targets.refuse_loading_options(_script(request), _source(request))
         return work(link, *recording.workload(ending.crash))
 
     return conclude
@@ -309,16 +309,16 @@ def _follow(request: Request, listen: "Listen", link: Link) -> NoReturn:
 
 
 def _is_script(request: Request) -> bool:
-    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners import targets
 
-    return loading.is_script(_source(request), request)
+    return targets.is_script(_source(request), request)
 
 
 def _as_model_file(request: Request, ending: Ending) -> "Workload":
     """Load the target as a model file, after it has been run as a script and has called no model."""
-    from fp16doctor.listeners.capture import loading
+    from fp16doctor.listeners import targets
 
-    return loading.without_a_model(_script(request), ending, _source(request), request.is_module or request.is_script)
+    return targets.without_a_model(_script(request), ending, _source(request), request.is_module or request.is_script)
 
 
 def _source(request: Request) -> "Source":
