@@ -79,7 +79,7 @@ def errors_to(handler: Callable[[Exception], None] | None) -> Iterator[None]:
         handler(error)
 
 
-def reraise_unless_the_steps(error: Exception) -> None:
+def reraise_if_not_numerical(error: Exception) -> None:
     """Re-raise an error that says nothing about the step's numerics: bad input, a bug of ours, or out of memory.
 
     For callers that treat any other exception as the step's result.

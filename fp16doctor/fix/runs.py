@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.fix.probes import Observer
 from fp16doctor.recording.ranges import even_stride
 from fp16doctor.records.fixing import Fp32Results, Observation
@@ -31,7 +31,7 @@ def observed(workload: Workload, settings: Settings, mode: str) -> Observation:
                     with observer.listening():
                         step.run()
                 except Exception as error:
-                    reraise_unless_the_steps(error)
+                    reraise_if_not_numerical(error)
     return observer.observation
 
 

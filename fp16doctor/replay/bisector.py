@@ -8,7 +8,7 @@ from fp16doctor.analysis.choices import is_mostly_ties
 from fp16doctor.analysis.errors_from_fp32 import Deviation
 from fp16doctor.analysis.lost_precision import RoundingSurvey
 from fp16doctor.analysis.thresholds import BLOWN_UP_ERROR, REPRODUCED_SHARE
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.recording.rounding import RoundingInjector
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.facts import RoundedTensor
@@ -99,7 +99,7 @@ class RoundingBisector:
             with runner.step(self._snapshot, recorder=injector) as step:
                 step.run()
         except Exception as error:
-            reraise_unless_the_steps(error)
+            reraise_if_not_numerical(error)
             return math.inf
         errors = runner.errors_from(self._snapshot)
         return errors.typical_error([deviation.parameter for deviation in self._deviations]) if errors else math.inf

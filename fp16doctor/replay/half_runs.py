@@ -9,7 +9,7 @@ from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.loss_scale import HIGHEST_SCALE, LOWEST_SCALE
 from fp16doctor.analysis.non_finite import poisoned_buffer
 from fp16doctor.analysis.peaks import PeakTracker
-from fp16doctor.errors import InternalError, reraise_unless_the_steps
+from fp16doctor.errors import InternalError, reraise_if_not_numerical
 from fp16doctor.formats import FP16, HALF, power_of_two_below
 from fp16doctor.recording.peaks import PeakRecorder
 from fp16doctor.records.facts import ChangedChoice
@@ -74,7 +74,7 @@ class HalfRunner:
                 if run.loss_finite:
                     step.backward(loss, scale)
             except Exception as error:
-                reraise_unless_the_steps(error)
+                reraise_if_not_numerical(error)
                 run.exception = error
             if run.loss_finite and run.exception is None:
                 run.errors = runner.errors_from(snapshot, scale)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fp16doctor.emulation.switch import cuda_numerics
-from fp16doctor.errors import InputError, is_out_of_memory, reraise_unless_the_steps, user_code
+from fp16doctor.errors import InputError, is_out_of_memory, reraise_if_not_numerical, user_code
 from fp16doctor.formats import HALF, judging
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.state import ModelState
@@ -101,7 +101,7 @@ def _initialise(runner: StepRunner) -> None:
             # `bench` may go on with smaller batches. The other commands run out again, and say so.
             if is_out_of_memory(error):
                 break
-            reraise_unless_the_steps(error)
+            reraise_if_not_numerical(error)
         else:
             runner.left_on_cpu = left
             break

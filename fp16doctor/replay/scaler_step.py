@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fp16doctor.analysis.exceptions import one_line
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.records.profile import Signal, Site
 from fp16doctor.replay.step_runner import StepRunner
 
@@ -56,6 +56,6 @@ def _scaler_error(weights: list[Tensor], device: torch.device) -> Exception | No
         scaler.step(_IdleOptimizer(weights))
         scaler.update()
     except (RuntimeError, ValueError) as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         return error
     return None

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors, against_spread
 from fp16doctor.analysis.thresholds import FEW_VALUES, MASK_MAGNITUDE
-from fp16doctor.errors import InputError, reraise_unless_the_steps, user_code
+from fp16doctor.errors import InputError, reraise_if_not_numerical, user_code
 from fp16doctor.formats import HALF
 from fp16doctor.identity import IdentitySet
 from fp16doctor.loop.points import autocast_left_off
@@ -197,7 +197,7 @@ class StepRunner:
             try:
                 Step(loss, enforcement.context if enforcement else contextlib.nullcontext, None, guards).run(scale)
             except Exception as error:
-                reraise_unless_the_steps(error)
+                reraise_if_not_numerical(error)
                 return error
         return None
 

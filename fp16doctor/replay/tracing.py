@@ -2,7 +2,7 @@
 
 from fp16doctor.analysis.exceptions import raised
 from fp16doctor.analysis.non_finite import NonFiniteCauses
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.recording.shadow import ShadowFp32Mode
 from fp16doctor.records.facts import TensorId
 from fp16doctor.records.precision_map import PrecisionMap
@@ -31,7 +31,7 @@ def trace(
                 step.backward(loss, scale)
             return mode.provenance.id_of(loss)
     except Exception as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         causes.signals.append(raised(runner.tracker.site_of(error, mode.raising_op), error, mode.phase))
         return None
 

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator
 
 from fp16doctor.analysis.exceptions import one_line
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.recording.ops import OpRecorder
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.tuning import Curve
@@ -40,7 +40,7 @@ def verify(
                     losses.append(loss)
                     on_progress(f"Verifying: {name}", len(losses), steps)
             except Exception as error:
-                reraise_unless_the_steps(error)
+                reraise_if_not_numerical(error)
                 exception = one_line(error)
         curves.append(Curve(name, tuple(losses), scaler.skipped_steps, exception))
     return tuple(curves)

@@ -9,7 +9,7 @@ from torch import Tensor
 from fp16doctor.analysis.errors_from_fp32 import GradientErrors
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.analysis.thresholds import RERUN_TOLERANCE
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.recording import sketch
 from fp16doctor.recording.state import ModelState
@@ -36,7 +36,7 @@ def mismatch(tape: Tape, loss: Tensor, backward: Callable[[], None]) -> str | No
     try:
         got = _gradients_from(replay, weights, keep=False)
     except Exception as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         return f"running it again raises {one_line(error)}"
     finally:
         for state in states:

@@ -12,7 +12,7 @@ import torch
 from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.analysis.non_finite import NonFiniteCauses
 from fp16doctor.analysis.thresholds import TOLERANCE
-from fp16doctor.errors import reraise_unless_the_steps
+from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.identity import IdentityDict
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import difference
@@ -64,7 +64,7 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
                 (loss.float() * scale).backward()
         got = sketch.of_gradients(weights)
     except Exception as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         return f"running it again raises {one_line(error)}"
     finally:
         for weight in weights.values():
@@ -83,7 +83,7 @@ def is_finite_in_fp32(tape: Tape) -> bool:
         with _in_fp32():
             return are_finite(_replayed(tape, _nothing))
     except Exception as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         return False
 
 
@@ -112,7 +112,7 @@ def _raises(failure: Failure, region: Region, surroundings: Context) -> bool:
             if failure.in_backward:
                 result.backward()
     except Exception as error:
-        reraise_unless_the_steps(error)
+        reraise_if_not_numerical(error)
         return True
     return False
 
