@@ -178,23 +178,28 @@ def test_unscale_is_under_the_same_condition_as_the_step(fixed):
     assert fixed(script(BACKWARD + CLIP + step)).added == ["if not (scaler is None):", UNSCALE.strip()]
 
 
+def scaled_steps(count, offset):
+    """The loop of an `epoch` function, indented for its body."""
+    return f"""for _ in range({count}):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = F.mse_loss(model(x), x[:, :1] + {offset})
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()"""
+
+
 def test_a_scaler_whose_arguments_are_local_keeps_them(fixed):
-    source = """
+    source = f"""
     model = nn.Linear(16, 1)
     optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(32, 16)
 
     def epoch(config):
         scaler = torch.amp.GradScaler("cpu", growth_interval=config["growth"])
-        for _ in range(4):
-            optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
-                loss = F.mse_loss(model(x), x[:, :1] + 50)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
+        {scaled_steps(4, offset=50)}
 
     for _ in range(12):
-        epoch({"growth": 100})
+        epoch({{"growth": 100}})
     """
     assert fixed(source, "--steps", 16).added == [
         'if getattr(epoch, "grad_scaler", None) is None:',
@@ -212,13 +217,7 @@ def test_nothing_but_the_scaler_is_moved_out_of_a_loop(fixed, body):
     optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(32, 16)
 
     def epoch(scaler):
-        for _ in range(8):
-            optimizer.zero_grad()
-            with torch.autocast("cpu", torch.float16):
-                loss = F.mse_loss(model(x), x[:, :1] + 5)
-            scaler.scale(loss).backward()
-            scaler.step(optimizer)
-            scaler.update()
+        {scaled_steps(8, offset=5)}
 
     for _ in range(6):
         {body}
