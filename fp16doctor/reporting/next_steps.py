@@ -159,8 +159,7 @@ def after_bench(bench: Bench) -> tuple[str, str | None]:
     """The next step after `bench`, which depends on the mode that it recommends."""
     mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)
     if mode == "fp32":
-        given = f" --map {shlex.quote(bench.run.map_file)}" if bench.run.map_file else ""
-        return _after_fp32_won(bench, f"fp16doctor bench {source}{given}")
+        return _after_fp32_won(bench, f"fp16doctor bench {source} {_map_option(bench.run)}".rstrip())
     if mode == "tf32":
         return "Before training:", 'torch.set_float32_matmul_precision("high")'
     if mode == "map":
@@ -187,6 +186,11 @@ def _options(run: Run, *left_out: str) -> str:
     return "".join(f"{one} " for one in run.options if one.split()[0] not in left_out)
 
 
+def _map_option(run: Run) -> str:
+    """The user's --map with a space after it, or nothing."""
+    return f"--map {shlex.quote(run.map_file)} " if run.map_file else ""
+
+
 def _scan_command(run: Run, steps: str = "") -> str:
     """The command that scans the run's target with the user's options.
 
@@ -194,7 +198,7 @@ def _scan_command(run: Run, steps: str = "") -> str:
     steps, and would be too many for a scan.
     """
     options = steps + _options(run, *["--steps"] * bool(steps or run.command == "watch"))
-    options += f"--map {shlex.quote(run.map_file)} " if run.map_file else ""
+    options += _map_option(run)
     words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
     target = shlex.join(words[:own])
