@@ -4,7 +4,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,30 +23,49 @@ MOST_COUNTED, _SAMPLE = 2**15, 2**14
 _BINS, _BIAS = 256, 127
 _OVERFLOWED, _MIN, _MAX = _BINS, _BINS + 1, _BINS + 2
 
+# Samples wait on the device until a step ends, or until they add up to this many values: 16 MB.
+_MOST_WAITING = 2**22
+
 Key = tuple[str, str]
 
 
-def measure(tensor: Tensor, scale: float = 1.0) -> Tensor:
-    """The range of `tensor / scale` as one row of numbers, on the tensor's device."""
-    tensor = tensor.detach()
-    values = _sample(tensor).float().abs()
-    ends = torch.stack(min_and_max(tensor)).float().abs() if len(values) < tensor.numel() else None
-    # This runs for each layer of each step, so every op that it can leave out counts.
-    if scale != 1:
-        values, ends = values / scale, None if ends is None else ends / scale
-    exponents = (values.view(torch.int32) >> 23 & 0xFF).long()
-    finite = values.nan_to_num_(0.0, 0.0)
-    overflowed = (finite >= HALF.rounds_to_infinity).sum(0, keepdim=True)
-    # Not `bincount`, which reads its input's maximum back from a GPU.
-    counts = exponents.new_zeros(_BINS).scatter_add_(0, exponents, exponents.new_ones(()).expand_as(exponents))
-    smallest = torch.threshold(finite, 0.0, math.inf).amin(0, keepdim=True)
-    largest = (finite if ends is None else torch.cat([finite, ends.nan_to_num_(0.0, 0.0)])).amax(0, keepdim=True)
-    counts = torch.cat([counts, overflowed]).double()
-    return torch.cat([counts if ends is None else counts * (tensor.numel() / len(values)), smallest, largest])
+class _Sample(NamedTuple):
+    """Values of a tensor of `size` elements, in FP32. If they are not all of it, its two extremes follow them."""
+
+    key: Key
+    scale: float
+    size: int
+    values: Tensor
 
 
-def to_range(row: np.ndarray) -> Range:
-    """The Range for a row from `measure`, or for several that were pooled."""
+def _sampled(tensor: Tensor) -> Tensor:
+    """The `values` of a _Sample, as a copy on the tensor's device."""
+    if tensor.numel() <= MOST_COUNTED:
+        return tensor.reshape(-1).to(torch.float32, copy=True)
+    picked = in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE)]
+    return torch.cat([picked, torch.stack(min_and_max(tensor))]).float()
+
+
+def _row(sample: _Sample, values: np.ndarray) -> np.ndarray:
+    """Count the sample's `values` into bins. This is NumPy, whose calls cost a fraction of torch's."""
+    with np.errstate(all="ignore"):
+        sizes = np.abs(values if sample.scale == 1 else values / np.float32(sample.scale))
+    counted = sizes if sample.size <= MOST_COUNTED else sizes[:-2]
+    # The bits of a magnitude sort as it does, with infinity and NaN last.
+    bits = counted.view(np.uint32)
+    row = np.bincount(bits >> 23, minlength=_MAX + 1) * (sample.size / len(bits))
+    largest = sizes.max()
+    row[_MAX] = largest if math.isfinite(largest) else sizes.max(initial=0.0, where=np.isfinite(sizes))
+    # Less one, a zero wraps around to the largest number, and so is never the least.
+    smallest = counted[(bits - 1).argmin()]
+    row[_MIN] = smallest if 0 < smallest < math.inf else math.inf
+    if row[_MAX] >= HALF.rounds_to_infinity:
+        row[_OVERFLOWED] = (np.isfinite(counted) & (counted >= HALF.rounds_to_infinity)).mean() * sample.size
+    return row
+
+
+def _to_range(row: np.ndarray) -> Range:
+    """The Range for one row, or for several that were pooled."""
     counts = {index - _BIAS: round(row[index]) for index in (np.flatnonzero(row[1 : _BINS - 1]) + 1).tolist()}
     largest = float(row[_MAX]) if counts or row[0] else None
     # A sample may miss the one value that matters most.
@@ -65,19 +84,15 @@ def even_stride(count: int, most: int) -> int:
     return stride
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    if tensor.numel() <= MOST_COUNTED:
-        return tensor.reshape(-1)
-    return in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE)]
-
-
 class RangeCollector:
     """Pools ranges over steps. `on_output` is a ModuleTracker's listener, and `flush` ends each step."""
 
     def __init__(self) -> None:
         # The loss scale that gradients arrive under.
         self.scale = 1.0
-        self._pending: list[tuple[Key, Tensor]] = []
+        self._waiting: list[_Sample] = []
+        self._values_waiting = 0
+        self._step_rows: list[tuple[Key, np.ndarray]] = []
         self._rows: dict[Key, np.ndarray] = {}
 
     def on_output(self, name: str, module: nn.Module, output: Any) -> None:
@@ -102,13 +117,13 @@ class RangeCollector:
 
     def discard_step(self) -> None:
         """Forget what was measured since the last `flush`."""
-        self._pending = []
+        self._waiting, self._values_waiting, self._step_rows = [], 0, []
 
     def flush(self) -> None:
-        """Read the step's rows back from the device, all at once."""
-        pending, self._pending = self._pending, []
-        rows: Any = torch.stack([row.to(pending[0][1].device) for _, row in pending]).cpu().numpy() if pending else []
-        for (key, _), row in zip(pending, rows, strict=True):
+        """Add the step's measurements to the pool."""
+        self._fetch()
+        rows, self._step_rows = self._step_rows, []
+        for key, row in rows:
             old = self._rows.setdefault(key, np.array([0.0] * _MIN + [math.inf, 0.0]))
             old[:_MIN] += row[:_MIN]
             old[_MIN], old[_MAX] = min(old[_MIN], row[_MIN]), max(old[_MAX], row[_MAX])
@@ -117,8 +132,12 @@ class RangeCollector:
         """The pooled ranges, by module name and then by kind."""
         found: dict[str, dict[str, Range]] = defaultdict(dict)
         for (name, kind), row in self._rows.items():
-            found[name][kind] = to_range(row)
+            found[name][kind] = _to_range(row)
         return dict(found)
+
+    def largest(self, kind: str) -> float:
+        """The largest finite magnitude of this kind in any module."""
+        return max((float(row[_MAX]) for key, row in self._rows.items() if key[1] == kind), default=0.0)
 
     def _add_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None and has_values(gradient):
@@ -126,4 +145,18 @@ class RangeCollector:
 
     def _add(self, key: Key, scale: float, tensor: Tensor) -> None:
         with private.without_modes(), private.autocast_excluded():
-            self._pending.append((key, measure(tensor, scale)))
+            sample = _Sample(key, scale, tensor.numel(), _sampled(tensor.detach()))
+        self._waiting.append(sample)
+        self._values_waiting += len(sample.values)
+        if self._values_waiting > _MOST_WAITING:
+            self._fetch()
+
+    def _fetch(self) -> None:
+        """Read the waiting samples from the device, all at once, and count them."""
+        waiting, self._waiting, self._values_waiting = self._waiting, [], 0
+        if not waiting:
+            return
+        with private.without_modes(), private.autocast_excluded():
+            values = torch.cat([sample.values.to(waiting[0].values.device) for sample in waiting]).cpu().numpy()
+            parts = np.split(values, np.cumsum([len(sample.values) for sample in waiting[:-1]], dtype=int))
+        self._step_rows += [(sample.key, _row(sample, part)) for sample, part in zip(waiting, parts, strict=True)]

@@ -131,8 +131,7 @@ class PrecisionComparison:
         if self.ceilings:
             return min(self.start, min(self.ceilings[-_RECENT_BATCHES:]) / 2)
         # Weight gradients are usually the largest, and FP32 has just measured them.
-        ranges = (kinds.get("weight_gradient") for kinds in self.reference.ranges.ranges().values())
-        peak = max((measured.max or 0.0 for measured in ranges if measured), default=0.0)
+        peak = self.reference.ranges.largest("weight_gradient")
         return min(self.start, max(power_of_two_below(HALF.largest / peak) / 2, 1.0)) if peak else self.start
 
     def _why_non_finite(self, snapshot: StepSnapshot, run: HalfRun, forward: list[Signal]) -> list[Signal]:
