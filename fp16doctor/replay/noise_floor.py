@@ -84,7 +84,8 @@ def _frozen_outputs_nudged(runner: StepRunner, seed: int) -> Iterator[None]:
 
 
 def _nudged(values: Tensor, generator: torch.Generator) -> Tensor:
-    factors = torch.empty_like(values).bernoulli_(0.5, generator=generator)
+    # On a CPU this takes a third of the time of `bernoulli_`.
+    factors = torch.empty_like(values).random_(2, generator=generator)
     return factors.mul_(2 * HALF.spacing).add_(1 - HALF.spacing).mul_(values)
 
 
