@@ -57,6 +57,8 @@ class PrecisionComparison:
         self._latest: FiniteRun | None = None
         self._first_to_fail: StepSnapshot | None = None
         self._last_seen: StepSnapshot | None = None
+        # Whether the latest batch lost its loss to an overflow.
+        self._expects_overflow = False
 
     @property
     def faults(self) -> list[Signal]:
@@ -103,16 +105,23 @@ class PrecisionComparison:
         return Conclusion(signals + self.tally.flips + self.history.peaks() + growth, window)
 
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
+        """The batch's faults. A batch without any is added to the tally."""
+        # After an overflow the next batch will likely need a trace too. If that shows only known ones, it is enough.
+        causes = tracing.fp16_causes(self._runner, snapshot, self.map) if self._expects_overflow else None
+        if causes is not None and self._are_known_overflows(causes.signals):
+            self.history.add(snapshot.step, causes.sizes.peaks)
+            return causes.signals
         run = self.half_runner.backing_off(snapshot, self._first_scale())
         forward, sizes = list[Signal](), run.sizes
         self.generations += filter(None, [run.generation])
         if run.errors is None or run.poisoned or not run.sizes.all_finite:
-            causes = tracing.fp16_causes(self._runner, snapshot, self.map)
+            causes = causes or tracing.fp16_causes(self._runner, snapshot, self.map)
             forward, sizes = causes.forward_faults(), causes.sizes
             if forward and forward[0].kind == "raises" and run.exception is None:
                 # Only the trace raised, so that is the recorder's doing.
                 forward = []
         self.history.add(snapshot.step, sizes.peaks)
+        self._expects_overflow = not run.loss_finite and any(signal.kind == "overflow" for signal in forward)
         if run.errors is None:
             return self._why_non_finite(snapshot, run, forward) + run.poisoned
         if run.poisoned:
@@ -123,6 +132,11 @@ class PrecisionComparison:
         worst = next(iter(self._latest.deviations), None)
         is_ruined = worst is not None and worst.error >= RUINOUS_ERROR
         return hidden_overflows(forward, worst.error, worst.parameter) if worst and is_ruined else []
+
+    def _are_known_overflows(self, signals: list[Signal]) -> bool:
+        """Whether there are signals, and each is an overflow that an earlier batch has shown to be a fault."""
+        known = {(fault.kind, fault.site) for fault in self.faults if fault.kind == "overflow"}
+        return bool(signals) and all((signal.kind, signal.site) in known for signal in signals)
 
     def _first_scale(self) -> float:
         """The loss scale to try first on a batch: as near `start` as is unlikely to overflow."""

@@ -135,6 +135,30 @@ def test_one_scan_names_every_overflow_and_no_layer_that_passes_one_on():
     assert [(finding.module, finding.op) for finding in report.findings] == [("0", "mul"), ("4", "mul")]
 
 
+class Gains(nn.Module):
+    """Two layers, each of which overflows on the batches that say so."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, x, first_gain, second_gain):
+        hidden = nn.functional.layer_norm(self.first(x * first_gain), (8,))
+        return self.second(hidden * second_gain)
+
+
+def test_a_layer_that_first_overflows_behind_a_known_fault_is_named_too():
+    torch.manual_seed(0)
+    model, x = Gains(), torch.ones(4, 8)
+    for layer in (model.first, model.second):
+        layer.weight.data.normal_(std=50.0)
+    batches = [(x, 1e3, 1.0), (x, 2e3, 1.0), (x, 1e3, 1e4), (x, 1e3, 1.0)]
+    report = fp16doctor.scan(model, batches, lambda model, batch: model(*batch).mean(), steps=4)
+    errors = [finding for finding in report.findings if finding.severity == "error"]
+    assert [(finding.module, finding.step) for finding in errors] == [("first", 0), ("second", 2)]
+    assert errors[0].values["peak"] == pytest.approx(float(model.first(x * 2e3).detach().abs().max()), rel=0.01)
+
+
 class FusedDropout(nn.Dropout):
     """The op that dropout is on a GPU."""
 
