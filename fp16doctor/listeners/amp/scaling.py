@@ -250,15 +250,18 @@ def _overflowing(scaler: Scaler, outputs: Any) -> Any:
 
 
 def _multiply(holders: Iterable[Tensor], factor: float) -> None:
-    """Multiply each `.grad`: in place, unless it has a graph."""
-    holders = list(holders)
+    """Multiply each `.grad`: in place, unless it has a graph. One that several holders share is multiplied once."""
+    done = IdentitySet[Tensor]()
     for holder in holders:
-        if holder.grad is not None and holder.grad.requires_grad:
+        gradient = holder.grad
+        if gradient is None or gradient in done:
+            continue
+        if gradient.requires_grad:
             with torch.enable_grad():
-                holder.grad = holder.grad * factor
-    for gradient in _gradients(_one_for_each_gradient(holders)):
-        if not gradient.requires_grad:
+                holder.grad = gradient * factor
+        else:
             gradient.mul_(factor)
+            done.add(gradient)
 
 
 def _one_for_each_gradient(holders: Iterable[Tensor]) -> list[Tensor]:
