@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import widest_known
+from fp16doctor.torch_support.tensors import restore_fp32
 
 _WRITTEN = "_fp16doctor_written"
 # For this many blocks, a buffer that has changed once is compared at each.
@@ -100,7 +100,7 @@ class HalfBuffers:
             is_due = self._looks.bit_count() == 1 or (is_marked and buffer.marks.bit_count() == 1)
             if (is_due or (buffer.changes and self._looks < _EARLY_LOOKS)) and not buffer.is_unchanged(value):
                 buffer.changes += 1
-                buffer.original = widest_known(value.detach(), buffer.original)
+                buffer.original = restore_fp32(value.detach(), buffer.original)
             if buffer.changes > 1 or hasattr(value, _WRITTEN):
                 self._widen(buffer)
                 self._widened.append(buffer)
@@ -127,7 +127,7 @@ class HalfBuffers:
     def _widen(self, buffer: _Converted) -> None:
         self._converted.remove(buffer)
         if buffer.value is not None and buffer.value.dtype == torch.float16:
-            private.own_buffers(buffer.module)[buffer.name] = widest_known(buffer.value, buffer.original)
+            private.own_buffers(buffer.module)[buffer.name] = restore_fp32(buffer.value, buffer.original)
 
 
 def _full_name(buffer: _Converted, names: Mapping[nn.Module, str]) -> str:

@@ -13,7 +13,7 @@ from fp16doctor.formats import FP16
 from fp16doctor.runtime.half_weights import HalfWeights
 from fp16doctor.runtime.weight_settings import overrides_following
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import widest_known
+from fp16doctor.torch_support.tensors import restore_fp32
 
 # How many weights are widened at once: 16 MB of FP32, or one larger tensor.
 _PIECE = 2**22
@@ -126,7 +126,7 @@ class HalfOptimizer(Optimizer):
             if weight.dtype != torch.float16:
                 # The model's own state has only its rounding.
                 rounded = weight.detach().half()
-                weight.data.copy_(torch.where(rounded == weight, widest_known(rounded, master), weight.detach()))
+                weight.data.copy_(torch.where(rounded == weight, restore_fp32(rounded, master), weight.detach()))
             elif self._masters is not None:
                 self._masters[weight] = master.to(weight.device, copy=True)
 
@@ -152,7 +152,7 @@ class HalfOptimizer(Optimizer):
         if self._masters is None:
             return weight.detach().float()
         # Clipping, pruning or a checkpoint may have written to the weight, and through `.data` that leaves no mark.
-        self._masters[weight] = widest_known(weight.detach(), self._masters.get(weight))
+        self._masters[weight] = restore_fp32(weight.detach(), self._masters.get(weight))
         return self._masters[weight]
 
     def _rounded(self, values: Tensor, generators: dict[torch.device, torch.Generator]) -> Tensor:

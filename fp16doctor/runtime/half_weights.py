@@ -10,7 +10,7 @@ from fp16doctor.runtime.parallel import is_sharded
 from fp16doctor.runtime.weight_copies import CopiedWeights
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import is_quantised
-from fp16doctor.torch_support.tensors import widest_known
+from fp16doctor.torch_support.tensors import restore_fp32
 from fp16doctor.torch_support.wrappers import is_wrapper
 
 
@@ -65,7 +65,7 @@ class HalfWeights:
         self._copies.close()
         for weight, dtype in self._dtypes.items():
             original = self.originals.pop(weight, None)
-            values = widest_known(weight.data, original)
+            values = restore_fp32(weight.data, original)
             # Into the old memory, which whoever lent us the model may still be holding.
             fits = original is not None and (original.dtype, original.device, original.shape) == (
                 dtype,

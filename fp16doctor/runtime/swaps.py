@@ -12,7 +12,7 @@ from fp16doctor.runtime.arguments import Arguments, Call, call_converted
 from fp16doctor.runtime.parallel import is_fsdp2_unit
 from fp16doctor.torch_support import private
 from fp16doctor.torch_support.quantised import as_plain_products, is_quantised
-from fp16doctor.torch_support.tensors import HALF_DTYPES, brief_cast, is_plain, widen
+from fp16doctor.torch_support.tensors import HALF_DTYPES, is_plain, temporary_cast, widen
 
 Runner = Callable[[Call, nn.Module, Arguments], Any]
 # A module's table of weights or buffers, a name in it, and the tensor that is stored there.
@@ -71,7 +71,7 @@ def casting_frozen_layers(dtype: torch.dtype) -> contextlib.AbstractContextManag
     """Cast each frozen 16-bit linear weight only briefly. Autocast would keep every cast for the backward pass."""
 
     def of_piece(linear: Call, x: Tensor, piece: Tensor, bias: Tensor | None) -> Any:
-        table = {"weight": brief_cast(piece, dtype)}
+        table = {"weight": temporary_cast(piece, dtype)}
         with _saving_the_originals([(table, "weight", piece)]):
             return linear(x, table["weight"], bias)
 
@@ -164,6 +164,6 @@ def _saving_the_originals(frozen: list[Slot]) -> contextlib.AbstractContextManag
             packed = outer_pack(tensor)
             return lambda: outer_unpack(packed)
         dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
-        return lambda: brief_cast(stored.detach(), dtype).as_strided(*layout)
+        return lambda: temporary_cast(stored.detach(), dtype).as_strided(*layout)
 
     return torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack())

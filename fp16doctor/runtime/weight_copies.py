@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from fp16doctor.loop import points
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import is_plain, storage_key, widest_known
+from fp16doctor.torch_support.tensors import is_plain, restore_fp32, storage_key
 from fp16doctor.torch_support.trees import map_tensors, tensors_in
 
 _OPERATIONS = ("add", "sub", "rsub", "mul", "div", "truediv", "lerp", "addcmul", "copy")
@@ -154,7 +154,7 @@ def _widened(tensor: Tensor) -> Tensor:
     if tensor.dtype != torch.float16:
         return tensor
     with private.without_subclasses():
-        return widest_known(tensor.detach(), _unrounded.get(storage_key(tensor)))
+        return restore_fp32(tensor.detach(), _unrounded.get(storage_key(tensor)))
 
 
 def _frozen_twins(weights: list[Tensor]) -> list[Tensor]:

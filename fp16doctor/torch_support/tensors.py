@@ -52,7 +52,7 @@ def narrow(tensor: Tensor, dtype: torch.dtype = torch.float16) -> Tensor:
     return tensor.to(dtype) if tensor.dtype in (torch.float32, *HALF_DTYPES) else tensor
 
 
-def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
+def restore_fp32(values: Tensor, originals: Tensor | None) -> Tensor:
     """Widen FP16 `values` to FP32, restoring the lost bits from the FP32 `originals` where they still apply.
 
     An element takes its original if it still equals that original's rounding, and otherwise keeps its own value.
@@ -63,7 +63,7 @@ def widest_known(values: Tensor, originals: Tensor | None) -> Tensor:
     return torch.where(originals.half() == values, originals, values)
 
 
-def brief_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+def temporary_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast a weight for short-lived use.
 
     On a CPU the copy is memory-mapped, so that freeing it returns the memory. The C allocator would keep the pages, and
