@@ -79,8 +79,8 @@ def bench(
         results = tuple(cell.timing() for cell in sweep.cells)
         run = describe_run("bench", runner, settings, "all", started)
     made_up = () if workload.build_optimizer else ("There is no build_optimizer(), so the steps use AdamW.",)
-    more_time = f"Some timings did not fit in {timeout:g} s. Give it longer, as with --timeout {4 * timeout:g}."
-    cut = (more_time,) if any(row.status == "out-of-time" for row in results) else ()
+    is_cut = any(row.status == "out-of-time" for row in results)
+    cut = (f"Some timings did not fit in the {timeout:g} s that --timeout allows.",) if is_cut else ()
     numerics = f"native on {sweep.facts.device_name}"
     run = dataclasses.replace(run, steps=sum(row.repeats for row in results), numerics=numerics, caveats=made_up + cut)
     return Bench(recommend(results, sweep.facts), results, sweep.facts, run, timeout)

@@ -42,11 +42,11 @@ def test_every_mode_is_timed_natively_and_running_out_of_memory_is_a_result(cli)
     assert rows["fp32", 8]["peak_bytes"] > 16 * 2 * 128 * 128
 
 
-def test_timings_that_do_not_fit_suggest_a_longer_timeout(cli, monkeypatch):
+def test_timings_that_do_not_fit_name_the_option_that_limits_them(cli, monkeypatch):
     Path("model.py").write_text(MODEL)
     monkeypatch.setattr(sweep._Sweep, "_seconds_left", lambda _: 0.0)
     shown = " ".join(cli("bench", "model.py", "--timeout", 5).stdout.split())
-    assert "did not fit in 5 s. Give it longer, as with --timeout 20." in shown
+    assert "did not fit in the 5 s that --timeout allows." in shown
 
 
 def test_bad_batch_sizes_are_refused(cli):
