@@ -10,10 +10,11 @@ from typer import Option
 from fp16doctor import jobs
 from fp16doctor.cli import options
 from fp16doctor.cli.launching import launched
-from fp16doctor.cli.session import UNFINISHED, check_outputs, outcomes, show
+from fp16doctor.cli.outcomes import UNFINISHED, outcomes
+from fp16doctor.cli.printing import show
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.errors import MAX_COUNT, InputError
-from fp16doctor.records.files import write_json, write_text
+from fp16doctor.records.files import check_outputs, write_json, write_text
 from fp16doctor.records.map_file import load
 from fp16doctor.records.request import Request
 from fp16doctor.reporting.html import pages

@@ -3,7 +3,7 @@
 import typer
 
 from fp16doctor.cli import options
-from fp16doctor.cli.session import outcomes
+from fp16doctor.cli.outcomes import outcomes
 from fp16doctor.errors import InputError
 
 

@@ -15,11 +15,12 @@ from typer import Option
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched
-from fp16doctor.cli.session import check_outputs, outcomes, show
+from fp16doctor.cli.outcomes import outcomes
+from fp16doctor.cli.printing import show
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.errors import InputError
 from fp16doctor.records.export import Export
-from fp16doctor.records.files import write_json
+from fp16doctor.records.files import check_outputs, write_json
 from fp16doctor.records.request import Request
 from fp16doctor.reporting.terminal.export import model_card, render
 

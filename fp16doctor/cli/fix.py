@@ -14,7 +14,8 @@ from rich.console import Console
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan
 from fp16doctor.cli.launching import quietly
-from fp16doctor.cli.session import outcomes, show, show_on_stderr
+from fp16doctor.cli.outcomes import outcomes
+from fp16doctor.cli.printing import show, show_on_stderr
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.fix import patch
 from fp16doctor.launch.worker import Link

@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from fp16doctor.cli.session import outcomes, show
+from fp16doctor.cli.outcomes import outcomes
+from fp16doctor.cli.printing import show
 from fp16doctor.errors import InputError
 from fp16doctor.records.files import write_text
 from fp16doctor.reporting.terminal.parts import next_command

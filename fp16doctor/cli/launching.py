@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from fp16doctor import credentials
-from fp16doctor.cli.session import complain
+from fp16doctor.cli.printing import complain
 from fp16doctor.launch import landlock, launcher, supervisor
 from fp16doctor.launch.worker import Link
 from fp16doctor.records.export import Export

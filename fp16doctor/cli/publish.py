@@ -7,7 +7,7 @@ from rich.console import Console
 
 from fp16doctor.cli import last_scan
 from fp16doctor.cli.options import Format
-from fp16doctor.cli.session import show
+from fp16doctor.cli.printing import show
 from fp16doctor.records.files import write_json, write_text
 from fp16doctor.records.report import Report
 from fp16doctor.reporting import github

@@ -6,7 +6,8 @@ import typer
 from rich.console import Group, RenderableType
 
 from fp16doctor.cli import options
-from fp16doctor.cli.session import outcomes, show
+from fp16doctor.cli.outcomes import outcomes
+from fp16doctor.cli.printing import show
 from fp16doctor.diagnosis import manual
 from fp16doctor.diagnosis.rule import Rule
 from fp16doctor.diagnosis.selection import choose, codes

@@ -9,10 +9,12 @@ import typer
 
 from fp16doctor import credentials
 from fp16doctor.cli import options
-from fp16doctor.cli.session import BAD_INPUT, check_outputs, complain, outcomes
+from fp16doctor.cli.outcomes import BAD_INPUT, outcomes
+from fp16doctor.cli.printing import complain
 from fp16doctor.errors import users_traceback
 from fp16doctor.launch import processes
 from fp16doctor.launch.script import Script, exit_status
+from fp16doctor.records.files import check_outputs
 from fp16doctor.records.map_file import load
 
 

@@ -10,11 +10,12 @@ import typer
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched, launcher_settings
+from fp16doctor.cli.outcomes import outcomes
 from fp16doctor.cli.publish import publish
-from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.errors import InputError
+from fp16doctor.records.files import check_outputs
 from fp16doctor.records.map_file import dtype_for, load, mode_for
 from fp16doctor.records.request import Request
 

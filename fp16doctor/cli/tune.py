@@ -12,9 +12,10 @@ from fp16doctor import jobs
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched, launcher_settings, with_progress
-from fp16doctor.cli.session import check_outputs, outcomes, show
+from fp16doctor.cli.outcomes import outcomes
+from fp16doctor.cli.printing import show
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
-from fp16doctor.records.files import json_text, kept_copy, write_json, write_text
+from fp16doctor.records.files import check_outputs, json_text, kept_copy, write_json, write_text
 from fp16doctor.records.map_file import dtype_for, mode_for
 from fp16doctor.records.precision_map import LOSS
 from fp16doctor.records.request import Request

@@ -8,9 +8,10 @@ import typer
 from fp16doctor import jobs
 from fp16doctor.cli import last_scan, options
 from fp16doctor.cli.launching import launched, launcher_settings
+from fp16doctor.cli.outcomes import outcomes
 from fp16doctor.cli.publish import publish
-from fp16doctor.cli.session import check_outputs, outcomes
 from fp16doctor.diagnosis.selection import choose
+from fp16doctor.records.files import check_outputs
 from fp16doctor.records.request import Request
 
 

@@ -48,6 +48,16 @@ def check_writable(path: StrPath) -> None:
         raise InputError(f"Cannot write {path}: the folder is read-only.")
 
 
+def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
+    """Refuse, before any work, an output that cannot be written or would replace an input, an output or code."""
+    taken = [Path(given).resolve() for given in inputs if given is not None]
+    for path in filter(None, outputs):
+        check_writable(path)
+        if path.resolve() in taken or path.suffix == ".py":
+            raise InputError(f"Writing {path} would overwrite another file of this run, or source code.")
+        taken.append(path.resolve())
+
+
 def write_text(path: StrPath, text: str, is_private: bool = False) -> None:
     """Write a file atomically, in UTF-8. With `is_private`, only its owner can read it, even while it is written."""
     check_writable(path)

@@ -75,7 +75,7 @@ def test_scan_tune_and_watch_leave_a_careless_scripts_folder_as_it_was(command, 
 
 
 LAUNCH = f"""
-from fp16doctor.cli.session import outcomes
+from fp16doctor.cli.outcomes import outcomes
 from fp16doctor.launch import supervisor
 from jobs import job
 import typer

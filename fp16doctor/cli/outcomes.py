@@ -1,19 +1,15 @@
-"""What all commands share: printing, checking output paths, and turning exceptions into exit statuses."""
+"""Turns the exception that ends a command into a message and an exit status."""
 
 import contextlib
 import signal
-import sys
 import traceback
 from collections.abc import Iterator
-from pathlib import Path
 
 import typer
-from rich.console import Console, RenderableType
 
+from fp16doctor.cli.printing import complain, show_on_stderr
 from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
 from fp16doctor.launch import signals
-from fp16doctor.records.files import check_writable
-from fp16doctor.reporting.terminal.parts import text
 
 BAD_INPUT, UNFINISHED = 2, 3
 _SIGNS_OF_DENIAL = ("Permission denied", "CalledProcessError")
@@ -21,35 +17,6 @@ _DENIED = (
     " If another program or a native library had to write a file, that was denied, to protect yours. "
     "--allow-writes PATH lets it."
 )
-
-
-def show(renderable: RenderableType) -> None:
-    """Print a result on stdout, with a ? for each character that its encoding lacks."""
-    console = Console(highlight=False)
-    with console.capture() as captured:
-        console.print(renderable, crop=False)
-    lines = "".join(f"{line.rstrip()}\n" for line in captured.get().splitlines())
-    sys.stdout.write(lines.encode(console.encoding, "replace").decode(console.encoding))
-
-
-def complain(message: str, label: str = "error") -> None:
-    """Print an error on stderr, after a red label."""
-    Console(stderr=True, highlight=False).print(text(f"{label}: ", "bold red") + text(message), soft_wrap=True)
-
-
-def show_on_stderr(words: str) -> None:
-    """Print plain words on stderr."""
-    Console(stderr=True, highlight=False).print(text(words), soft_wrap=True)
-
-
-def check_outputs(outputs: list[Path | None], inputs: list[str | Path | None]) -> None:
-    """Refuse, before any work, an output that cannot be written or would replace an input, an output or code."""
-    taken = [Path(given).resolve() for given in inputs if given is not None]
-    for path in filter(None, outputs):
-        check_writable(path)
-        if path.resolve() in taken or path.suffix == ".py":
-            raise InputError(f"Writing {path} would overwrite another file of this run, or source code.")
-        taken.append(path.resolve())
 
 
 @contextlib.contextmanager
