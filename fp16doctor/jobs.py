@@ -22,7 +22,7 @@ from fp16doctor.errors import InputError, users_traceback
 from fp16doctor.launch.script import Ending, Script
 from fp16doctor.launch.worker import Link, Services
 from fp16doctor.records.export import Export
-from fp16doctor.records.fixing import Fp32Results, Observation
+from fp16doctor.records.observation import Fp32Results, Observation
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request

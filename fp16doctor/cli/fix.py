@@ -19,7 +19,8 @@ from fp16doctor.cli.printing import show, show_on_stderr
 from fp16doctor.diagnosis.selection import choose
 from fp16doctor.fix import patch
 from fp16doctor.launch.worker import Link
-from fp16doctor.records.fixing import Fix, Fp32Results, Observation, Outcome
+from fp16doctor.records.fixing import Fix, Outcome
+from fp16doctor.records.observation import Fp32Results, Observation
 from fp16doctor.records.report import Report
 from fp16doctor.records.request import Request
 from fp16doctor.reporting.terminal import fix as terminal

@@ -9,7 +9,8 @@ from fp16doctor.fix import edits
 from fp16doctor.fix.edits.candidate import Effect, Fault
 from fp16doctor.fix.patch import lines_added
 from fp16doctor.fix.survey import Survey
-from fp16doctor.records.fixing import Line, is_installed
+from fp16doctor.records.installed import is_installed
+from fp16doctor.records.observation import Line
 from fp16doctor.records.report import Finding
 
 # How many lines of a fault's call stack are tried as places to edit: this many of the user's, and of libraries'.

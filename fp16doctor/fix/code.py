@@ -8,7 +8,7 @@ from libcst import metadata
 from libcst.helpers import get_full_name_for_node
 
 from fp16doctor.errors import InputError
-from fp16doctor.records.fixing import Kind, Seen
+from fp16doctor.records.observation import Kind, Seen
 from fp16doctor.records.op_kinds import is_product
 
 Node = TypeVar("Node", bound=cst.CSTNode)

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp16doctor.errors import InputError
-from fp16doctor.records.fixing import PACKAGE_FOLDERS, Line, is_installed
+from fp16doctor.records.installed import PACKAGE_FOLDERS, is_installed
+from fp16doctor.records.observation import Line
 
 _NO_NEWLINE = b"\n\\ No newline at end of file\n"
 

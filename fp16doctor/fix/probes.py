@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.ops import OpInfo, OpRecorder
 from fp16doctor.recording.tracker import ModuleTracker
-from fp16doctor.records.fixing import Kind, Line, Observation, Product, Seen
+from fp16doctor.records.observation import Kind, Line, Observation, Product, Seen
 from fp16doctor.records.op_kinds import is_product
 from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.private import Op

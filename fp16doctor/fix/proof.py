@@ -11,7 +11,7 @@ import numpy as np
 from fp16doctor.analysis.thresholds import FP32_CHANGE_ALLOWED, MASK_MAGNITUDE
 from fp16doctor.errors import InputError
 from fp16doctor.fix.patch import Patch
-from fp16doctor.records.fixing import Fp32Results, Line, Observation, Product
+from fp16doctor.records.observation import Fp32Results, Line, Observation, Product
 from fp16doctor.records.report import Report
 
 # The contents to use in place of some files, by path.

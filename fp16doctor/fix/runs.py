@@ -7,7 +7,7 @@ import torch
 from fp16doctor.errors import reraise_if_not_numerical
 from fp16doctor.fix.probes import Observer
 from fp16doctor.recording.ranges import even_stride
-from fp16doctor.records.fixing import Fp32Results, Observation
+from fp16doctor.records.observation import Fp32Results, Observation
 from fp16doctor.records.precision_map import PrecisionMap
 from fp16doctor.replay.half_storage import mode_for_weights
 from fp16doctor.replay.opening import open_runner

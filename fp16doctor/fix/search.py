@@ -13,7 +13,9 @@ from fp16doctor.fix.candidates import Proposal, line_of, proposals
 from fp16doctor.fix.edits.candidate import Effect
 from fp16doctor.fix.patch import Patch
 from fp16doctor.fix.survey import Survey
-from fp16doctor.records.fixing import Cure, Fix, Line, Outcome, is_installed
+from fp16doctor.records.fixing import Cure, Fix, Outcome
+from fp16doctor.records.installed import is_installed
+from fp16doctor.records.observation import Line
 from fp16doctor.records.quantities import percent
 from fp16doctor.records.report import Finding, Report
 

@@ -9,7 +9,7 @@ import libcst as cst
 from fp16doctor.fix.change import first_free_place
 from fp16doctor.fix.code import Code
 from fp16doctor.fix.patch import Patch
-from fp16doctor.records.fixing import Line, Observation, Product
+from fp16doctor.records.observation import Line, Observation, Product
 
 # Runs the program in FP16, with these bytes in place of those files'.
 Observe = Callable[[Mapping[str, bytes]], Observation]

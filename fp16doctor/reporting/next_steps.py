@@ -4,7 +4,7 @@ import shlex
 from typing import NamedTuple
 
 from fp16doctor.formats import FORMATS
-from fp16doctor.records.fixing import is_installed
+from fp16doctor.records.installed import is_installed
 from fp16doctor.records.profile import Run
 from fp16doctor.records.report import Finding, Report
 from fp16doctor.records.timing import Bench

@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PurePath
 
 from fp16doctor.formats import FORMATS
-from fp16doctor.records.fixing import PACKAGE_FOLDERS
+from fp16doctor.records.installed import PACKAGE_FOLDERS
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
 from fp16doctor.records.quantities import counted, number, percent, scale

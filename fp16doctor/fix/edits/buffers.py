@@ -5,7 +5,7 @@ import libcst as cst
 from fp16doctor.fix.change import expression
 from fp16doctor.fix.code import Code, called_name, walk
 from fp16doctor.fix.edits.region import Region, is_cast
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 # A buffer that starts as one of these is a placeholder, for statistics or for what a checkpoint holds.
 _BLANKS = ("zeros", "ones", "empty", "full", "rand")

@@ -9,7 +9,7 @@ import libcst as cst
 
 from fp16doctor.fix.change import Change
 from fp16doctor.fix.code import Code, Scope, called_name, receiver, walk
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 from fp16doctor.records.report import Finding
 
 

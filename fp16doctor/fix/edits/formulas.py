@@ -11,7 +11,7 @@ from fp16doctor.fix.code import Code, called_name, is_simple, walk
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
 from fp16doctor.fix.edits.narrowing import halves_at_hand
 from fp16doctor.formats import FP16
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 # The eps values to try. The smallest changes the FP32 result least, and the largest survives in FP16 beside 1.
 _EPSILONS = ("1e-6", "1e-4", "1e-3")

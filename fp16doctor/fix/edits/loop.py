@@ -8,7 +8,7 @@ import libcst as cst
 from fp16doctor.fix.change import Change, atom, bare, expression, statement, with_keyword
 from fp16doctor.fix.code import Code, called_name, is_simple, receiver
 from fp16doctor.fix.edits.candidate import Candidate, Effect, Fault
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 
 def loop_edit(change: Change, reason: str) -> Candidate:

@@ -9,7 +9,7 @@ from fp16doctor.fix.change import Change, atom
 from fp16doctor.fix.code import Code, called_name, is_simple, walk
 from fp16doctor.fix.edits.candidate import Candidate, Fault
 from fp16doctor.fix.edits.region import Region, Unwritable, is_cast, undo_cast
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 
 def narrow(fault: Fault) -> Iterator[Candidate]:

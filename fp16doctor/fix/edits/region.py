@@ -8,7 +8,7 @@ import libcst as cst
 from fp16doctor.fix.change import Change, atom, expression, fitted
 from fp16doctor.fix.code import Code, called_name, is_simple, receiver, walk
 from fp16doctor.fix.edits.candidate import Fault
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 _CASTS = ("half", "bfloat16", "to", "type", "type_as")
 # A variable that would need this many casts is cast once instead, on a line of its own.

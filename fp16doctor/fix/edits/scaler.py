@@ -8,7 +8,7 @@ from fp16doctor.fix.change import Change, expression, statement, with_keyword
 from fp16doctor.fix.code import Code, called_name, receiver, walk
 from fp16doctor.fix.edits.candidate import Candidate, Fault
 from fp16doctor.fix.edits.loop import loop_edit, scaler_in, send_through, step_through
-from fp16doctor.records.fixing import Kind
+from fp16doctor.records.observation import Kind
 
 
 def add_scaler(fault: Fault) -> Iterator[Candidate]:
