@@ -22,7 +22,8 @@ from fp16doctor.errors import InputError
 from fp16doctor.records.export import Export
 from fp16doctor.records.files import check_outputs, write_json
 from fp16doctor.records.request import Request
-from fp16doctor.reporting.terminal.export import model_card, render
+from fp16doctor.reporting.model_card import model_card
+from fp16doctor.reporting.terminal.export import render
 
 
 @with_source_options

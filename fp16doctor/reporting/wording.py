@@ -1,9 +1,11 @@
-"""Phrases that the terminal and the HTML report share."""
+"""Phrases that the terminal, the HTML report and the model card share."""
 
 import re
+from collections import defaultdict
 from pathlib import Path, PurePath
 
-from fp16doctor.formats import FORMATS
+from fp16doctor.formats import FORMATS, FP16
+from fp16doctor.records.export import Evidence, Export
 from fp16doctor.records.installed import PACKAGE_FOLDERS
 from fp16doctor.records.precision_map import LOSS, PrecisionMap
 from fp16doctor.records.profile import Run
@@ -148,6 +150,52 @@ def tuning_summary(tuning: Tuning) -> str:
         return f"{rescaled}Nothing needs FP32. {effort}"
     share = f"{percent(tuning.fp32_flop_share or 0.0)} of matrix FLOPs"
     return f"{rescaled}Keep {' and '.join(parts)} in FP32: {share}. {effort}"
+
+
+def export_summary(export: Export) -> str:
+    """The sentence that says how many tensors `export` has changed."""
+    if not export.exponents:
+        return "No tensor needed a factor."
+    also = " and the config's eps" * bool(export.config)
+    return f"Powers of two were folded into {counted(len(export.exponents), 'tensor')}{also}."
+
+
+def factor_groups(export: Export) -> list[tuple[str, str]]:
+    """Each factor with its tensors. Names that differ only in their numbers are given as one pattern."""
+    groups = defaultdict[tuple[int, float, str], list[str]](list)
+    for name, exponent in export.exponents.items():
+        groups[exponent, export.offsets.get(name, 0.0), re.sub(r"\b\d+\b", "*", name)].append(name)
+    settings = [(f"{old:g} → {new:g}", f"{name}, in the config") for name, (old, new) in export.config.items()]
+    return settings + [
+        (
+            f"× 2^{exponent}" + (f" on {offset:g} + w" if offset else ""),
+            f"{pattern} ({len(names)})" if names[1:] else names[0],
+        )
+        for (exponent, offset, pattern), names in groups.items()
+    ]
+
+
+def export_measurements(evidence: Evidence) -> list[tuple[str, str]]:
+    """The label and the text of each measurement of the exported weights."""
+    unseen = f", on {counted(evidence.calls, 'call')} that the solver did not see" if evidence.calls else ""
+    headroom = FP16.largest / max(evidence.peak_after, 1.0)
+    peaks = f"The largest value is {number(evidence.peak_after)}"
+    peaks += f", and was {number(evidence.peak_before)}" if evidence.peak_before != evidence.peak_after else ""
+    return [
+        ("In FP32", f"{percent(evidence.fp32_error)} from the original's outputs{unseen}."),
+        ("After .half()", f"{percent(evidence.half_error)} from the original in FP32, as loaded from the folder."),
+        ("Headroom", f"{number(headroom)}×. {peaks}. FP16 ends at {number(FP16.largest)}."),
+    ]
+
+
+def loading_code(export: Export, out: str) -> str:
+    """The code that loads the exported folder `out`, with a line for each of its parts."""
+    lines = []
+    for part, loader in export.loaders.items():
+        folder = PurePath(out, part)
+        plain = f"model.half().load_state_dict(safetensors.torch.load_file({str(folder / 'model.safetensors')!r}))"
+        lines.append(plain if loader is None else f"{loader}.from_pretrained({str(folder)!r}).half()")
+    return "\n".join(lines)
 
 
 def held_back(paths: list[str]) -> str:
