@@ -12,11 +12,12 @@ from torch import nn
 
 from fp16doctor.analysis.thresholds import DEFAULT_HEADROOM
 from fp16doctor.diagnosis.selection import choose
-from fp16doctor.errors import MAX_COUNT, OUT_OF_MEMORY, InputError, is_out_of_memory
+from fp16doctor.errors import OUT_OF_MEMORY, InputError, is_out_of_memory
 from fp16doctor.listeners.capture.capture import Capture
 from fp16doctor.records.files import StrPath
 from fp16doctor.records.map_file import as_map, dtype_for, mode_for
 from fp16doctor.records.report import Report
+from fp16doctor.records.request import MAX_COUNT
 from fp16doctor.records.tuning import Tuning
 from fp16doctor.replay.step_runner import Settings
 from fp16doctor.reporting.html import pages

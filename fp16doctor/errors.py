@@ -9,9 +9,6 @@ from pathlib import Path
 
 from fp16doctor.credentials import conceal
 
-# The largest count of steps or examples that the commands and the Python API accept. It is far above any real run, so
-# a larger one is a typing mistake, and the run would never end.
-MAX_COUNT = 1_000_000
 OUT_OF_MEMORY = (
     "Out of memory. The FP32 run needs about twice the activations of an FP16 step. Lower the batch size "
     "(--batch-size) or the sequence length (--max-length), switch gradient checkpointing on, load frozen "

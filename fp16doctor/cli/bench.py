@@ -13,10 +13,10 @@ from fp16doctor.cli.launching import launched
 from fp16doctor.cli.outcomes import UNFINISHED, outcomes
 from fp16doctor.cli.printing import show
 from fp16doctor.cli.source_options import reading_ahead, with_source_options
-from fp16doctor.errors import MAX_COUNT, InputError
+from fp16doctor.errors import InputError
 from fp16doctor.records.files import check_outputs, write_json, write_text
 from fp16doctor.records.map_file import load
-from fp16doctor.records.request import Request
+from fp16doctor.records.request import MAX_COUNT, Request
 from fp16doctor.reporting.html import pages
 from fp16doctor.reporting.terminal.bench import render
 

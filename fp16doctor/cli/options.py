@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from fp16doctor.errors import MAX_COUNT
+from fp16doctor.records.request import MAX_COUNT
 
 
 class Format(enum.StrEnum):

@@ -4,6 +4,9 @@ import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+# The largest count of steps or examples that the commands and the Python API accept. It is far above any real run, so
+# a larger one is a typing mistake, and the run would never end.
+MAX_COUNT = 1_000_000
 # The fields that `Request.options` turns back into flags.
 _TYPED = ("steps", "skip", "until_fault", "timeout", "seed", "device", "mode", "dtype", "allow_writes")
 
