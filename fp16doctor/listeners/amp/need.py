@@ -14,7 +14,13 @@ from fp16doctor.torch_support.trees import tensors_in
 
 
 class Need:
-    """The need of `run --amp`, which adds whatever a script lacks."""
+    """The need of `run --amp`, which adds whatever a script lacks. Make it before the listeners that ask it."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        # Whether the script has used a scaler. Many scripts always make one, and use it only under a flag.
+        self.has_scaled = False
+        loop.on(events.Scale, self._on_scale)
 
     @property
     def is_added(self) -> bool:
@@ -29,6 +35,11 @@ class Need:
         """Whether this call of a model gets autocast. `model` is None for a checkpoint."""
         return True
 
+    def _on_scale(self, call: events.Scale) -> Any:
+        is_added = self._loop.is_inside(events.Backward) or self._loop.is_inside(events.Grad)
+        self.has_scaled |= call.subject.is_enabled() and not is_added
+        return call.proceed()
+
 
 class _Fp16(enum.Enum):
     """Where a script's FP16 comes from."""
@@ -39,19 +50,15 @@ class _Fp16(enum.Enum):
 
 
 class OnlyWithoutFp16(Need):
-    """Leaves a script as it is written once it shows any FP16 of its own: a block, a scaler or weights that train.
-
-    Make it before the listeners that ask it.
-    """
+    """Leaves a script as it is written once it shows any FP16 of its own: a block, a scaler or weights that train."""
 
     def __init__(self, loop: Loop) -> None:
-        self._loop, self._fp16 = loop, _Fp16.UNKNOWN
-        self.has_scaler = self._has_scaled = False
+        super().__init__(loop)
+        self._fp16, self.has_scaler = _Fp16.UNKNOWN, False
         self._optimizers: WeakSet[torch.optim.Optimizer] = WeakSet()
         loop.on(events.ModuleCall, self._on_call)
         loop.on(events.Block, self._on_block)
         loop.on(events.NewScaler, self._on_new_scaler)
-        loop.on(events.Scale, self._on_scale)
         loop.on(events.Backward, self._on_backward)
         loop.on(events.NewOptimizer, self._on_new_optimizer)
 
@@ -96,14 +103,9 @@ class OnlyWithoutFp16(Need):
         call.proceed()
         self.has_scaler |= is_scripts and call.subject.is_enabled()
 
-    def _on_scale(self, call: events.Scale) -> Any:
-        is_added = self._loop.is_inside(events.Backward) or self._loop.is_inside(events.Grad)
-        self._has_scaled |= call.subject.is_enabled() and not is_added
-        return call.proceed()
-
     def _on_backward(self, call: events.Backward) -> Any:
-        """Discount a scaler that has scaled nothing. Many scripts always make one, and use it only under a flag."""
-        self.has_scaler = self._has_scaled
+        """Discount a scaler that has scaled nothing."""
+        self.has_scaler = self.has_scaled
         return call.proceed()
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:

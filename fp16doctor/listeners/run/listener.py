@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fp16doctor.errors import InputError
 from fp16doctor.formats import FORMATS
 from fp16doctor.identity import IdentitySet
+from fp16doctor.listeners.amp.need import Need
 from fp16doctor.listeners.run.precision import ScriptPrecision, is_trainable
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
@@ -57,7 +58,7 @@ class RunListener:
     Args:
         refuse: Ends a script that cannot be run under the map.
         sets_scaler: Whether the script's scaler takes the map's settings, or keeps its own.
-        adds_amp: Whether other listeners supply the autocast and the scaler that the script lacks.
+        amp: Given if other listeners supply the autocast and the scaler that the script lacks.
     """
 
     def __init__(
@@ -66,14 +67,14 @@ class RunListener:
         precision: ScriptPrecision,
         refuse: Callable[[str], NoReturn],
         sets_scaler: bool,
-        adds_amp: bool = False,
+        amp: Need | None = None,
     ) -> None:
         self._loop, self._precision, self._refuse, self._sets_scaler = loop, precision, refuse, sets_scaler
         given = precision.given
         # The dtypes of the script's blocks that the map takes over.
         self._dtypes = set() if given.mode == "inference" else {torch.float16, FORMATS[given.dtype].dtype}
-        self._saw_fp16 = self._adds_amp = adds_amp
-        self._has_trained, self._has_scaled, self._fp32_passes = False, False, 0
+        self._amp, self._saw_fp16 = amp, amp is not None
+        self._has_trained, self._fp32_passes = False, 0
         # Models that were called with no gradients before the first step. A teacher joins that step, but an encoder
         # that has only prepared the data may be deleted first.
         self._early = WeakIdKeyDictionary()
@@ -97,7 +98,7 @@ class RunListener:
         is_under_a_trainer, given = has_accelerates_autocast(called), self._precision.given
         if not (self._precision.trains(call.model) or is_replaying()):
             self._meet(call.model, call, is_under_a_trainer)
-        taken = ("fp16", "bf16" if self._adds_amp else given.dtype)
+        taken = ("fp16", "bf16" if self._amp else given.dtype)
         if not (is_under_a_trainer and given.mode != "inference" and accelerates_precision() in taken):
             return call.proceed()
         self._saw_fp16 = True
@@ -214,16 +215,15 @@ class RunListener:
             self._take_over(call.subject)
 
     def _on_scale(self, call: events.Scale) -> Any:
-        """Note that the script uses a scaler. Take over one that was unpickled or copied, and so never initialised."""
+        """Step with the scaler that the script uses. Take over one that was unpickled or copied, not initialised."""
         if _is_stock(call.subject):
             state = call.subject.state_dict()
             ours = self._take_over(call.subject)
             ours.load_state_dict(state)
             call.original, call.args = Scaler.scale, (ours, *call.args[1:])
-        if not self._has_scaled and isinstance(call.subject, Scaler) and call.subject in self._precision.scalers[1:]:
-            self._has_scaled = True
-            if not self._precision.has_scaler:
-                self._step_with(call.subject)
+        scaler, precision = call.subject, self._precision
+        if not precision.has_scaler and isinstance(scaler, Scaler) and scaler in precision.scalers[1:]:
+            self._step_with(scaler)
         return call.proceed()
 
     def _take_over(self, scaler: torch.amp.GradScaler) -> Scaler:
@@ -246,8 +246,7 @@ class RunListener:
         # Guidance takes gradients through a model too, but has no optimizer for it and no model in training mode.
         if self._precision.given.mode == "inference" and self._precision.has_a_model_in_training():
             self._refuse(_FOR_INFERENCE)
-        if self._adds_amp and self._precision.has_scaler and not self._has_scaled:
-            # Many scripts always make a scaler, and use it only if a flag of theirs is set.
+        if self._amp and self._precision.has_scaler and not self._amp.has_scaled:
             self._step_with(self._precision.own_scaler)
         if self._early:
             with self._refusing_bad_input():
@@ -259,13 +258,13 @@ class RunListener:
         elif not self._has_trained and self._precision.has_models:
             self._has_trained = True
             self._check_first_step()
-        elif not self._has_trained and self._adds_amp:
+        elif not self._has_trained and self._amp:
             self._refuse(_NO_MODEL)
         return call.proceed()
 
     def _check_first_step(self) -> None:
         precision = self._precision
-        if not precision.has_scaler and precision.given.scales_loss and not self._adds_amp:
+        if not precision.has_scaler and precision.given.scales_loss and not self._amp:
             if precision.catches:
                 self._refuse(f"{_NO_SCALER}, which catch needs in order to skip a bad step. {_ADD_SCALER}")
             warnings.warn(f"{_NO_SCALER}, so the map's loss scale is not used. {_ADD_SCALER}", stacklevel=1)

@@ -48,7 +48,8 @@ class Training:
             on_error.pop_all()
         self.loop.on(events.Backward, self._note_rank)
         self.loop.on(events.Grad, self._note_rank)
-        self._precision = put_under(self.loop, given, self._save if catch else None, Need() if amp else None, refuse)
+        need = Need(self.loop) if amp else None
+        self._precision = put_under(self.loop, given, self._save if catch else None, need, refuse)
         telling.add_to_logs(self.loop, self._precision)
 
     def end(self, is_complete: bool, is_alone: bool) -> None:
@@ -90,7 +91,7 @@ def put_under(
     if amp:
         turn_bf16_blocks_to_fp16(loop, amp)
         WidenedWeights(loop, amp)
-    RunListener(loop, precision, refuse, sets_scaler=given is not None, adds_amp=amp is not None)
+    RunListener(loop, precision, refuse, sets_scaler=given is not None, amp=amp)
     if amp:
         AddedAutocast(loop, precision.block_on, amp)
         AddedScaling(

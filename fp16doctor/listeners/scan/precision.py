@@ -32,7 +32,7 @@ class LivePrecision:
         self.given = given
         self._widened: WidenedWeights | None = None
         self.trainers_autocast = TrainersAutocast(loop)
-        need: Need | None = Need() if amp else None
+        need: Need | None = Need(loop) if amp else None
         if amp is None and (given is None or given.mode == "autocast"):
             need = OnlyWithoutFp16(loop)
             self._widened = WidenedWeights(loop, need)
