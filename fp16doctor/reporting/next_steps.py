@@ -20,6 +20,7 @@ class NextStep(NamedTuple):
 
 
 _NOT_FOR_BENCH = ("--steps", "--seed", "--mode", "--dtype")
+_INFERENCE = "--mode inference"
 _GAINS = {
     "fp16doctor fix": "a patch of a few lines for the findings marked [*]",
     "fp16doctor export --out fp16-weights": "weights that work in plain FP16 anywhere, at full speed",
@@ -50,7 +51,7 @@ def can_be_patched(finding: Finding) -> bool:
 def _without_other_cures(report: Report) -> tuple[str, str | None]:
     """The next step, leaving `fix` and `export` aside."""
     if report.verdict == "inconclusive":
-        return "Check that the script reaches an optimizer step:", f"python {report.run.script}"
+        return _after_no_step(report.run)
     if report.verdict == "broken-in-fp32":
         return "Fix the line above, then scan again:", _scan_command(report.run)
     if report.run.command == "watch":
@@ -74,13 +75,22 @@ def _without_other_cures(report: Report) -> tuple[str, str | None]:
     return "Find the fewest modules to keep in FP32:", "fp16doctor tune"
 
 
+def _after_no_step(run: Run) -> tuple[str, str]:
+    """The next step for a script that took no training step."""
+    # Only the scan knows that the script ended by itself, and so may be an evaluation. It says so in a caveat.
+    # A map for training would be refused in inference mode.
+    if run.map_file is None and any(_INFERENCE in caveat for caveat in run.caveats):
+        return "If it only evaluates, scan its calls:", _scan_command(run, _INFERENCE)
+    return "Check that the script reaches an optimizer step:", _plain_command(run)
+
+
 def on_its_own(run: Run) -> tuple[str, str]:
     """The next step for a program that is cured in its source, and needs no map."""
     if run.script is None:
         return "To see the whole report:", _scan_command(run)
     if _amp_flag(run):
         return "Train it in FP16:", f"{_program(run)} run --amp {run.script}"
-    return "It needs nothing else:", f"{run.launcher or 'python'} {run.script}"
+    return "It needs nothing else:", _plain_command(run)
 
 
 def how_to_use(run: Run, path: str) -> tuple[str, str]:
@@ -103,6 +113,11 @@ def _program(run: Run) -> str:
     return f"{run.launcher} -m fp16doctor" if run.launcher else "fp16doctor"
 
 
+def _plain_command(run: Run) -> str:
+    """The command that runs the script without fp16doctor."""
+    return f"{run.launcher or 'python'} {run.script}"
+
+
 def _amp_flag(run: Run) -> str:
     return "--amp " if run.needs_amp and (run.mode, run.dtype) == ("autocast", "fp16") else ""
 
@@ -123,9 +138,8 @@ def _after_a_script(report: Report) -> tuple[str, str] | None:
     if report.map is not None:
         return how_to_use(run, run.map_file or "precision_map.json")
     if run.mode == "inference":
-        return "There is nothing to cure. To compare more of its calls:", _scan_command(
-            run, f"--steps {4 * run.steps} "
-        )
+        longer = _scan_command(run, f"--steps {4 * run.steps}")
+        return "There is nothing to cure. To compare more of its calls:", longer
     if _amp_flag(run):
         return "Train it in FP16:", f"{_program(run)} run --amp --catch {run.script}"
     return "Train it, with any later fault caught:", f"{_program(run)} run --catch {run.script}"
@@ -191,14 +205,14 @@ def _map_option(run: Run) -> str:
     return f"--map {shlex.quote(run.map_file)} " if run.map_file else ""
 
 
-def _scan_command(run: Run, steps: str = "") -> str:
+def _scan_command(run: Run, option: str = "") -> str:
     """The command that scans the run's target with the user's options.
 
-    `steps` is an option to put in place of the user's --steps. That of `watch` is always dropped: it counts optimizer
-    steps, and would be too many for a scan.
+    `option` takes the place of the user's value for that flag. The --steps of `watch` is always dropped: it counts
+    optimizer steps, and would be too many for a scan.
     """
-    options = steps + _options(run, *["--steps"] * bool(steps or run.command == "watch"))
-    options += _map_option(run)
+    left_out = option.split()[:1] + ["--steps"] * (run.command == "watch")
+    options = f"{option} ".lstrip() + _options(run, *left_out) + _map_option(run)
     words = shlex.split(run.script) if run.script else [run.source]
     own = 2 if words[:1] == ["-m"] else 1
     target = shlex.join(words[:own])

@@ -1,6 +1,7 @@
 """A script that only runs its models goes through scan, tune and run, with the code after them."""
 
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -217,6 +218,15 @@ def test_a_script_that_may_have_meant_to_train_is_not_judged_as_inference(cli, c
     result = cli("scan", "main.py", "--device", "cpu")
     assert result.exit_code != 0
     assert ("--mode inference" in result.output) == ("grad" in changes)
+
+
+def test_an_evaluation_with_gradients_ends_with_the_command_that_scans_it_as_inference(cli):
+    write_evaluation(grad=True)
+    result = cli("scan", "main.py", "--device", "cpu", "--steps", 2, "--", "--name", "a b")
+    command = result.stdout.splitlines()[-1].strip()
+    assert result.stdout.startswith("inconclusive")
+    assert command == "fp16doctor scan --mode inference --steps 2 --device cpu main.py -- --name 'a b'"
+    assert cli(*shlex.split(command)[1:]).stdout.startswith("safe")
 
 
 def test_calls_without_gradients_before_the_first_step_stay_a_part_of_it(cli):
