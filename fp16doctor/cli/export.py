@@ -5,6 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,6 +64,8 @@ def export(
             result: Export = launched(job, allowed)
             if result.obstacle is None:
                 _publish(draft, folder, model_card(result))
+        # The draft folder is not among the user's options.
+        result = replace(result, run=replace(result.run, options=request.options()))
         if json:
             write_json(json, result.to_dict())
         show(render(result, str(out)))

@@ -169,6 +169,12 @@ def after_tuning(tuning: Tuning, path: str | None) -> tuple[str, str]:
     return f"{path} is written. {advice}", line
 
 
+def after_refused_export(run: Run) -> tuple[str, str]:
+    """The next step when no weights could be exported."""
+    advice = "Scan it. Then `fp16doctor fix` patches the source, or `fp16doctor tune` keeps a part in FP32:"
+    return advice, _scan_command(run, _INFERENCE)
+
+
 def after_bench(bench: Bench) -> tuple[str, str | None]:
     """The next step after `bench`, which depends on the mode that it recommends."""
     mode, source = bench.recommendation.mode, _options(bench.run) + shlex.quote(bench.run.source)

@@ -1,4 +1,5 @@
 import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -76,9 +77,10 @@ def test_attention_scores_are_refused_with_the_op_that_holds_them(cli):
     assert result.exit_code == 1
     assert "bmm in module blocks.2.attn" in said(result)
     assert "Held by _softmax" in said(result)
-    assert "fp16doctor tune" in said(result)
     assert files() == before
-    cli("scan", case, "--mode", "inference", "--steps", 1, "--json", "scan.json")
+    command = shlex.split(result.stdout.splitlines()[-1])
+    assert command == ["fp16doctor", "scan", "--mode", "inference", "--steps", "1", str(case)]
+    cli(*command[1:], "--json", "scan.json")
     assert json.loads(Path("scan.json").read_text())["run"]["can_export"] is False
 
 

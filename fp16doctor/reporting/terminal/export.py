@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from fp16doctor.credentials import conceal
 from fp16doctor.records.export import Export, Obstacle
 from fp16doctor.records.profile import Site
-from fp16doctor.reporting import wording
+from fp16doctor.reporting import next_steps, wording
 from fp16doctor.reporting.terminal.parts import BLANK, heading, indented, labelled, next_command, text
 
 _MOST_GROUPS = 12
@@ -38,8 +38,7 @@ def _refusal(export: Export, obstacle: Obstacle) -> RenderableType:
     for label, site in (("The value", obstacle.value), ("Held by", obstacle.pin)):
         if site is not None:
             parts += [BLANK, labelled(text(label, "bold"), text(site._replace(file=None), "magenta")), *_source(site)]
-    advice = "Scan it with --mode inference. Then `fp16doctor fix` patches the source, or a map keeps a part in FP32:"
-    return Group(*parts, BLANK, next_command(advice, "fp16doctor tune"))
+    return Group(*parts, BLANK, next_command(*next_steps.after_refused_export(export.run)))
 
 
 def _source(site: Site) -> list[RenderableType]:
