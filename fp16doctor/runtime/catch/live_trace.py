@@ -38,7 +38,6 @@ class LiveTrace:
     """What the forward and backward passes of one step showed. An error in recording goes to `on_error`."""
 
     def __init__(self, tracker: StackTracker, on_error: OnError) -> None:
-        self.has_backward = False
         self._tracker, self._on_error = tracker, on_error
         self._causes = NonFiniteCauses()
         self._mode = _LiveMode(tracker, self._causes, live=True)
@@ -58,7 +57,6 @@ class LiveTrace:
         if not self._mode.stopped and not torch.compiler.is_compiling():
             self._losses.append(self._mode.provenance.id_of(loss))
             self._probes.append(GradientFlowProbe(loss, min_scale_ratio, self._on_error))
-            self.has_backward = True
 
     def stop(self) -> None:
         """Record no further forward op or loss."""
