@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from fp16doctor.torch_support.frames import Line
+from fp16doctor.torch_support.tensors import weights_of
 
 Subject = TypeVar("Subject")
 
@@ -212,7 +213,7 @@ class _Step:
     @property
     def weights(self) -> list[Tensor]:
         """The optimizer's weights."""
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        return weights_of(self.optimizer)
 
 
 @dataclass

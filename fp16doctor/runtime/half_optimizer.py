@@ -13,7 +13,7 @@ from fp16doctor.formats import FP16
 from fp16doctor.runtime.half_weights import HalfWeights
 from fp16doctor.runtime.weight_settings import overrides_following
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import restore_fp32
+from fp16doctor.torch_support.tensors import restore_fp32, weights_of
 
 # How many weights are widened at once: 16 MB of FP32, or one larger tensor.
 _PIECE = 2**22
@@ -131,7 +131,7 @@ class HalfOptimizer(Optimizer):
                 self._masters[weight] = master.to(weight.device, copy=True)
 
     def _weights(self) -> list[Tensor]:
-        return [weight for group in self.inner.param_groups for weight in group["params"]]
+        return weights_of(self.inner)
 
     def _pieces(self) -> Iterator[list[Tensor]]:
         piece: list[Tensor] = []

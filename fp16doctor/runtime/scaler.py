@@ -20,6 +20,7 @@ from fp16doctor.records.scaling import NO_FLOOR, ScalerSettings, ScaleState
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.runtime.parallel import is_distributed, is_sharded_scaler, on_any_rank
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import weights_of
 from fp16doctor.torch_support.trees import tensors_in
 
 log = logging.getLogger("fp16doctor")
@@ -213,7 +214,7 @@ class Scaler(torch.amp.GradScaler):
 
         A fused optimizer is handed the sum of the flags, and skips its step only if that is exactly 1.
         """
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        weights = weights_of(optimizer)
         is_sharded = is_sharded_scaler(self)
         if isinstance(optimizer, HalfOptimizer):
             flags = self._unscale(weights, torch.ones_like(inv_scale), found_inf, True)

@@ -73,3 +73,8 @@ def temporary_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
         return weight.to(dtype)
     pages = mmap.mmap(-1, weight.numel() * dtype.itemsize)
     return torch.frombuffer(pages, dtype=dtype).view(weight.shape).copy_(weight)
+
+
+def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    """The weights of all the optimizer's groups, in order."""
+    return [weight for group in optimizer.param_groups for weight in group["params"]]

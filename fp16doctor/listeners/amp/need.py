@@ -10,6 +10,7 @@ from torch import nn
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.runtime.scaler import Scaler
+from fp16doctor.torch_support.tensors import weights_of
 from fp16doctor.torch_support.trees import tensors_in
 
 
@@ -78,7 +79,7 @@ class OnlyWithoutFp16(Need):
         if model is None:
             return self.is_added or bool(self._optimizers)
         if not self.is_added:
-            optimised = (weight for one in self._optimizers for group in one.param_groups for weight in group["params"])
+            optimised = (weight for one in self._optimizers for weight in weights_of(one))
             trainable = [weight for weight in (*model.parameters(), *optimised) if weight.requires_grad]
             if trainable and (model.training or self._optimizers):
                 is_half = any(weight.dtype == torch.float16 for weight in trainable)

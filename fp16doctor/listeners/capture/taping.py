@@ -28,7 +28,7 @@ from fp16doctor.runtime.trainer_autocast import (
 )
 from fp16doctor.torch_support import frames, private
 from fp16doctor.torch_support.random_draws import RandomState
-from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, is_plain, widen
+from fp16doctor.torch_support.tensors import HALF_DTYPES, has_values, is_plain, weights_of, widen
 from fp16doctor.torch_support.trees import are_finite, map_tensors, tensors_in
 from fp16doctor.torch_support.wrappers import down_to_data_parallel
 
@@ -347,7 +347,7 @@ class TapeRecorder(TorchFunctionMode):
 
     def _on_new_optimizer(self, event: events.NewOptimizer) -> None:
         event.proceed()
-        self._sources.optimised.update((one, None) for group in event.subject.param_groups for one in group["params"])
+        self._sources.optimised.update((one, None) for one in weights_of(event.subject))
 
     def _on_scalers_own_work(self, event: events.Call[Any]) -> Any:
         """Leave the scaler's internal calls untaped, unless a closure will run the script's own code."""

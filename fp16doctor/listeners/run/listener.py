@@ -29,6 +29,7 @@ from fp16doctor.runtime.precision import without_weight_cache
 from fp16doctor.runtime.scaler import Scaler
 from fp16doctor.runtime.trainer_autocast import accelerates_precision, has_accelerates_autocast
 from fp16doctor.torch_support import private
+from fp16doctor.torch_support.tensors import weights_of
 from fp16doctor.torch_support.trees import tensors_in
 from fp16doctor.torch_support.wrappers import down_to_data_parallel, without_wrappers
 
@@ -152,7 +153,7 @@ class RunListener:
 
     def _on_new_optimizer(self, call: events.NewOptimizer) -> None:
         call.proceed()
-        weights = {id(weight) for group in call.subject.param_groups for weight in group["params"]}
+        weights = set(map(id, weights_of(call.subject)))
         if self._has_trained and not self._precision.owns(weights):
             self._let_go()
         weakref.finalize(call.subject, self._on_optimizer_gone, weights).atexit = False

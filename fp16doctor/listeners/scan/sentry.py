@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.analysis.thresholds import COLLAPSED_SCALE, COLLAPSED_SKIPS, FEWEST_SETTLED_STEPS, SUNKEN_SCALE_FACTOR
-from fp16doctor.listeners.watch.updates import weights_of
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.records.profile import Site
 from fp16doctor.records.scaling import DEFAULT_SCALE
 from fp16doctor.torch_support import frames, private
+from fp16doctor.torch_support.tensors import weights_of
 
 
 class Sentry:

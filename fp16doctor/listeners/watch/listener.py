@@ -15,7 +15,7 @@ from fp16doctor.listeners.watch.models import WatchedModels
 from fp16doctor.listeners.watch.observations import Observations
 from fp16doctor.listeners.watch.ops import ScriptTracer
 from fp16doctor.listeners.watch.scaled_values import Scaled
-from fp16doctor.listeners.watch.updates import UpdateProbe, total_of, weights_of
+from fp16doctor.listeners.watch.updates import UpdateProbe, total_of
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.gradient_flow import GradientFlowProbe, leaves_of
@@ -26,7 +26,7 @@ from fp16doctor.replay.scaler_step import bfloat16_refusal
 from fp16doctor.runtime.half_optimizer import HalfOptimizer
 from fp16doctor.runtime.parallel import is_sharded_scaler
 from fp16doctor.torch_support import private
-from fp16doctor.torch_support.tensors import has_values, storage_key
+from fp16doctor.torch_support.tensors import has_values, storage_key, weights_of
 from fp16doctor.torch_support.trees import are_finite, tensors_in
 
 # Tracing costs several times the call itself, and an evaluation may be far longer than the steps around it.

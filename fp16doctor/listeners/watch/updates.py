@@ -10,11 +10,7 @@ from fp16doctor.analysis.schedule import missed_schedule
 from fp16doctor.analysis.thresholds import FEWEST_SETTLED_STEPS
 from fp16doctor.identity import IdentityDict
 from fp16doctor.records.profile import Signal, Site
-from fp16doctor.torch_support.tensors import has_values
-
-
-def weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+from fp16doctor.torch_support.tensors import has_values, weights_of
 
 
 def total_of(weights: Sequence[Tensor]) -> float:
