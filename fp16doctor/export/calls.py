@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 
 from fp16doctor.errors import InputError, UserCodeError, user_code
-from fp16doctor.identity import IdentityDict
 from fp16doctor.listeners.capture.templates import Template, fixed, template_of, tensors_within
 from fp16doctor.recording.ops import OpInfo, OpRecorder
 from fp16doctor.recording.tracker import ModuleTracker
@@ -75,7 +74,7 @@ class CallRecorder(OpRecorder):
     """Finds the outermost calls of a model, or of its parts, that a loss function or a script's tape makes."""
 
     def __init__(self, runner: StepRunner, model: nn.Module) -> None:
-        super().__init__(ModuleTracker(IdentityDict()))
+        super().__init__(ModuleTracker())
         self._runner, self._model, self._depth = runner, model, 0
         self._calls: list[Call] = []
         self._names = {storage_key(one): name for name, one in model.state_dict().items() if is_plain(one)}

@@ -48,7 +48,7 @@ class Tracer(OpRecorder):
     """
 
     def __init__(self, model: nn.Module, weights: Weights, widened: Container[Place]) -> None:
-        super().__init__(ModuleTracker(IdentityDict()))
+        super().__init__(ModuleTracker())
         self.trace, self._model, self._widened = Trace(), model, widened
         self._memory = WeakKeyDictionary({key: _Memory(of_weight(at), at) for key, at in weights.by_storage().items()})
         self._modules, self._time = [""], 0

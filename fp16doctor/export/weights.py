@@ -94,7 +94,7 @@ class FoldedReads(OpRecorder):
     """
 
     def __init__(self, fold: Fold) -> None:
-        super().__init__(ModuleTracker(IdentityDict()))
+        super().__init__(ModuleTracker())
         self._fold, self._numbers = fold, fold.weights.by_storage()
         self._copies: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary
 import torch
 
 from fp16doctor.export.calls import users_frame
-from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.ops import OpInfo, OpRecorder, first_output
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.op_kinds import CASTS
@@ -34,7 +33,7 @@ class WidenedPlaces(OpRecorder):
     """A dispatch mode that notes, in an FP16 run, which ops give results wider than FP16."""
 
     def __init__(self) -> None:
-        super().__init__(ModuleTracker(IdentityDict()))
+        super().__init__(ModuleTracker())
         self._wide: set[Place] = set()
         self._narrow: set[Place] = set()
         self._makers: WeakKeyDictionary[Any, Place] = WeakKeyDictionary()

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.ops import OpInfo, OpRecorder
 from fp16doctor.recording.tracker import ModuleTracker
 from fp16doctor.records.observation import Kind, Line, Observation, Product, Seen
@@ -37,7 +36,7 @@ class Observer(OpRecorder):
     """A dispatch mode that fills `observation`. Enter it to see the ops, and `listening` to hear from the probes."""
 
     def __init__(self) -> None:
-        super().__init__(ModuleTracker(IdentityDict()), equal_draws=False)
+        super().__init__(ModuleTracker(), equal_draws=False)
         self.observation = Observation()
         # The ops since the last probe. Operands are probed first, so these belong to the next expression that ends.
         self._ops: set[str] = set()

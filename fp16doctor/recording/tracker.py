@@ -2,7 +2,7 @@
 
 import contextlib
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -19,8 +19,9 @@ Listener = Callable[[str, nn.Module, Any], None]
 class ModuleTracker:
     """Follows calls to the modules in `names`. Its hooks are global, so the model itself is never touched."""
 
-    def __init__(self, names: IdentityDict[nn.Module, str]) -> None:
-        self.names = names
+    def __init__(self, names: MutableMapping[nn.Module, str] | None = None) -> None:
+        """`names` must compare its keys by identity. Without it, an op is given its line alone."""
+        self.names = IdentityDict[nn.Module, str]() if names is None else names
         # In order of first call.
         self.called: dict[str, None] = {}
         self._stack: list[nn.Module] = []

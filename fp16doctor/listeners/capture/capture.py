@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fp16doctor.emulation.audience import Audience, own_code
 from fp16doctor.emulation.switch import as_on_a_gpu
 from fp16doctor.errors import CaptureError, InputError
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentitySet
 from fp16doctor.listeners.capture.held_weights import HeldWeights
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import mismatch
@@ -80,7 +80,7 @@ class Capture:
         self._has_tried = False
         # Tapes from another run, which go before this run's.
         self._stored: list[Tape] = []
-        self._guard = _LateGuard(ModuleTracker(IdentityDict()), True, (), lambda *_: None)
+        self._guard = _LateGuard(ModuleTracker(), True, (), lambda *_: None)
         self._models: IdentitySet[nn.Module] = IdentitySet()
         # The trainable weights that are widened while the loop runs, with the values that they had.
         self._widened: list[tuple[Tensor, Tensor]] = []

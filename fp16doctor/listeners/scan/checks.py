@@ -13,7 +13,6 @@ from fp16doctor.analysis.exceptions import one_line
 from fp16doctor.analysis.non_finite import NonFiniteCauses
 from fp16doctor.analysis.thresholds import TOLERANCE
 from fp16doctor.errors import reraise_if_not_numerical
-from fp16doctor.identity import IdentityDict
 from fp16doctor.listeners.capture.tape import Tape
 from fp16doctor.listeners.capture.tape_check import difference
 from fp16doctor.listeners.capture.taping import Failure
@@ -56,7 +55,7 @@ def mismatch(step: TapedStep, region: Region) -> str | None:
         weight.grad = None
     try:
         # A dispatch mode changes which kernels run, and the step itself ran under one.
-        with OpRecorder(_no_tracker(), equal_draws=False):
+        with OpRecorder(ModuleTracker(), equal_draws=False):
             loss = _replayed(tape, region)
             value = float(loss.detach())
             scale = min((step.scale, 1.0), key=lambda one: abs(value * one - step.loss))
@@ -98,7 +97,7 @@ def blame(crash: BaseException, failure: Failure | None, region: Region) -> Blam
         return Blame.SCRIPT
     if _raises(failure, region, contextlib.nullcontext()):
         return Blame.SCRIPT if _raises(failure, _nothing, _in_fp32()) else Blame.FP16
-    tracer = ShadowFp32Mode(_no_tracker(), NonFiniteCauses(), live=True)
+    tracer = ShadowFp32Mode(ModuleTracker(), NonFiniteCauses(), live=True)
     with tracer.calls:
         # Our NaN check in `multinomial` and similar ops emulates a GPU's assertion, so it is not the tracer's fault.
         is_check = traceback.extract_tb(crash.__traceback__)[-1].name == "_raise_if_nan"
@@ -126,13 +125,9 @@ def _replayed(tape: Tape, region: Region) -> Any:
 
 @contextlib.contextmanager
 def _in_fp32() -> Iterator[None]:
-    with autocast_left_off(), widening_layers(), Fp32Guard(_no_tracker(), True, (), lambda *_: None):
+    with autocast_left_off(), widening_layers(), Fp32Guard(ModuleTracker(), True, (), lambda *_: None):
         yield
 
 
 def _nothing(_: str) -> Context:
     return contextlib.nullcontext()
-
-
-def _no_tracker() -> ModuleTracker:
-    return ModuleTracker(IdentityDict())

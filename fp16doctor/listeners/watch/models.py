@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fp16doctor.identity import IdentityDict, IdentitySet
+from fp16doctor.identity import IdentitySet
 from fp16doctor.loop import events
 from fp16doctor.loop.loop import Loop
 from fp16doctor.recording.tracker import ModuleTracker
@@ -24,7 +24,7 @@ class WatchedModels:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self.tracker = ModuleTracker(cast(IdentityDict[nn.Module, str], WeakIdKeyDictionary()))
+        self.tracker = ModuleTracker(WeakIdKeyDictionary())
         self.calls = 0
         self._loop = loop
         self._all = WeakIdKeyDictionary()

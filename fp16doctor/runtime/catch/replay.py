@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from fp16doctor.identity import IdentityDict
 from fp16doctor.recording.fp32_guard import Fp32Guard
 from fp16doctor.recording.ops import eager
 from fp16doctor.recording.state import ModelState
@@ -63,9 +62,7 @@ def replay(model: nn.Module, call: Call, context: Callable[[], Any]) -> Any:
     The model's buffers and attributes, any weight that the call writes to, and the random generators are put back.
     """
     state = ModelState(model)
-    writes = Fp32Guard(
-        ModuleTracker(IdentityDict()), False, model.parameters(), lambda weight, _: state.keep(weight, weight)
-    )
+    writes = Fp32Guard(ModuleTracker(), False, model.parameters(), lambda weight, _: state.keep(weight, weight))
     _sandboxes.append(model)
     try:
         args, kwargs = _copied_arguments(model, call)
