@@ -99,7 +99,7 @@ class ShadowFp32Mode(OpRecorder):
             return result
         ends = min_and_max(output)
         # A live step cannot wait to learn which measurements will be needed.
-        extremes = [] if self._is_live else read(ends)
+        extremes = [] if self._is_live else torch.stack(ends).tolist()
         is_finite = Extremes(*extremes).are_finite if extremes else None
         fp32 = _in_fp32(op, info, args, kwargs, result) if self.measures_rounding or not is_finite else None
         tensors, fact_from = self._measured(site, info, args, inputs, (output, fp32), ends, is_finite)
