@@ -43,6 +43,7 @@ class Request:
         """The options that differ from their defaults, as they would be typed for `scan`."""
         default = Request()
         own = {name: getattr(self, name) for name in _TYPED if getattr(self, name) != getattr(default, name)}
+        own |= {"script": True} if self.is_script else {}
         # `steps` among the loading options only says how far to read ahead.
         given = {name: value for name, value in self.loading.items() if value is not None and name != "steps"} | own
         values = (

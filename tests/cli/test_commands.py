@@ -305,3 +305,16 @@ def test_the_next_command_keeps_the_users_options_on_one_line_and_runs(cli):
     last = cli("scan", model, "--steps", 2, "--seed", 7).stdout.splitlines()[-1]
     assert shlex.split(last) == ["fp16doctor", "scan", "--steps", "2", "--seed", "7", str(model)]
     assert cli(*shlex.split(last)[1:]).stdout.splitlines()[-1] == last
+
+
+def test_the_next_command_still_takes_a_model_file_for_a_script(cli):
+    loop = """
+model = build_model()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in batches():
+    loss(model, batch).backward()
+    optimizer.step()
+"""
+    Path("train.py").write_text((CASES / "broken_in_fp32.py").read_text() + loop)
+    last = cli("scan", "--script", "--steps", 2, "train.py").stdout.splitlines()[-1]
+    assert shlex.split(last) == ["fp16doctor", "scan", "--steps", "2", "--script", "train.py"]
