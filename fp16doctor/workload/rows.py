@@ -3,7 +3,6 @@
 import contextlib
 import csv
 import itertools
-import json
 import re
 import zipfile
 from collections import Counter
@@ -12,11 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import clevercsv
-import ijson
 
 from fp16doctor.errors import InputError
 from fp16doctor.records.quantities import counted
-from fp16doctor.workload import text_file
+from fp16doctor.workload import json_records, text_file
 
 _SEPARATORS = ",;\t|"
 # The header is looked for among this many rows, and the separator and the quoting are judged from this many more.
@@ -135,34 +133,11 @@ def _under_header(path: Path, rows: Iterator[tuple[int, list[str]]]) -> Iterator
         yield Row(f"{path}:{number}", dict(zip(names, cells, strict=False)) | repeated)
 
 
-def _json(path: Path, _: Collection[str]) -> Iterator[Row]:
-    """Either suffix is used both for one array and for one object a line."""
-    start = next((piece for piece in text_file.pieces(path, _SAMPLE_CHARACTERS) if piece.strip()), "")
-    for place, record in _array(path) if start.lstrip().startswith("[") else _json_lines(path):
+def _json(path: Path, wanted: Collection[str]) -> Iterator[Row]:
+    for place, record in json_records.records(path, lambda name: folded(name) in wanted):
         if not isinstance(record, dict | str):
-            raise InputError(f"{place} is neither a JSON object nor a text.")
+            raise InputError(f'{place} is neither a JSON object nor a text. Write each row as {{"text": ...}}.')
         yield Row(place, {"text": record} if isinstance(record, str) else record)
-
-
-def _array(path: Path) -> Iterator[tuple[str, Any]]:
-    encoded = (piece.encode() for piece in text_file.pieces(path, _SAMPLE_CHARACTERS))
-    number = 0
-    try:
-        for number, record in enumerate(ijson.items(ijson.from_iter(encoded), "item", use_float=True), start=1):
-            yield f"{path}, item {number},", record
-    except (ijson.JSONError, UnicodeError) as error:
-        raise InputError(f"{path} is not valid JSON at item {number + 1}: {' '.join(str(error).split())}") from None
-
-
-def _json_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for number, line in enumerate(text_file.lines(path), start=1):
-        try:
-            if line.strip():
-                yield f"{path}:{number}", json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{getattr(error, 'msg', error)}, in {line.strip()[:40]!r}"
-            advice = "It needs one object a line, or one array of objects."
-            raise InputError(f"{path}:{number} is not valid JSON ({cause}). {advice}") from None
 
 
 def _parquet(path: Path, wanted: Collection[str]) -> Iterator[Row]:

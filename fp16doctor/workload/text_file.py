@@ -8,7 +8,7 @@ from bs4 import UnicodeDammit
 from fp16doctor.errors import InputError
 
 # A line is held in memory whole. The longest books have a few million characters.
-_LONGEST_LINE = 50_000_000
+LONGEST_LINE = 50_000_000
 _SAMPLE_BYTES = 2**18
 
 
@@ -24,9 +24,9 @@ def encoding_of(path: Path) -> str:
 
 def lines(path: Path) -> Iterator[str]:
     """Each line, with its end."""
-    for number, line in enumerate(pieces(path, _LONGEST_LINE), start=1):
-        if len(line) >= _LONGEST_LINE:
-            raise InputError(f"{path}:{number} is longer than the limit of {_LONGEST_LINE:,} characters.")
+    for number, line in enumerate(pieces(path, LONGEST_LINE), start=1):
+        if len(line) >= LONGEST_LINE:
+            raise InputError(f"{path}:{number} is longer than the limit of {LONGEST_LINE:,} characters.")
         yield line
 
 

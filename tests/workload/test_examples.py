@@ -1,6 +1,7 @@
 """The files that `--data` takes."""
 
 import json
+import math
 from pathlib import Path
 
 import openpyxl
@@ -9,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from fp16doctor import InputError
-from fp16doctor.workload import text_file
+from fp16doctor.workload import json_records, text_file
 from fp16doctor.workload.examples import Example, read_examples
 
 TEXTS = [Example("one, two"), Example("Le café est très bon")]
@@ -76,6 +77,41 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_column():
     assert read_examples(Path("a.xlsx"), None, "stars") == [Example("good", "5"), Example("bad", "1")]
 
 
+LAYOUTS = {
+    "records with NaN": lambda rows: [row | {"score": math.nan, "top": -math.inf} for row in rows],
+    "wrapped": lambda rows: {"tags": ["a"], "authors": [{"name": "me"}], "data": rows},
+    "wrapped splits": lambda rows: {"train": rows[:1], "test": rows[1:]},
+    "to_dict": lambda rows: {name: [row[name] for row in rows] for name in rows[0]},
+    "columns": lambda rows: {name: {9 - at: row[name] for at, row in enumerate(rows)} for name in rows[0]},
+    "index": lambda rows: {f"id{at}": row for at, row in enumerate(rows)},
+    "split": lambda rows: {"columns": [*rows[0]], "index": [0, 1], "data": [[*row.values()] for row in rows]},
+    "table": lambda rows: {"schema": {"fields": [{"name": name} for name in rows[0]]}, "data": rows},
+}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": 1, "Text": 'NaN, "NaN" \\'}, {"id": 2, "Text": "café"}],
+        [{"messages": CHAT}, {"messages": CHAT[:1]}],
+        [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}],
+    ],
+)
+def test_json_as_pandas_and_datasets_lay_it_out(rows, layout, indent, monkeypatch):
+    monkeypatch.setattr(json_records, "_PIECE_CHARACTERS", 5)
+    clean = read("clean.jsonl", "\n".join(map(json.dumps, rows)))
+    assert read("a.json", json.dumps(LAYOUTS[layout](rows), indent=indent)) == clean
+
+
+def test_only_an_object_that_must_be_loaded_whole_has_a_size_limit(monkeypatch):
+    monkeypatch.setattr(json_records, "_MOST_BYTES_LOADED", 10)
+    assert read("a.json", '{"data": [{"text": "one, two"}]}') == TEXTS[:1]
+    with pytest.raises(InputError, match=r"over 10 bytes.* one object a line"):
+        read("a.json", '{"text": ["one, two"]}')
+
+
 def test_parquet_gives_texts_and_chats():
     named = [CHAT[0] | {"name": "me"}, CHAT[1]]
     pyarrow.parquet.write_table(pyarrow.table({"Messages": [named], "title": ["hi"], "id": [7]}), "a.parquet")
@@ -100,7 +136,12 @@ def test_the_usual_layouts_need_no_column_named(record, example):
 
 @pytest.mark.parametrize(
     ("name", "content"),
-    [("a.csv", 'text\n"one, two"\n"open'), ("a.jsonl", '"one, two"\n{'), ("a.json", '["one, two",\n {')],
+    [
+        ("a.csv", 'text\n"one, two"\n"open'),
+        ("a.jsonl", '"one, two"\n{'),
+        ("a.json", '["one, two",\n {'),
+        ("a.json", '{"data": [{"text": "one, two"}, {'),
+    ],
 )
 def test_what_follows_the_rows_asked_for_is_not_read(name, content):
     assert read(name, content, count=1) == TEXTS[:1]
@@ -126,6 +167,13 @@ def test_what_follows_the_rows_asked_for_is_not_read(name, content):
         ("a.jsonl", '{"text": "cut \\ud83d"}', "half of a character"),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', "each message needs"),
         ("a.json", '[{"text": "a"},]', "not valid JSON at item 2"),
+        ("a.json", '{"data": [{"body": "a"}]}', "no column 'text'. It has 'body'"),
+        ("a.json", '{"body": {"0": "a"}}', "no column 'text'. It has 'body'"),
+        ("a.json", '{"data": [{"id": 1}, {"text": "a"}]}', "data item 1, has no column 'text'"),
+        ("a.json", '{"data": [{"text": "a"}, {"te', "not valid JSON at data item 2"),
+        ("a.json", '{"prompt": ["a"], "completion": ["b", "c"]}', "row 2, has an empty or null 'prompt'"),
+        ("a.json", '{\n"text": ["a"]\n"id": [1]}', "a.json:3 is not valid JSON"),
+        ("a.json", '[["a", 1]]', "Write each row as"),
         ("a.xlsx", "text\na\n", "not an Excel workbook"),
         ("a.xls", "", "Save a.xls as .xlsx"),
         ("a.parquet", "text\nsome rows\n", "Cannot read a.parquet"),
@@ -138,6 +186,6 @@ def test_a_row_that_cannot_be_read_is_an_error_that_names_the_cause(name, conten
 
 
 def test_a_line_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(text_file, "_LONGEST_LINE", 10)
+    monkeypatch.setattr(text_file, "LONGEST_LINE", 10)
     with pytest.raises(InputError, match=r"a\.txt:2 is longer than the limit of 10 characters"):
         read("a.txt", "short\nfar too long a line\n")
