@@ -22,6 +22,9 @@ _ROWS_ABOVE, _SAMPLE_ROWS = 20, 200
 _SAMPLE_CHARACTERS = 2**18
 # A tab-separated cell that goes on after its closing quote, which no writer that quotes would leave.
 _QUOTED_IN_PART = re.compile(r'(^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
+_PLAIN_WORD = re.compile(r"[\w/-]*", re.ASCII)
+# A row's filled cells, joined by tabs, as a spreadsheet sums up a table: the word, then numbers only.
+_TOTALS = re.compile(r"(grand )?totals?:?(\t-?\d[\d.,]*)+", re.IGNORECASE)
 
 # Stands for the cells of columns that share a name. That is an error only if the name is asked for.
 REPEATED = object()
@@ -64,7 +67,7 @@ def _separated(path: Path, wanted: Collection[str]) -> Iterator[Row]:
             advice = "Close any quote that opens there, and write a quote inside a text as two."
             raise InputError(f"{path}:{start} cannot be read: {error}. {advice}") from None
 
-    return _under_header(path, numbered())
+    return _under_header(path, numbered(), wanted)
 
 
 def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
@@ -102,16 +105,23 @@ def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
         sheet = max(tops, key=lambda one: any(_names_a_column(row, wanted) for row in tops[one]))
         header = _header_at(tops[sheet], wanted)
         width = max(map(len, tops[sheet]), default=0)
-        yield from _under_header(path, enumerate(cells(sheet, min_row=header + 1, max_col=width), start=header + 1))
+        rows = enumerate(cells(sheet, min_row=header + 1, max_col=width), start=header + 1)
+        yield from _under_header(path, rows, wanted)
 
 
 def _header_at(top: list[list[str]], wanted: Collection[str]) -> int:
-    """The header's position: below any title, which is narrower than the table or parted from it by an empty row."""
-    widths = [sum(map(bool, map(str.strip, row))) for row in top]
+    """The header's position: below any title or names of groups, and else the first row.
+
+    A cell such as "text" may also be a value. It is a name if the row above is narrower, or if texts stand under it
+    and the one row above could not be an example.
+    """
+    # pandas repeats a group's name over each of its columns.
+    widths = [len({cell.strip() for cell in row} - {""}) for row in top]
     first = next((at for at, width in enumerate(widths) if width), 0)
     for at, row in enumerate(top):
-        is_data = at > first and (widths[at - 1] >= widths[at] or any(cell.strip().isdecimal() for cell in row))
-        if not is_data and _names_a_column(row, wanted):
+        if not _names_a_column(row, wanted) or any(cell.strip().isdecimal() for cell in row):
+            continue
+        if at == first or widths[at - 1] < widths[at] or (at == first + 1 and _heads_texts(top[at:], wanted)):
             return at
     return first
 
@@ -120,12 +130,28 @@ def _names_a_column(row: list[str], wanted: Collection[str]) -> bool:
     return any(folded(cell) in wanted for cell in row)
 
 
-def _under_header(path: Path, rows: Iterator[tuple[int, list[str]]]) -> Iterator[Row]:
-    _, names = next(rows, (0, list[str]()))
+def _heads_texts(table: list[list[str]], wanted: Collection[str]) -> bool:
+    """Whether most cells under a wanted name are more than one plain word, as the values of a category are not."""
+    cells = [cell for row in table[1:] for name, cell in zip(table[0], row, strict=False) if folded(name) in wanted]
+    return 2 * sum(not _PLAIN_WORD.fullmatch(cell.strip()) for cell in cells) > len(cells)
+
+
+def _under_header(path: Path, rows: Iterator[tuple[int, list[str]]], wanted: Collection[str]) -> Iterator[Row]:
+    top, names = next(rows, (0, list[str]()))
     repeated = {name: REPEATED for name, count in Counter(names).items() if count > 1}
-    for number, cells in rows:
-        if not any(map(str.strip, cells)):
-            continue
+    rows = (row for row in rows if any(map(str.strip, row[1])))
+    if not _names_a_column(names, wanted):
+        below = list(itertools.islice(rows, _ROWS_ABOVE))
+        if other := next((number for number, cells in below if _names_a_column(cells, wanted)), None):
+            cause = f"{path}:{top} and {path}:{other} could each be the header"
+            raise InputError(f"{cause}. Remove the rows above it, or name a column of the first with --source-column.")
+        rows = itertools.chain(below, rows)
+    while row := next(rows, None):
+        number, cells = row
+        if _TOTALS.fullmatch("\t".join(filter(None, map(str.strip, cells)))):
+            if not (following := next(rows, None)):
+                raise InputError(f"{path}:{number} looks like a row of totals. Remove it, or move it up if it is not.")
+            rows = itertools.chain([following], rows)
         if len(cells) < len(names) or any(map(str.strip, cells[len(names) :])):
             counts = f"{counted(len(cells), 'field')}, and the header has {len(names)}"
             advice = "Put quotes around a text that holds the separator or a line break."

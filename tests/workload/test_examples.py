@@ -34,6 +34,10 @@ def read(name, content, *columns, **options):
         ("a.csv", 'My export,\nBy,me\n,\nid,text\n1,"one, two"\n2,Le café est très bon\n'),
         ("a.csv", '"Reviews, 2024",\nid,text\n1,"one, two"\n2,Le café est très bon\n'),
         ("a.csv", "Reviews, 2024;\nid;text\n1;one, two\n2;Le café est très bon\n"),
+        ("a.csv", 'Reviews\ntext\n"one, two"\nLe café est très bon\n'),
+        ("a.csv", 'Reviews,\n,text\n0,"one, two"\n1,Le café est très bon\n'),
+        ("a.csv", 'Details,Values\ntext,id\n"one, two",1\nLe café est très bon,2\n'),
+        ("a.csv", 'Export\nin,in\ntext,id\n"one, two",1\nLe café est très bon,2\n'),
         ("a.tsv", "text\tid\none, two\t1\nLe café est très bon\t2"),
         ("a.json", '{"text": "one, two"}\n{"text": ""}\n{"text": "Le café est tre\\u0300s bon"}'),
         ("a.json", '[\n {"text": "one, two"},\n {"text": "Le café est très bon"}\n]'),
@@ -112,6 +116,18 @@ def test_only_an_object_that_must_be_loaded_whole_has_a_size_limit(monkeypatch):
         read("a.json", '{"text": ["one, two"]}')
 
 
+def test_a_workbook_may_have_names_of_groups_above_its_header():
+    book = openpyxl.Workbook()
+    for row in (["Details", "Values"], ["text", "id"], *([example.source, 1] for example in TEXTS)):
+        book.active.append(row)
+    book.save("a.xlsx")
+    assert read_examples(Path("a.xlsx")) == TEXTS
+
+
+def test_total_is_an_example_anywhere_but_in_the_last_row():
+    assert read("a.csv", "text,id\nTotal,1\ntotal,2\nsum,3\n") == [Example("Total"), Example("total"), Example("sum")]
+
+
 def test_parquet_gives_texts_and_chats():
     named = [CHAT[0] | {"name": "me"}, CHAT[1]]
     pyarrow.parquet.write_table(pyarrow.table({"Messages": [named], "title": ["hi"], "id": [7]}), "a.parquet")
@@ -157,7 +173,9 @@ def test_what_follows_the_rows_asked_for_is_not_read(name, content):
         ("a.csv", "id,text\n1,a\n2,\n", "a.csv:3 has an empty or null 'text'"),
         ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
         ("a.csv", "prompt,response\na,b\n", "no column 'completion'.* --target-column"),
-        ("a.csv", "kind,body\ntext,a\nimage,b\n", "no column 'text'. It has 'kind', 'body'"),
+        ("a.csv", "kind,body\ntext,a\nimage,b\n", "a.csv:1 and a.csv:2 could each be the header"),
+        ("a.csv", "review\nfine film\ntext\ndull film\n", "a.csv:1 and a.csv:3 could each be the header"),
+        ("a.csv", "text,stars\ngood,5\nbad,1\nTotal,6\n,\n", "a.csv:4 looks like a row of totals"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
         ("a.csv", "messages\n\"[{'role': 'user'}]\"\n", "a chat in 'messages' that is not JSON"),
         ("a.txt.gz", b"\x1f\x8b\x08\0\0", "null character"),
