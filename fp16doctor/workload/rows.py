@@ -22,6 +22,8 @@ _ROWS_ABOVE, _SAMPLE_ROWS = 20, 200
 _SAMPLE_CHARACTERS = 2**18
 # A tab-separated cell that goes on after its closing quote, which no writer that quotes would leave.
 _QUOTED_IN_PART = re.compile(r'(^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
+# A backslash and an undoubled quote inside a cell, which no writer that doubles its quotes would leave.
+_ESCAPED_QUOTE = re.compile(rf'\\"[^"\n{_SEPARATORS}]')
 _PLAIN_WORD = re.compile(r"[\w/-]*", re.ASCII)
 # A row's filled cells, joined by tabs, as a spreadsheet sums up a table: the word, then numbers only.
 _TOTALS = re.compile(r"(grand )?totals?:?(\t-?\d[\d.,]*)+", re.IGNORECASE)
@@ -77,28 +79,34 @@ def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
     possible = [one for one in _SEPARATORS if one in header] or ["\t" if path.suffix.lower() == ".tsv" else ","]
     found = clevercsv.Detector().detect(sample, delimiters=possible)
     separator = found.delimiter if found and found.delimiter in possible else possible[0]
+    options = {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
+    # A tab-separated file in which no cell opens with a quote has nothing to escape.
+    if _ESCAPED_QUOTE.search(sample) and (separator != "\t" or '\t"' in sample or '\n"' in sample):
+        return options | {"escapechar": "\\"}
     # Many tab-separated sets, such as GLUE's, quote nothing, so a quote in them belongs to the text.
     is_unquoted = separator == "\t" and "\t" in header and '"' in sample and found and found.quotechar != '"'
     is_unquoted = is_unquoted or (separator == "\t" and _QUOTED_IN_PART.search(sample))
-    quoting = csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL
-    return {"delimiter": separator, "quoting": quoting, "skipinitialspace": f"{separator} " in header}
+    return options | {"quoting": csv.QUOTE_NONE if is_unquoted else csv.QUOTE_MINIMAL}
 
 
 def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """The rows of the first sheet that has a wanted column."""
     import openpyxl
+    from openpyxl.utils.escape import unescape
 
     try:
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError):
         raise InputError(f"{path} is not an Excel workbook, or it has a password. Save it again as .xlsx.") from None
 
+    def text(cell: Any) -> str:
+        # Excel stores a carriage return as _x000D_.
+        return "" if cell is None else str(unescape(str(cell))).replace("\r\n", "\n")
+
     def cells(sheet: Any, **part: int) -> Iterator[list[str]]:
         # Some programs store a wrong size, at which the reading would stop.
         sheet.reset_dimensions()
-        return (
-            ["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True, **part)
-        )
+        return (list(map(text, row)) for row in sheet.iter_rows(values_only=True, **part))
 
     with contextlib.closing(book):
         tops = {sheet: list(cells(sheet, max_row=_ROWS_ABOVE)) for sheet in book.worksheets}

@@ -1,5 +1,6 @@
 """The files that `--data` takes."""
 
+import csv
 import json
 import math
 from pathlib import Path
@@ -56,6 +57,7 @@ def test_utf_8_is_recognised_where_the_sample_ends_inside_a_character():
     ("rows", "texts"),
     [
         ('"Jaws" is fine\t1\ndull\t0\n', ['"Jaws" is fine', "dull"]),
+        ('Schr\\"odinger\t1\n', ['Schr\\"odinger']),
         ('"Up"\t1\n' * 5 + '"Jaws" is fine\t0\n', ['"Up"'] * 5 + ['"Jaws" is fine']),
         ('"two\n""quoted"" lines"\t0\n', ['two\n"quoted" lines']),
         ('"I liked it\t1\ndull\t0\nhe said wow"\t1\n', ['"I liked it', "dull", 'he said wow"']),
@@ -126,6 +128,24 @@ def test_a_workbook_may_have_names_of_groups_above_its_header():
 
 def test_total_is_an_example_anywhere_but_in_the_last_row():
     assert read("a.csv", "text,id\nTotal,1\ntotal,2\nsum,3\n") == [Example("Total"), Example("total"), Example("sum")]
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+@pytest.mark.parametrize("escaping", [{}, {"doublequote": False, "escapechar": "\\"}])
+def test_a_quote_may_be_doubled_or_follow_a_backslash(separator, quoting, escaping):
+    texts = ['He said "no", twice', "C:\\new, old\\", r"Schr\"odinger \, x", "two\nlines"]
+    with Path("a.csv").open("w", newline="") as file:
+        writer = csv.writer(file, delimiter=separator, quoting=quoting, **escaping)
+        writer.writerows([text, "id"] for text in ["text", *texts])
+    assert read_examples(Path("a.csv")) == list(map(Example, texts))
+
+
+def test_a_line_break_that_excel_has_escaped_is_a_line_break():
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["A2"] = "text", "two_x000D_\nlines"
+    book.save("a.xlsx")
+    assert read_examples(Path("a.xlsx")) == [Example("two\nlines")]
 
 
 def test_parquet_gives_texts_and_chats():
