@@ -4,7 +4,7 @@ import itertools
 import json
 import math
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -52,20 +52,33 @@ def guesses(path: Path) -> tuple[str, ...]:
     return (f"{path} was read as {encoding}. If that is wrong, save it as UTF-8.",)
 
 
-def _examples(path: Path, source_column: str | None, target_column: str | None) -> Iterator[Example]:
+def _format(path: Path, wanted: Collection[str]) -> str:
+    """The suffix that says how to read the file."""
     suffix = path.suffix.lower()
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is a folder or a pipe, and --data takes one file.")
     if suffix in (".xls", ".ods", ".numbers"):
         raise InputError(f"--data cannot read a {suffix} workbook. Save {path} as .xlsx or .csv.")
-    if suffix not in READERS:
+    if suffix in (".gz", ".bz2", ".xz", ".zst", ".zip"):
+        raise InputError(f"{path} is packed. Unpack it, and give --data the file inside.")
+    if suffix != ".txt":
+        return suffix
+    # Notepad adds .txt to the name that was typed, and Excel gives that suffix to a tab-separated table.
+    if (typed := Path(path.stem).suffix.lower()) in READERS:
+        return typed
+    header = next(text_file.lines(path), "").split("\t")
+    return ".tsv" if len(header) > 1 and any(folded(name).strip('"') in wanted for name in header) else suffix
+
+
+def _examples(path: Path, source_column: str | None, target_column: str | None) -> Iterator[Example]:
+    sources = [source_column] if source_column else list(_USUAL_COLUMNS)
+    others = [] if source_column else ["completion", "input", "output"]
+    wanted = {folded(name) for name in (*sources, *others, target_column) if name}
+    if (suffix := _format(path, wanted)) not in READERS:
         if source_column or target_column:
             raise InputError(f"{path} is read as plain text, which has no columns. These have: {', '.join(READERS)}.")
         yield from (Example(_text(str(path), line)) for line in text_file.lines(path) if line.strip())
         return
-    sources = [source_column] if source_column else list(_USUAL_COLUMNS)
-    others = [] if source_column else ["completion", "input", "output"]
-    wanted = {folded(name) for name in (*sources, *others, target_column) if name}
     for row in READERS[suffix](path, wanted):
         if not all(isinstance(cell, str) and not cell.strip() for cell in row.cells.values()):
             yield _example(row, source_column, target_column)
