@@ -1,8 +1,11 @@
 """Makes examples for a Transformers model from the file given with `--data`: texts, pairs or chats."""
 
+import ast
+import contextlib
 import itertools
 import json
 import math
+import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -17,8 +20,11 @@ Chat = list[dict[str, Any]]
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 # The columns that are taken when none is named, each with that of its target. The last two are TRL's and Alpaca's.
 _USUAL_COLUMNS = dict.fromkeys(("text", *_CHAT_COLUMNS)) | {"prompt": "completion", "instruction": "output"}
-# As ShareGPT's format names the speakers.
-_ROLES = {"human": "user", "gpt": "assistant"}
+# By folded name, the roles as chat templates spell them. The last two are ShareGPT's.
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"human": "user", "gpt": "assistant"}
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+# A Python string, or the place between two objects where NumPy prints no comma.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
 _BINARY = (".xlsx", ".xlsm", ".parquet", ".pq")
 _MOST_NAMES_SHOWN = 12
 
@@ -110,21 +116,32 @@ def _cell(row: Row, names: dict[str, str], column: str) -> str | Chat:
     # pandas writes NaN for a missing value.
     if value in (None, []) or (isinstance(value, float) and math.isnan(value)) or not str(value).strip():
         raise InputError(f"{row.place} has an empty or null {name!r}. Fill it in, or remove that row.")
-    if isinstance(value, str) and folded(name) in _CHAT_COLUMNS and value.lstrip().startswith("[{"):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError):
-            raise InputError(f"{row.place} has a chat in {name!r} that is not JSON. Save it as JSON Lines.") from None
+    if isinstance(value, str) and _LIST_OF_OBJECTS.match(value):
+        written = _written_list(value)
+        # In another column such a text may be meant as it stands, as a model's answer in JSON is.
+        if folded(name) in _CHAT_COLUMNS or all({"role", "content"} <= one.keys() for one in written or [{}]):
+            if not written:
+                raise InputError(f"{row.place} has a chat in {name!r} that is not JSON. Save it as JSON Lines.")
+            value = written
     if isinstance(value, dict):
         raise InputError(f"{row.place} has an object in {name!r}, where a text or a list of messages should be.")
     return [_message(row.place, one) for one in value] if isinstance(value, list) else _text(row.place, value)
+
+
+def _written_list(text: str) -> Chat:
+    """The objects that a cell spells out, in JSON or as pandas and `datasets` print them. Empty if it is neither."""
+    for parse in (json.loads, lambda one: ast.literal_eval(_STRING_OR_GAP.sub(lambda part: part[1] or ",", one))):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            written = list(parse(text.strip()))
+            return written if all(isinstance(one, dict) for one in written) else []
+    return []
 
 
 def _message(place: str, given: Any) -> dict[str, Any]:
     """A message as a chat template takes it."""
     message = dict(given) if isinstance(given, dict) else {}
     if "from" in message and "value" in message:
-        message = {"role": _ROLES.get(str(message["from"]), message["from"]), "content": message["value"]}
+        message = {"role": message["from"], "content": message["value"]}
     content = message.get("content")
     # OpenAI's format may give a content as a list of parts.
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("text") for part in content):
@@ -133,7 +150,8 @@ def _message(place: str, given: Any) -> dict[str, Any]:
         raise InputError(f'{place} has a list that is no chat: each message needs a "role", and a text as "content".')
     # Parquet gives each message the keys of all, and a template asks whether a key is there.
     known = {key: value for key, value in message.items() if value is not None}
-    return known | {"content": _text(place, content or "")}
+    role = _ROLES.get(folded(str(message["role"])), message["role"])
+    return known | {"role": role, "content": _text(place, content or "")}
 
 
 def _text(place: str, value: Any) -> str:

@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+import numpy
 import openpyxl
 import pyarrow
 import pyarrow.parquet
@@ -163,6 +164,13 @@ def test_parquet_gives_texts_and_chats():
         ({"conversations": [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]}, Example(CHAT)),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}, Example(CHAT[:1])),
         ({"messages": json.dumps(CHAT)}, Example(CHAT)),
+        ({"messages": json.dumps(CHAT, indent=2)}, Example(CHAT)),
+        ({"messages": str(CHAT)}, Example(CHAT)),
+        ({"messages": str(numpy.array(CHAT))}, Example(CHAT)),
+        ({"messages": str([CHAT[0] | {"content": "it's {} {}"}])}, Example([CHAT[0] | {"content": "it's {} {}"}])),
+        ({"messages": [CHAT[0] | {"role": "Human"}, CHAT[1] | {"role": " Assistant"}]}, Example(CHAT)),
+        ({"prompt": str(CHAT[:1]), "completion": str(CHAT[1:])}, Example(CHAT[:1], CHAT[1:])),
+        ({"prompt": "List.", "completion": '[{"role": "cook"}]'}, Example("List.", '[{"role": "cook"}]')),
         ({"prompt": CHAT[:1], "completion": CHAT[1:]}, Example(CHAT[:1], CHAT[1:])),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, Example("Add.\n\n1, 2", "3")),
         ({"instruction": "Greet.", "input": "", "output": "hi"}, Example("Greet.", "hi")),
@@ -199,7 +207,7 @@ def test_what_follows_the_rows_asked_for_is_not_read(name, content):
         ("a.csv", "review\nfine film\ntext\ndull film\n", "a.csv:1 and a.csv:3 could each be the header"),
         ("a.csv", "text,stars\ngood,5\nbad,1\nTotal,6\n,\n", "a.csv:4 looks like a row of totals"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
-        ("a.csv", "messages\n\"[{'role': 'user'}]\"\n", "a chat in 'messages' that is not JSON"),
+        ("a.csv", "messages\n\"[{'role': 'us\"\n", "a chat in 'messages' that is not JSON"),
         ("a.txt", b"\x1f\x8b\x08\0\0", "null character"),
         ("a.csv.gz", b"\x1f\x8b\x08\0\0", "is packed"),
         ("a.txt", b"plain\n" * 50_000 + b"caf\xe9\n", "starts as utf-8 text"),
