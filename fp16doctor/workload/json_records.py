@@ -27,18 +27,18 @@ _STRING_OR_NOT_FINITE = re.compile(rf"({_STRING})|NaN|-?Infinity", re.DOTALL)
 
 def records(path: Path, is_wanted: IsWanted) -> Records:
     """The file's records. Its start gives the layout, since each JSON suffix is used for all of them."""
-    start = next(_filled(path, _PIECE_CHARACTERS), "")
+    start = next(_filled(path, _PIECE_CHARACTERS), "").lstrip()
     if start.startswith("["):
         return _items(path, "item")
     top = _filled(path, text_file.LONGEST_LINE)
-    if not start.startswith("{") or (next(top).endswith("}") and next(top, "")):
-        return _lines(path)
-    return _in_object(path, is_wanted)
+    first = next(top, "")
+    is_one_of_many = first.endswith("\n") and first.rstrip().endswith("}") and any(top)
+    return _in_object(path, is_wanted) if start.startswith("{") and not is_one_of_many else _lines(path)
 
 
 def _filled(path: Path, size: int) -> Iterator[str]:
-    """The lines that are not blank, stripped, in pieces of at most `size` characters."""
-    return filter(None, map(str.strip, text_file.pieces(path, size)))
+    """The lines that are not blank, in pieces of at most `size` characters."""
+    return filter(str.strip, text_file.pieces(path, size))
 
 
 def _lines(path: Path) -> Records:

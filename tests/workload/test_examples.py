@@ -234,6 +234,12 @@ def test_a_row_that_cannot_be_read_is_an_error_that_names_the_cause(name, conten
         read(name, content)
 
 
+def test_a_wrapped_list_may_be_on_a_line_past_the_limit(monkeypatch):
+    start = '{"data": [{"text": "one, two"}'
+    monkeypatch.setattr(text_file, "LONGEST_LINE", len(start))
+    assert read("a.json", start + "]}") == TEXTS[:1]
+
+
 def test_a_line_past_the_limit_is_refused(monkeypatch):
     monkeypatch.setattr(text_file, "LONGEST_LINE", 10)
     with pytest.raises(InputError, match=r"a\.txt:2 is longer than the limit of 10 characters"):
