@@ -10,8 +10,6 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import clevercsv
-
 from fp16doctor.errors import InputError
 from fp16doctor.records.quantities import counted
 from fp16doctor.workload import json_records, text_file
@@ -74,6 +72,9 @@ def _separated(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
 def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
     """The options for `csv.reader`, from a table's header and first rows."""
+    # Importing it takes a quarter of a second, which every command would pay.
+    import clevercsv
+
     header, sample = "".join(lines[:1]), "".join(lines)[:_SAMPLE_CHARACTERS]
     # Texts are full of commas and semicolons, so a separator counts only if the header has it.
     possible = [one for one in _SEPARATORS if one in header] or ["\t" if path.suffix.lower() == ".tsv" else ","]
