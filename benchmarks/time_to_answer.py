@@ -1,18 +1,20 @@
 """What the whole of `scan`, and of the `tune` after it, costs on a broken model, in CPU time on one thread.
 
-The peer is a process that loads the same model and takes the same 8 steps in FP32.
+The peer is a process that loads the same model and takes the same 8 steps in FP32. Each command is set against the
+mean of the peer just before and after it, since a machine's speed drifts.
 Usage: python benchmarks/time_to_answer.py [TARGET]
 """
 
 import itertools
 import os
 import resource
+import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-STEPS = 8
+STEPS, ROUNDS = 8, 5
 
 
 def plain_steps(target):
@@ -38,16 +40,18 @@ def cpu_seconds(folder, *words):
 def main(target="hf:google/flan-t5-small"):
     target = Path(target).resolve() if Path(target).exists() else target
     plain = (Path(__file__).resolve(), "--plain")
-    with tempfile.TemporaryDirectory() as folder:
-        first, _ = cpu_seconds(folder, *plain, target)
-        rows = {
-            name: cpu_seconds(folder, "-m", "fp16doctor", name, *words)
-            for name, words in (("scan", [target]), ("tune", []))
-        }
-        peer = (first + cpu_seconds(folder, *plain, target)[0]) / 2
-    print(f"FP32  {peer:6.1f} s")
-    for name, (seconds, verdict) in rows.items():
-        print(f"{name}  {seconds:6.1f} s  {seconds / peer:.1f}×  {verdict}")
+    peers, ratios = [cpu_seconds(".", *plain, target)[0]], {"scan": [], "tune": []}
+    for _ in range(ROUNDS):
+        # A new folder, or `tune` would resume the last round's study.
+        with tempfile.TemporaryDirectory() as folder:
+            for name, words in (("scan", [target]), ("tune", [])):
+                seconds, verdict = cpu_seconds(folder, "-m", "fp16doctor", name, *words)
+                peers.append(cpu_seconds(folder, *plain, target)[0])
+                ratios[name].append(seconds / statistics.mean(peers[-2:]))
+                print(f"{name}  {seconds:5.1f} s  {ratios[name][-1]:.2f}×  {verdict}", flush=True)
+    print(f"FP32: median {statistics.median(peers):.1f} s")
+    for name, found in ratios.items():
+        print(f"{name}: median {statistics.median(found):.2f}× ({min(found):.2f} to {max(found):.2f})")
 
 
 if __name__ == "__main__":
