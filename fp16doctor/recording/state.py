@@ -95,6 +95,14 @@ class ModelState:
                     tensor.data = values.clone()
         self._random.restore()
 
+    def has_changed_tensors(self) -> bool:
+        """Whether a buffer has since been replaced, or any tensor that `restore` would put back has other values."""
+        now = ((private.own_buffers(module).items(), buffers) for module, _, buffers in self._modules)
+        if any(buffers.get(name) is not buffer for table, buffers in now for name, buffer in table):
+            return True
+        with private.without_modes():
+            return not all(torch.equal(tensor, values) for tensor, values in self._values.items())
+
     def portable(self) -> tuple[Any, ...]:
         """A `__reduce__` value that pickles the buffers, generators and plain attributes, and no helper object."""
         modules = [

@@ -106,9 +106,14 @@ class PrecisionComparison:
 
     def _faults_in_fp16(self, snapshot: StepSnapshot) -> list[Signal]:
         """The batch's faults. A batch without any is added to the tally."""
-        # After an overflow the next batch will likely need a trace too. If that shows only known ones, it is enough.
+        # After an overflow the next batch will likely need a trace too. If that shows only known ones, it is enough,
+        # unless the step writes to a buffer: the trace repairs each overflow, so only a plain run would poison that.
         causes = tracing.fp16_causes(self._runner, snapshot, self.map) if self._expects_overflow else None
-        if causes is not None and self._are_known_overflows(causes.signals):
+        if (
+            causes is not None
+            and self._are_known_overflows(causes.signals)
+            and not snapshot.state.has_changed_tensors()
+        ):
             self.history.add(snapshot.step, causes.sizes.peaks)
             return causes.signals
         run = self.half_runner.backing_off(snapshot, self._first_scale())

@@ -159,6 +159,22 @@ def test_a_layer_that_first_overflows_behind_a_known_fault_is_named_too():
     assert errors[0].values["peak"] == pytest.approx(float(model.first(x * 2e3).detach().abs().max()), rel=0.01)
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_buffer_that_a_known_overflow_poisons_on_a_later_batch_is_named(in_place):
+    model = nn.Linear(8, 8)
+    model.weight.data.fill_(50.0)
+    model.register_buffer("mean", torch.zeros(()))
+
+    def loss(model, updates):
+        value = model(torch.full((4, 8), 1e3)).float().mean()
+        if updates:
+            model.mean = model.mean.add_(value.detach()) if in_place else model.mean + value.detach()
+        return value
+
+    report = fp16doctor.scan(model, [False, True], loss, steps=2)
+    assert [(finding.code, finding.step) for finding in report.findings] == [("OV002", 0), ("DT001", 1)]
+
+
 class FusedDropout(nn.Dropout):
     """The op that dropout is on a GPU."""
 
