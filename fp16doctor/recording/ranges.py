@@ -96,6 +96,9 @@ class RangeCollector:
         self._rows: dict[Key, np.ndarray] = {}
 
     def on_output(self, name: str, module: nn.Module, output: Any) -> None:
+        # While TorchScript traces, sizes are tensors, and our ops would become part of its graph.
+        if torch.jit.is_tracing():  # type: ignore[attr-defined,no-untyped-call]
+            return
         recomputing = private.running_node() is not None
         for tensor in measurable_in(output):
             if not recomputing:

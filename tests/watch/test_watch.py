@@ -368,3 +368,9 @@ def test_a_new_scaler_for_each_fold_is_no_restart(cli):
         )
     )
     assert watch(cli, "train.py")[1]["findings"][0]["code"] == "LP024"
+
+
+def test_a_script_may_trace_its_model_between_steps(cli):
+    Path("train.py").write_text(FOLDS + "        torch.jit.trace(model, batch[0])\n")
+    report = watch(cli, "train.py", steps=3)[1]
+    assert (report["verdict"], report["run"]["steps"]) == ("safe", 3)
