@@ -1,6 +1,5 @@
 """`fp16doctor watch`."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -46,7 +45,6 @@ def watch(
         # `steps` is not stored: it counts optimizer steps here, and is far more than a bare `tune` needs.
         last_scan.remember(request, "steps")
         selection = choose(rules or (), select or (), ignore or ())
-        # `watch` has no --script, so its next command must not repeat one.
-        report = launched(partial(jobs.watch, request, selection), replace(request, is_script=False))
+        report = launched(partial(jobs.watch, request, selection), request)
         publish(report, style, json, html)
         raise typer.Exit(report.exit_status(fail_on))

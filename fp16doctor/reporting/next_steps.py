@@ -149,7 +149,7 @@ def _after_watch(report: Report) -> tuple[str, str | None]:
     if _is_beyond_a_map(report):
         return (
             "Fix the lines above, then watch again:",
-            f"{_program(report.run)} watch {_options(report.run)}{report.run.script}",
+            f"{_program(report.run)} watch {_options(report.run, '--script')}{report.run.script}",
         )
     if any(finding.severity != "note" for finding in report.findings):
         return "Fix the lines above, or find the fewest modules to keep in FP32:", "fp16doctor tune"

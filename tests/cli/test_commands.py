@@ -307,14 +307,23 @@ def test_the_next_command_keeps_the_users_options_on_one_line_and_runs(cli):
     assert cli(*shlex.split(last)[1:]).stdout.splitlines()[-1] == last
 
 
-def test_the_next_command_still_takes_a_model_file_for_a_script(cli):
-    loop = """
-model = build_model()
-optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+FP16_LOOP = """
+model, scaler = build_model(), torch.amp.GradScaler("cpu", 1024.0)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for batch in batches():
-    loss(model, batch).backward()
-    optimizer.step()
+    optimizer.zero_grad()
+    with torch.autocast("cpu", torch.float16):
+        value = loss(model, batch)
+    scaler.scale(value).backward()
+    scaler.step(optimizer)
+    scaler.update()
 """
-    Path("train.py").write_text((CASES / "broken_in_fp32.py").read_text() + loop)
+
+
+def test_the_next_command_still_takes_a_model_file_for_a_script(cli):
+    Path("train.py").write_text((CASES / "broken_in_fp32.py").read_text() + FP16_LOOP)
     last = cli("scan", "--script", "--steps", 2, "train.py").stdout.splitlines()[-1]
     assert shlex.split(last) == ["fp16doctor", "scan", "--steps", "2", "--script", "train.py"]
+    Path("train.py").write_text((CASES / "healthy_convnet.py").read_text() + FP16_LOOP)
+    last = cli("watch", "--steps", 8, "train.py").stdout.splitlines()[-1]
+    assert shlex.split(last) == ["fp16doctor", "scan", "--script", "train.py"]
