@@ -93,7 +93,6 @@ def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
 def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     """The rows of the first sheet that has a wanted column."""
     import openpyxl
-    from openpyxl.utils.escape import unescape
 
     try:
         book = openpyxl.load_workbook(path, read_only=True, data_only=True)
@@ -102,7 +101,7 @@ def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 
     def text(cell: Any) -> str:
         # Excel stores a carriage return as _x000D_.
-        return "" if cell is None else str(unescape(str(cell))).replace("\r\n", "\n")
+        return "" if cell is None else str(cell).replace("_x000D_", "\r").replace("\r\n", "\n")
 
     def cells(sheet: Any, **part: int) -> Iterator[list[str]]:
         # Some programs store a wrong size, at which the reading would stop.

@@ -146,9 +146,9 @@ def test_a_quote_may_be_doubled_or_follow_a_backslash(separator, quoting, escapi
 
 def test_a_line_break_that_excel_has_escaped_is_a_line_break():
     book = openpyxl.Workbook()
-    book.active["A1"], book.active["A2"] = "text", "two_x000D_\nlines"
+    book.active["A1"], book.active["A2"] = "text", "two_x000D_\nlines_x1024_"
     book.save("a.xlsx")
-    assert read_examples(Path("a.xlsx")) == [Example("two\nlines")]
+    assert read_examples(Path("a.xlsx")) == [Example("two\nlines_x1024_")]
 
 
 def test_parquet_gives_texts_and_chats():
