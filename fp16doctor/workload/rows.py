@@ -20,8 +20,9 @@ _ROWS_ABOVE, _SAMPLE_ROWS = 20, 200
 _SAMPLE_CHARACTERS = 2**18
 # A tab-separated cell that goes on after its closing quote, which no writer that quotes would leave.
 _QUOTED_IN_PART = re.compile(r'(^|\t)"[^"\t\n]+"[^"\t\n]', re.MULTILINE)
-# A backslash and an undoubled quote inside a cell, which no writer that doubles its quotes would leave.
-_ESCAPED_QUOTE = re.compile(rf'\\"[^"\n{_SEPARATORS}]')
+# A quoted cell with a backslash and an undoubled quote, which no writer that doubles its quotes would leave.
+_ESCAPED_QUOTE = re.compile(rf'(^|[{_SEPARATORS}])"[^"]*\\"[^"\n{_SEPARATORS}]', re.MULTILINE)
+_BACKSLASH = re.compile(r'(\\["\\])|\\')
 _PLAIN_WORD = re.compile(r"[\w/-]*", re.ASCII)
 # A row's filled cells, joined by tabs, as a spreadsheet sums up a table: the word, then numbers only.
 _TOTALS = re.compile(r"(grand )?totals?:?(\t-?\d[\d.,]*)+", re.IGNORECASE)
@@ -53,7 +54,11 @@ def _separated(path: Path, wanted: Collection[str]) -> Iterator[Row]:
     headers = [(not _names_a_column(table[at := _header_at(table, wanted)], wanted), at) for table in tables]
     above = min(headers)[1] if top else 0
     top = [*top[above:], *itertools.islice(lines, _SAMPLE_ROWS)]
-    reader = csv.reader(itertools.chain(top, lines), strict=True, **_dialect(path, top))
+    dialect, lines = _dialect(path, top), itertools.chain(top, lines)
+    if "escapechar" in dialect:
+        # `csv` drops every backslash, and some writers escape only quotes.
+        lines = (_BACKSLASH.sub(lambda found: found[1] or r"\\", line) for line in lines)
+    reader = csv.reader(lines, strict=True, **dialect)
 
     def numbered() -> Iterator[tuple[int, list[str]]]:
         start = above + 1
@@ -81,8 +86,7 @@ def _dialect(path: Path, lines: list[str]) -> dict[str, Any]:
     found = clevercsv.Detector().detect(sample, delimiters=possible)
     separator = found.delimiter if found and found.delimiter in possible else possible[0]
     options = {"delimiter": separator, "skipinitialspace": f"{separator} " in header}
-    # A tab-separated file in which no cell opens with a quote has nothing to escape.
-    if _ESCAPED_QUOTE.search(sample) and (separator != "\t" or '\t"' in sample or '\n"' in sample):
+    if _ESCAPED_QUOTE.search(sample):
         return options | {"escapechar": "\\"}
     # Many tab-separated sets, such as GLUE's, quote nothing, so a quote in them belongs to the text.
     is_unquoted = separator == "\t" and "\t" in header and '"' in sample and found and found.quotechar != '"'

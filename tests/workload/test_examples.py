@@ -137,11 +137,16 @@ def test_total_is_an_example_anywhere_but_in_the_last_row():
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
 @pytest.mark.parametrize("escaping", [{}, {"doublequote": False, "escapechar": "\\"}])
 def test_a_quote_may_be_doubled_or_follow_a_backslash(separator, quoting, escaping):
-    texts = ['He said "no", twice', "C:\\new, old\\", r"Schr\"odinger \, x", "two\nlines"]
+    texts = [f'He said "no", {separator} twice', "C:\\new, old\\", r"Schr\"odinger \, x", "two\nlines"]
     with Path("a.csv").open("w", newline="") as file:
         writer = csv.writer(file, delimiter=separator, quoting=quoting, **escaping)
         writer.writerows([text, "id"] for text in ["text", *texts])
     assert read_examples(Path("a.csv")) == list(map(Example, texts))
+
+
+@pytest.mark.parametrize(("cell", "text"), [(r"an \"a", r"an \"a"), (r'"say \"hi\" now"', 'say "hi" now')])
+def test_a_backslash_that_escapes_nothing_is_kept(cell, text):
+    assert read("a.csv", f"text,id\n{cell},1\nC:\\new,2\n") == [Example(text), Example("C:\\new")]
 
 
 def test_a_line_break_that_excel_has_escaped_is_a_line_break():
