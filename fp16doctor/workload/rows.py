@@ -124,16 +124,19 @@ def _workbook(path: Path, wanted: Collection[str]) -> Iterator[Row]:
 def _header_at(top: list[list[str]], wanted: Collection[str]) -> int:
     """The header's position: below any title or names of groups, and else the first row.
 
-    A cell such as "text" may also be a value. It is a name if the row above is narrower, or if texts stand under it
-    and the one row above could not be an example.
+    A cell such as "text" may also be a value. It is a name if the row above is narrower, or all the rows above are
+    once repeated cells count as one, or if it is in a second row of plain names with texts under it.
     """
+    widths = [sum(map(bool, map(str.strip, row))) for row in top]
     # pandas repeats a group's name over each of its columns.
-    widths = [len({cell.strip() for cell in row} - {""}) for row in top]
+    groups = [len({cell.strip() for cell in row} - {""}) for row in top]
     first = next((at for at, width in enumerate(widths) if width), 0)
     for at, row in enumerate(top):
         if not _names_a_column(row, wanted) or any(cell.strip().isdecimal() for cell in row):
             continue
-        if at == first or widths[at - 1] < widths[at] or (at == first + 1 and _heads_texts(top[at:], wanted)):
+        if at == first or min(widths[at - 1], max(groups[:at])) < widths[at]:
+            return at
+        if at == first + 1 and all(map(_PLAIN_WORD.fullmatch, row)) and _heads_texts(top[at:], wanted):
             return at
     return first
 

@@ -209,6 +209,8 @@ def test_what_follows_the_rows_asked_for_is_not_read(name, content):
         ("a.csv", "id,texts\n1,a\n", "Did you mean 'texts'"),
         ("a.csv", "prompt,response\na,b\n", "no column 'completion'.* --target-column"),
         ("a.csv", "kind,body\ntext,a\nimage,b\n", "a.csv:1 and a.csv:2 could each be the header"),
+        ("a.csv", "ask,kind\nWho are you?,text\nRate us,star rating\n", "a.csv:1 and a.csv:2 could each be"),
+        ("a.csv", "en,de,kind\nOK,OK,button\nRead,Lies,text\nSave,Sichern,menu\n", "a.csv:1 and a.csv:3 could"),
         ("a.csv", "review\nfine film\ntext\ndull film\n", "a.csv:1 and a.csv:3 could each be the header"),
         ("a.csv", "text,stars\ngood,5\nbad,1\nTotal,6\n,\n", "a.csv:4 looks like a row of totals"),
         ("a.csv", "text,text\na,b\n", "more than one column 'text'"),
