@@ -20,6 +20,9 @@ IsWanted = Callable[[str], bool]
 _PIECE_CHARACTERS = 2**18
 # An object that is not a wrapped list is loaded whole, which takes several times its size in memory.
 _MOST_BYTES_LOADED = 500_000_000
+# How far into an object to look for the list that it wraps.
+_TOKENS_AHEAD = 100_000
+_SPLITS = {"train", "validation", "valid", "val", "dev", "eval", "test"}
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _WHOLE_TOKENS = re.compile(rf'(?:{_STRING}|[\w-]++(?=\W)|[^"\w-])*+', re.DOTALL)
 _STRING_OR_NOT_FINITE = re.compile(rf"({_STRING})|NaN|-?Infinity", re.DOTALL)
@@ -81,25 +84,31 @@ def _items(path: Path, prefix: str) -> Records:
 
 
 def _in_object(path: Path, is_wanted: IsWanted) -> Records:
-    """The items of each list that the object wraps, as `{"data": [...]}` does, or else the rows of its table."""
-    wrapped = set[str]()
-    # Reading the items, or the whole object, names any fault.
-    with contextlib.suppress(ijson.JSONError, UnicodeError):
-        events = ijson.parse(ijson.from_iter(_strict(path)))
-        owners = (prefix for prefix, event, value in events if event == "map_key" and is_wanted(value))
-        # An empty prefix means that the object has the column itself.
-        for prefix in itertools.takewhile(bool, owners):
-            if prefix not in wrapped and prefix.partition(".")[2] == "item":
-                wrapped.add(prefix)
-                yield from _items(path, prefix)
-    if wrapped:
-        return
+    """The items of the list that the object wraps, as `{"data": [...]}` does, or else the rows of its table."""
+    if lists := _wrapped_lists(path, is_wanted):
+        return itertools.chain.from_iterable(_items(path, prefix) for prefix in lists)
     if path.stat().st_size > _MOST_BYTES_LOADED:
         cause = f"is one JSON object of over {_MOST_BYTES_LOADED:,} bytes, and wraps no list of rows with the column"
         raise InputError(f'{path} {cause}. Save it with one object a line: to_json(orient="records", lines=True).')
     document = _loaded(path, "".join(text_file.pieces(path, _PIECE_CHARACTERS)))
     table = _table(document, is_wanted)
-    yield from [(f"{path}:1", document)] if table is None else ((f"{path}, row {key},", row) for key, row in table)
+    return iter([(f"{path}:1", document)]) if table is None else ((f"{path}, row {key},", row) for key, row in table)
+
+
+def _wrapped_lists(path: Path, is_wanted: IsWanted) -> list[str]:
+    """The prefixes of the lists whose rows have a wanted column. Empty if the object has such a column itself."""
+    owners: dict[str, None] = {}
+    # Reading the items, or the whole object, names any fault.
+    with contextlib.suppress(ijson.JSONError, UnicodeError):
+        for prefix, event, value in itertools.islice(ijson.parse(ijson.from_iter(_strict(path))), _TOKENS_AHEAD):
+            if event == "map_key" and is_wanted(value):
+                owners[prefix] = None
+    lists = {prefix.partition(".")[0]: prefix for prefix in owners if prefix.partition(".")[2] == "item"}
+    if "" in owners:
+        return []
+    if len(lists) > 1 and not lists.keys() <= _SPLITS:
+        raise InputError(f"{path} has the column in several lists: {', '.join(lists)}. Save one of them by itself.")
+    return list(lists.values())
 
 
 def _table(document: dict[str, Any], is_wanted: IsWanted) -> Iterator[tuple[Any, Any]] | None:
@@ -107,7 +116,7 @@ def _table(document: dict[str, Any], is_wanted: IsWanted) -> Iterator[tuple[Any,
     columns = {name: _labelled(cells) for name, cells in document.items()}
     if wanted := [name for name in document if is_wanted(name)]:
         # By column. A list of objects is one chat.
-        if not any(columns[name] and not _is_list_of(dict, document[name]) for name in wanted):
+        if not all(columns[name] and not _is_list_of(dict, document[name]) for name in wanted):
             return None
         labels = dict.fromkeys(label for name in wanted for label in columns[name])
         return ((label, {name: cells.get(label) for name, cells in columns.items()}) for label in labels)
