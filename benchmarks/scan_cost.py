@@ -49,12 +49,12 @@ def plain_steps(workload, steps, tool):
 
 
 def seconds_a_batch(workload, steps, tool):
-    started = time.perf_counter()
+    started = time.process_time()
     if tool == "scan":
         profile(workload, Settings(steps, device="cpu"), None, "autocast")
     else:
         plain_steps(workload, steps, tool)
-    return (time.perf_counter() - started) / steps
+    return (time.process_time() - started) / steps
 
 
 def measure(tool, steps, layers=None):
@@ -62,7 +62,8 @@ def measure(tool, steps, layers=None):
     torch.manual_seed(0)
     workload = encoder(layers) if layers else gpt2()
     plain_steps(workload, 1, "warm-up")
-    before, seconds, after = (seconds_a_batch(workload, *run) for run in ((2, "plain"), (steps, tool), (2, "plain")))
+    plain = (max(steps // 2, 2), "plain")
+    before, seconds, after = (seconds_a_batch(workload, *run) for run in (plain, (steps, tool), plain))
     return seconds, (before + after) / 2, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
@@ -72,10 +73,12 @@ def isolated(*arguments):
 
 
 if __name__ == "__main__":
-    rows = [("FP32 step", 2), ("detect_anomaly", 3), ("DebugUnderflowOverflow", 3), ("scan", 4), ("scan", 16)]
-    results = {row: isolated(*row) for row in rows}
-    for (tool, steps), (seconds, plain, megabytes) in results.items():
-        memory = f"{megabytes:6.0f} MB {megabytes / results[rows[0]][2]:5.2f}×"
+    rows = [("FP32 step", 2), ("detect_anomaly", 3), ("DebugUnderflowOverflow", 3), ("scan", 4)]
+    # The headline figure is taken three times, since a machine's speed drifts.
+    rows += [("scan", 16)] * 3
+    results = [isolated(*row) for row in rows]
+    for (tool, steps), (seconds, plain, megabytes) in zip(rows, results, strict=True):
+        memory = f"{megabytes:6.0f} MB {megabytes / results[0][2]:5.2f}×"
         print(f"{tool:24} {steps:2} steps  {seconds:5.2f} s {seconds / plain:5.2f}×  {memory}")
     few, many = (isolated("scan", 8, layers)[0] for layers in (10, 100))
     print(f"10 layers {few:.2f} s, 100 layers {many:.2f} s: {many / few:.1f}×")
