@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -23,27 +24,27 @@ MOST_COUNTED, _SAMPLE = 2**15, 2**14
 _BINS, _BIAS = 256, 127
 _OVERFLOWED, _MIN, _MAX = _BINS, _BINS + 1, _BINS + 2
 
-# Samples wait on the device until a step ends, or until they add up to this many values: 16 MB.
-_MOST_WAITING = 2**22
+# Samples wait on the device in one buffer of 8 MB. Tensors of their own would fragment the memory between activations.
+_BUFFER_SIZE = 2**21
 
 Key = tuple[str, str]
 
 
 class _Sample(NamedTuple):
-    """Values of a tensor of `size` elements, in FP32. If they are not all of it, its two extremes follow them."""
+    """Where the buffer has values of a tensor of `size` elements. If they are not all of it, its extremes follow."""
 
     key: Key
     scale: float
     size: int
-    values: Tensor
+    place: slice
 
 
 def _sampled(tensor: Tensor) -> Tensor:
-    """The `values` of a _Sample, as a copy on the tensor's device."""
+    """The values to keep of a tensor."""
     if tensor.numel() <= MOST_COUNTED:
-        return tensor.reshape(-1).to(torch.float32, copy=True)
+        return tensor.reshape(-1)
     picked = in_memory_order(tensor).reshape(-1)[:: even_stride(tensor.numel(), _SAMPLE)]
-    return torch.cat([picked, torch.stack(min_and_max(tensor))]).float()
+    return torch.cat([picked, torch.stack(min_and_max(tensor))])
 
 
 def _row(sample: _Sample, values: np.ndarray) -> np.ndarray:
@@ -91,7 +92,9 @@ class RangeCollector:
         # The loss scale that gradients arrive under.
         self.scale = 1.0
         self._waiting: list[_Sample] = []
-        self._values_waiting = 0
+        self._buffer: Tensor | None = None
+        # Each card's backward pass has a thread of its own.
+        self._lock = threading.Lock()
         self._step_rows: list[tuple[Key, np.ndarray]] = []
         self._rows: dict[Key, np.ndarray] = {}
 
@@ -120,11 +123,12 @@ class RangeCollector:
 
     def discard_step(self) -> None:
         """Forget what was measured since the last `flush`."""
-        self._waiting, self._values_waiting, self._step_rows = [], 0, []
+        self._waiting, self._step_rows = [], []
 
     def flush(self) -> None:
         """Add the step's measurements to the pool."""
-        self._fetch()
+        with self._lock:
+            self._fetch()
         rows, self._step_rows = self._step_rows, []
         for key, row in rows:
             old = self._rows.setdefault(key, np.array([0.0] * _MIN + [math.inf, 0.0]))
@@ -146,20 +150,28 @@ class RangeCollector:
         if gradient is not None and has_values(gradient):
             self._add((name, "gradient"), self.scale, gradient)
 
+    @property
+    def _used(self) -> int:
+        return self._waiting[-1].place.stop if self._waiting else 0
+
     def _add(self, key: Key, scale: float, tensor: Tensor) -> None:
-        with private.without_modes(), private.autocast_excluded():
-            sample = _Sample(key, scale, tensor.numel(), _sampled(tensor.detach()))
-        self._waiting.append(sample)
-        self._values_waiting += len(sample.values)
-        if self._values_waiting > _MOST_WAITING:
-            self._fetch()
+        with self._lock, private.without_modes(), private.autocast_excluded():
+            values = _sampled(tensor.detach())
+            if self._buffer is None:
+                # A tensor made in inference mode could not be written to outside it.
+                with torch.inference_mode(False):
+                    self._buffer = torch.empty(_BUFFER_SIZE, dtype=torch.float32, device=values.device)
+            if self._used + len(values) > _BUFFER_SIZE:
+                self._fetch()
+            place = slice(self._used, self._used + len(values))
+            self._buffer[place] = values
+            self._waiting.append(_Sample(key, scale, tensor.numel(), place))
 
     def _fetch(self) -> None:
         """Read the waiting samples from the device, all at once, and count them."""
-        waiting, self._waiting, self._values_waiting = self._waiting, [], 0
-        if not waiting:
+        if self._buffer is None or not self._waiting:
             return
-        with private.without_modes(), private.autocast_excluded():
-            values = torch.cat([sample.values.to(waiting[0].values.device) for sample in waiting]).cpu().numpy()
-            parts = np.split(values, np.cumsum([len(sample.values) for sample in waiting[:-1]], dtype=int))
-        self._step_rows += [(sample.key, _row(sample, part)) for sample, part in zip(waiting, parts, strict=True)]
+        with private.without_modes():
+            values = self._buffer[: self._used].cpu().numpy()
+        waiting, self._waiting = self._waiting, []
+        self._step_rows += [(sample.key, _row(sample, values[sample.place])) for sample in waiting]

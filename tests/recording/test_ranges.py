@@ -58,6 +58,15 @@ def test_an_output_is_measured_before_a_later_layer_changes_it_in_place(size):
     assert collector.ranges()["layer"]["activation"].histogram == {1: size}
 
 
+def test_a_collector_that_began_in_inference_mode_goes_on_in_training():
+    collector = RangeCollector()
+    for is_inference in (True, False):
+        with torch.inference_mode(is_inference):
+            collector.on_output("layer", torch.nn.Identity(), torch.ones(3))
+    collector.flush()
+    assert collector.ranges()["layer"]["activation"].count == 6
+
+
 @pytest.mark.parametrize("shape", [(512, 2048), (30_000, 64), (4093, 16)])
 def test_a_sketch_keeps_relative_errors_even_for_a_gradient_of_rank_one(shape):
     torch.manual_seed(0)
