@@ -3,9 +3,11 @@
 import json
 import math
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from fp16doctor.listeners.scan import long_run
 from tests.scripts.test_real_run import SCRIPTS, faults, scan
 
 LATE = """
@@ -112,14 +114,33 @@ def test_options_that_make_no_sense_are_refused_before_the_script_starts(cli, op
     assert (cli("scan", "train.py", *options).exit_code, Path("started").exists()) == (2, False)
 
 
-SAVES = """model.big = torch.zeros(2**20); torch.save(model.big, f"ckpt-{step}.pt"); __import__("time").sleep(0.01)
-    if step == 119: print("held", sum(one.stat().st_size for one in __import__("pathlib").Path().glob("*.pt")) // 2**20)
-    if step == 119: torch.load("ckpt-118.pt"); torch.load("ckpt-20.pt")"""
+@pytest.mark.parametrize(("emptied", "prunings"), [(["ckpt-1.pt"], 10), ([], 1)])
+def test_slow_pruning_is_put_off_only_if_it_finds_nothing(monkeypatch, emptied, prunings):
+    clock, calls = [1.0], []
+
+    def prune(since):
+        clock[0] += 1.0
+        calls.append(since)
+        return emptied
+
+    monkeypatch.setattr(long_run, "time", SimpleNamespace(monotonic=lambda: clock[0], time=lambda: 1.0))
+    run = long_run.LongRun(SimpleNamespace(service=lambda _: SimpleNamespace(prune=prune)))
+    for step in range(1, 11):
+        clock[0] += 1.0
+        run.tick(step)
+    assert len(calls) == prunings
+
+
+# It writes 480 MB, and then steps on until that has shrunk, since pruning goes by the clock.
+SAVES = """__import__("time").sleep(0.01)
+    if step < 120: model.big = torch.zeros(2**20); torch.save(model.big, f"ckpt-{step}.pt")
+    held = sum(one.stat().st_size for one in __import__("pathlib").Path().glob("*.pt")) // 2**20
+    if step >= 119 and held < 200: print("held", held); torch.load("ckpt-118.pt"); torch.load("ckpt-10.pt")"""
 
 
 @pytest.mark.slow
 def test_old_checkpoints_are_emptied_and_reading_one_is_not_the_scripts_fault(command):
-    source = LATE.format(steps=120, before="", loss="", after=SAVES).replace("from tests import zoo", "")
+    source = LATE.format(steps=3000, before="", loss="", after=SAVES).replace("from tests import zoo", "")
     Path("train.py").write_text(
         source.replace("zoo.mlp()", "torch.nn.Linear(4, 4)").replace(
             "zoo.data(8)", "[(torch.ones(4), torch.tensor(1))]"
@@ -127,7 +148,7 @@ def test_old_checkpoints_are_emptied_and_reading_one_is_not_the_scripts_fault(co
     )
     done = command("scan", "train.py", "--until-fault", "--steps", 2, "--device", "cpu")
     assert (done.returncode, "emptied" in done.stdout) == (0, True), done.stdout + done.stderr
-    assert int(done.stderr.partition("held ")[2].split()[0]) < 300
+    assert int(done.stderr.partition("held ")[2].split()[0]) < 200
 
 
 @pytest.mark.long

@@ -7,7 +7,7 @@ import traceback
 from fp16doctor.launch.worker import Services
 
 _PRUNING_SECONDS, _PROGRESS_SECONDS = 0.25, 30.0
-# Pruning may take this share of the time at most.
+# Looking for checkpoints, and finding none to empty, may take this share of the time at most.
 _PRUNING_SHARE = 0.01
 _NO_TRAINING_YET = "No training step yet. If this script only runs its model, --mode inference stops it early."
 
@@ -24,8 +24,10 @@ class LongRun:
         """Do whichever is due. Call it after each untraced step, with the number of steps so far."""
         now, self._since = time.monotonic(), self._since or time.time()
         if steps and now > self._next_pruning:
-            self._emptied.update(self._link.service("files").prune(self._since))
-            self._next_pruning = now + max(_PRUNING_SECONDS, (time.monotonic() - now) / _PRUNING_SHARE)
+            self._emptied.update(emptied := self._link.service("files").prune(self._since))
+            # Emptying takes longer the more has piled up, so waiting in proportion would make each pile larger.
+            wasted = 0.0 if emptied else time.monotonic() - now
+            self._next_pruning = now + max(_PRUNING_SECONDS, wasted / _PRUNING_SHARE)
         if now > self._next_progress:
             self._link.service("progress").show(f"fp16doctor: {steps:,} steps so far." if steps else _NO_TRAINING_YET)
             self._next_progress = now + _PROGRESS_SECONDS
